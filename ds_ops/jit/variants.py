@@ -1,0 +1,76 @@
+"""The kernel variants: what each is compiled from, and which are built ahead of time."""
+
+from typing import NamedTuple
+
+HOPPER = (9, 0)
+
+_C_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16", "float32": "float", "bool": "bool", None: "void"}
+
+
+class Variant(NamedTuple):
+    """One compiled kernel. Whatever is not a field here is a run-time parameter."""
+
+    kernel: str  # the stem of a .cu file in csrc/attention
+    dtype: str
+    head_size: int = 0  # rounded up to a multiple of 16; 0 where the kernel serves every size
+    rows: int = 0  # decode only: the query rows (heads of a group x new tokens) that share one pass over K and V
+    softcap: bool = False
+    alibi: bool = False
+    mask: str | None = None  # the mask's dtype
+    key_bias: str | None = None  # the key bias's dtype
+
+    @property
+    def source(self) -> str:
+        """The source file, relative to csrc."""
+        return f"attention/{self.kernel}.cu"
+
+    @property
+    def name(self) -> str:
+        """A readable name that no other variant has, such as `decode-bfloat16-d128-rows16-mask_bool`."""
+        parts = [
+            self.kernel,
+            self.dtype,
+            self.head_size and f"d{self.head_size}",
+            self.rows and f"rows{self.rows}",
+            self.softcap and "softcap",
+            self.alibi and "alibi",
+            self.mask and f"mask_{self.mask}",
+            self.key_bias and f"bias_{self.key_bias}",
+        ]
+        return "-".join(str(part) for part in parts if part)
+
+    @property
+    def defines(self) -> dict[str, str | int]:
+        """The macros that csrc/attention/variant.cuh reads."""
+        return {
+            "DS_OPS_ELEMENT": _C_TYPES[self.dtype],
+            "DS_OPS_HEAD_SIZE": self.head_size,
+            "DS_OPS_ROWS": self.rows,
+            "DS_OPS_SOFTCAP": int(self.softcap),
+            "DS_OPS_ALIBI": int(self.alibi),
+            "DS_OPS_MASK": _C_TYPES[self.mask],
+            "DS_OPS_KEY_BIAS": _C_TYPES[self.key_bias],
+        }
+
+    def runs_on(self, arch: tuple[int, int]) -> bool:
+        """Whether this variant can be compiled for a compute capability."""
+        return arch == HOPPER if self.kernel == "prefill_hopper" else arch >= (8, 0)
+
+
+def padded_head_size(head_size: int) -> int:
+    """The `Variant.head_size` that serves a head size: a matrix instruction takes 16 channels at a time."""
+    return -(-head_size // 16) * 16
+
+
+def model_variants(arch: tuple[int, int], dtype: str, head_size: int) -> list[Variant]:
+    """The variants that generation needs for a model without softcap or ALiBi, with and without padding."""
+    size = padded_head_size(head_size)
+    variants = [Variant("append", dtype)]
+    for mask in (None, "bool"):
+        if dtype == "float32":
+            variants.append(Variant("prefill_portable", dtype, size, mask=mask))
+            continue
+        prefill = "prefill_hopper" if arch == HOPPER else "prefill_portable"
+        variants.append(Variant(prefill, dtype, size, mask=mask))
+        variants += [Variant("decode", dtype, size, rows, mask=mask) for rows in (16, 32, 64)]
+    return variants

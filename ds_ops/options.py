@@ -1,0 +1,39 @@
+"""What an attention call computes, in the form that the kernels and the fallback both take.
+
+Letters, here and everywhere: B batch, S new tokens, T all keys, H query heads, Hkv KV heads, D head size.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+# An additive term this low hides its key, so -inf and every dtype's `finfo.min` give one result.
+HIDING_TERM = -65504.0
+
+
+class Options(NamedTuple):
+    """How scores become weights: scaled, softcapped, given ALiBi, `key_bias` and `mask`, then cut to the band.
+
+    Query i of S stands at position T - S + i. `mask` and `key_bias` hide the keys past their last dimension.
+    A hidden key has no weight whatever its K holds, a key hidden from every query may hold anything in V too,
+    and a query that sees no key gives zeros.
+
+    A tuple, because a frozen dataclass takes several times as long to build, once for each decode call.
+    """
+
+    scale: float
+    causal: bool = False
+    window: int | None = None
+    softcap: float | None = None
+    alibi_slopes: Tensor | None = None  # float32 [B or 1, H]
+    mask: Tensor | None = None  # bool, float16, bfloat16 or float32 [B or 1, H or 1, S or 1, any length]
+    key_bias: Tensor | None = None  # float16, bfloat16 or float32 [B or 1, H or 1, 1, any length]
+
+
+class Rotation(NamedTuple):
+    """A rotary embedding, and where the new tokens stand. An angle is the float32 product position x frequency."""
+
+    inv_freq: Tensor  # float32 [R / 2], contiguous, on the queries' device
+    interleaved: bool = False
+    scale: float = 1.0
+    positions: Tensor | None = None  # int64 [B or 1, S]; None means the queries' positions among the keys
