@@ -1,0 +1,48 @@
+"""CUDA attention and KV-cache kernels behind DeepSpeed's kernel injection."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ds_ops.cache import InferenceContext
+    from ds_ops.inject import install, report, uninstall
+    from ds_ops.op_binding import SoftmaxContextOp, SoftmaxOp, WorkspaceOp
+    from ds_ops.ops import Rotary, attention, attention_with_cache
+
+__all__ = [
+    "InferenceContext",
+    "Rotary",
+    "SoftmaxContextOp",
+    "SoftmaxOp",
+    "WorkspaceOp",
+    "attention",
+    "attention_with_cache",
+    "install",
+    "report",
+    "uninstall",
+]
+
+# Each name is imported at its first use, because deepspeed and transformers take seconds to import.
+_SUBPACKAGES = {
+    "InferenceContext": "cache",
+    "Rotary": "ops",
+    "SoftmaxContextOp": "op_binding",
+    "SoftmaxOp": "op_binding",
+    "WorkspaceOp": "op_binding",
+    "attention": "ops",
+    "attention_with_cache": "ops",
+    "install": "inject",
+    "report": "inject",
+    "uninstall": "inject",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _SUBPACKAGES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_SUBPACKAGES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
