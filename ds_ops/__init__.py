@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ds_ops import jit
+
 if TYPE_CHECKING:
     from ds_ops.cache import InferenceContext
     from ds_ops.inject import install, report, uninstall
@@ -46,3 +48,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+jit.preload()

@@ -1,0 +1,83 @@
+"""Turns recipes into libraries: from the cache if they are there, else through ninja."""
+
+import logging
+import os
+import shlex
+import subprocess
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from ds_ops.jit import store, toolchain
+from ds_ops.jit.errors import Unavailable
+from ds_ops.jit.recipes import BINDING, Recipe
+from ds_ops.jit.store import Slot
+from ds_ops.jit.toolchain import Compiler
+
+_logger = logging.getLogger("ds_ops")
+
+_OUTPUT = "library"
+_QUOTED_LINES = 8
+
+
+def obtain(recipes: Sequence[Recipe], find_compiler: Callable[[], Compiler]) -> list[Path]:
+    """Each recipe's library. Where nothing can be built, one that another compiler made serves as well."""
+    slots = [Slot(recipe) for recipe in recipes]
+    try:
+        compiler = find_compiler()
+    except Unavailable as error:
+        return [_from_any_compiler(slot, error) for slot in slots]
+
+    # A thread holds one lock at a time, so processes that want overlapping sets share the work and cannot deadlock.
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return list(pool.map(lambda slot: slot.find(compiler) or _build_once(slot, compiler), slots))
+
+
+def _from_any_compiler(slot: Slot, why_not_built: Unavailable) -> Path:
+    library = slot.find(None)
+    if library is None:
+        raise why_not_built
+    return library
+
+
+def _build_once(slot: Slot, compiler: Compiler) -> Path:
+    try:
+        with slot.locked():
+            return slot.find(compiler) or _build(slot, compiler)  # whoever held the lock may have built it
+    except OSError as error:
+        cause = f"{slot.recipe.name} cannot be built in the cache {store.root()} ({error.strerror})"
+        return _from_any_compiler(slot, Unavailable(f"{cause}: set DS_OPS_CACHE to a writable folder with free space"))
+
+
+def _build(slot: Slot, compiler: Compiler) -> Path:
+    recipe, ninja = slot.recipe, toolchain.ninja()
+    if recipe.name == BINDING:  # a warning, the lowest level that shows unasked, since an import seems to hang
+        _logger.warning("ds_ops: compiling the extension into %s; later imports load it from there", store.root())
+    else:
+        _logger.info("ds_ops: compiling %s for %s", recipe.name, recipe.target)
+
+    command = shlex.join([*compiler.command, *recipe.arguments, "-o", _OUTPUT]).replace("$", "$$")
+    with slot.scratch() as folder:
+        (folder / "build.ninja").write_bytes(
+            os.fsencode(f"rule compile\n  command = {command}\nbuild {_OUTPUT}: compile\n")
+        )
+        run = subprocess.run(
+            [ninja], cwd=folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+        if run.returncode != 0:
+            log = slot.folder / f"failed-{store.LOG}"
+            log.write_bytes(run.stdout)
+            raise Unavailable(
+                f"{recipe.name} does not compile for {recipe.target} with {compiler.version}: "
+                f"mend what the compiler reports in {log}\n{_complaint(run.stdout)}"
+            )
+        (folder / store.LOG).write_bytes(run.stdout)
+        return slot.publish(folder / _OUTPUT, compiler)
+
+
+def _complaint(output: bytes) -> str:
+    """The first of the compiler's lines, without the lines in which ninja repeats the command."""
+    lines = output.decode(errors="replace").splitlines()
+    said = [line for line in lines if line and not line.endswith(_OUTPUT) and not line.startswith(("FAILED", "ninja:"))]
+    errors = [line for line in said if "error" in line or "fatal" in line]
+    return "\n".join((errors or said)[:_QUOTED_LINES])

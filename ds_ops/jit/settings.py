@@ -1,0 +1,28 @@
+"""The environment variables that a user sets. Each is read at every use."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from ds_ops.jit.errors import Unavailable
+
+Backend = Literal["auto", "cuda", "fallback"]
+
+_BACKENDS: dict[str, Backend] = {"": "auto", "auto": "auto", "cuda": "cuda", "fallback": "fallback"}
+
+
+def backend() -> Backend:
+    """DS_OPS_BACKEND: `cuda` turns every fallback into an error, and `fallback` builds nothing."""
+    value = os.environ.get("DS_OPS_BACKEND", "")
+    if value not in _BACKENDS:
+        raise ValueError(f"DS_OPS_BACKEND is {value!r}: set it to auto, cuda or fallback")
+    return _BACKENDS[value]
+
+
+def cache_folder() -> Path:
+    """DS_OPS_CACHE, or else `ds_ops` in the user's cache folder. It may not exist yet."""
+    folder = os.environ.get("DS_OPS_CACHE") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ds_ops")
+    try:
+        return Path(folder).expanduser().absolute()
+    except RuntimeError:
+        raise Unavailable(f"there is no home folder for {folder}: set DS_OPS_CACHE to a folder of your own") from None
