@@ -26,17 +26,18 @@ def obtain(recipes: Sequence[Recipe], find_compiler: Callable[[], Compiler]) -> 
     try:
         compiler = find_compiler()
     except Unavailable as error:
-        return [_from_any_compiler(slot, error) for slot in slots]
+        return [_from_any_compiler(slot, str(error)) for slot in slots]
 
     # A thread holds one lock at a time, so processes that want overlapping sets share the work and cannot deadlock.
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return list(pool.map(lambda slot: slot.find(compiler) or _build_once(slot, compiler), slots))
 
 
-def _from_any_compiler(slot: Slot, why_not_built: Unavailable) -> Path:
+def _from_any_compiler(slot: Slot, why_not_built: str) -> Path:
     library = slot.find(None)
     if library is None:
-        raise why_not_built
+        recipe = slot.recipe
+        raise Unavailable(f"{recipe.name} ({recipe.target}) is not in the build cache, and {why_not_built}")
     return library
 
 
@@ -45,8 +46,8 @@ def _build_once(slot: Slot, compiler: Compiler) -> Path:
         with slot.locked():
             return slot.find(compiler) or _build(slot, compiler)  # whoever held the lock may have built it
     except OSError as error:
-        cause = f"{slot.recipe.name} cannot be built in the cache {store.root()} ({error.strerror})"
-        return _from_any_compiler(slot, Unavailable(f"{cause}: set DS_OPS_CACHE to a writable folder with free space"))
+        cure = "set DS_OPS_CACHE to a writable folder with free space"
+        return _from_any_compiler(slot, f"it cannot be built in {store.root()} ({error.strerror}): {cure}")
 
 
 def _build(slot: Slot, compiler: Compiler) -> Path:

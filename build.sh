@@ -1,0 +1,137 @@
+#!/usr/bin/env bash
+set -euo pipefail
+
+usage() {
+  cat <<'USAGE'
+usage: ./build.sh [command] [arguments]
+
+  build [--arch 8.0,9.0 ...]  compile ahead of time, as `python -m ds_ops build` does (the default)
+  demo [model]                inject a model, by name or folder, and stream its answer
+  test [pytest arguments]     run the tests
+  bench [arguments]           time the kernels beside their peers, on a GPU
+  lint                        check formatting, types and layers
+
+Each command runs in the first Python that has what it needs: the active environment's, .venv's or the system's.
+If none does, it installs the packages into .venv. No other environment is ever changed.
+USAGE
+}
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+venv_python=$root/.venv/bin/python
+torch_release=2.13.0
+
+say() { echo "build.sh: $*" >&2; }
+
+# has_packages PYTHON EXTRA: whether it has the dependencies in pyproject.toml, with those of the extra.
+has_packages() {
+  "$1" - "$root/pyproject.toml" "$2" 2>/dev/null <<'PYTHON'
+import sys, tomllib
+from importlib.metadata import version
+from packaging.requirements import Requirement
+
+with open(sys.argv[1], "rb") as file:
+    project = tomllib.load(file)["project"]
+wanted = map(Requirement, project["dependencies"] + project["optional-dependencies"].get(sys.argv[2], []))
+sys.exit(not all(each.specifier.contains(version(each.name), prereleases=True) for each in wanted))
+PYTHON
+}
+
+make_venv() {
+  for candidate in python3 python3.12 python3.11; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      "$candidate" -m venv "$root/.venv"
+      return
+    fi
+  done
+  say "ds_ops needs Python 3.11 or later, and there is none on PATH"
+  exit 1
+}
+
+pip() { "$venv_python" -m pip "$@"; }
+
+# torch's default build for Linux brings gigabytes of CUDA libraries, which are of no use without a GPU.
+install_cpu_torch() {
+  local build=torch==$torch_release+cpu
+  if pip install --dry-run --no-deps "$build" >/dev/null 2>&1; then
+    pip install --quiet "$build"
+  elif ! pip install --quiet --no-deps --index-url https://download.pytorch.org/whl/cpu "$build"; then
+    say "no CPU build of torch is on offer: taking the default build"
+  fi
+}
+
+# install_packages EXTRA
+install_packages() {
+  say "installing the dependencies into $root/.venv, which takes a few minutes, once"
+  pip --version >/dev/null 2>&1 || make_venv
+  if [[ $(uname) == Linux ]] && ! nvidia-smi -L >/dev/null 2>&1 && ! pip show torch >/dev/null 2>&1; then
+    install_cpu_torch
+  fi
+  pip install --quiet --editable "$root${1:+[$1]}"
+}
+
+# set_up [EXTRA]: sets $python to an interpreter that has the packages, and that imports ds_ops from this checkout.
+set_up() {
+  local extra=${1:-} active=${VIRTUAL_ENV:-${CONDA_PREFIX:-}}
+  python=
+  for candidate in ${active:+"$active/bin/python"} "$venv_python" python3; do
+    if has_packages "$candidate" "$extra"; then
+      python=$candidate
+      break
+    fi
+  done
+  if [[ -z $python ]]; then
+    install_packages "$extra"
+    python=$venv_python
+  fi
+  PATH=$("$python" -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$PATH
+  export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
+}
+
+lint() {
+  local status=0
+  ruff check . || status=1
+  ruff format --check . || status=1
+  find csrc -type f \( -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h' \) \
+    -exec clang-format --dry-run --Werror {} + || status=1
+  lint-imports || status=1
+  mypy || status=1
+  return $status
+}
+
+command=build
+if [[ $# -gt 0 && ($1 != -* || $1 == -h || $1 == --help) ]]; then
+  command=$1
+  shift
+fi
+
+case $command in
+  build)
+    set_up
+    exec "$python" -m ds_ops build "$@"
+    ;;
+  demo)
+    set_up
+    exec "$python" "$root/examples/demo.py" "$@"
+    ;;
+  test)
+    set_up test
+    cd "$root"
+    exec "$python" -m pytest "$@"
+    ;;
+  bench)
+    set_up bench
+    exec "$python" "$root/benchmarks/attention.py" "$@"
+    ;;
+  lint)
+    [[ $# -eq 0 ]] || { say "lint takes no arguments"; exit 2; }
+    set_up lint
+    cd "$root"
+    lint
+    ;;
+  -h | --help | help) usage ;;
+  *)
+    say "there is no command '$command'"
+    usage >&2
+    exit 2
+    ;;
+esac
