@@ -1,0 +1,122 @@
+"""The only owner of KV memory."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+KeysAndValues = tuple[Tensor, Tensor]
+
+
+class Workspace:
+    """Room for the keys and values of `batch` sequences of `capacity` tokens, in each of `layers` layers.
+
+    A layer takes its memory at first use, and from then on keeps that use's Hkv, D, dtype and device. Its tensors
+    move only when the workspace grows or is released, so a CUDA graph may hold their addresses until then.
+    """
+
+    def __init__(self, layers: int, batch: int, capacity: int, *, grows: bool = False) -> None:
+        for name, size in (("layers", layers), ("batch", batch), ("capacity", capacity)):
+            if size < 1:
+                raise ValueError(f"{name} must be at least 1, and is {size}")
+        self.layers = layers
+        self.batch = batch
+        self.capacity = capacity
+        self.grows = grows
+        self._stored: dict[int, KeysAndValues] = {}
+
+    def reserve(self, batch: int, tokens: int, layers: int = 0) -> None:
+        """Makes sure that a call of this size fits, by growing or by raising. A failure changes nothing."""
+        if batch <= self.batch and tokens <= self.capacity and layers <= self.layers:
+            return
+        if not self.grows:
+            raise RuntimeError(self._describe_overflow(batch, tokens, layers))
+        batch = max(batch, self.batch)
+        capacity = max(tokens, 2 * self.capacity) if tokens > self.capacity else self.capacity
+        if (batch, capacity) != (self.batch, self.capacity):
+            self._stored = self._copies(batch, capacity)
+        self.batch, self.capacity, self.layers = batch, capacity, max(layers, self.layers)
+
+    def views(self, layer: int, tokens: int, like: Tensor) -> KeysAndValues:
+        """The layer's first `tokens` slots, [B, Hkv, tokens, D], for new keys `like` of shape [B, S, Hkv, D]."""
+        batch, _, kv_heads, head_size = like.shape
+        if layer < 0:
+            raise ValueError(f"layer must be at least 0, and is {layer}")
+        self.reserve(batch, tokens, layer + 1)
+        stored = self._stored.get(layer)
+        if stored is None:
+            shape = (self.batch, kv_heads, self.capacity, head_size)
+            stored = self._stored[layer] = _zeros(shape, like), _zeros(shape, like)
+        keys, values = stored
+        _, stored_heads, _, stored_size = keys.shape
+        if (
+            kv_heads != stored_heads
+            or head_size != stored_size
+            or like.dtype != keys.dtype
+            or like.device != keys.device
+        ):
+            raise ValueError(
+                f"layer {layer} of the KV workspace holds {_describe_heads(stored_heads, stored_size, keys)}, and this "
+                f"call brings {_describe_heads(kv_heads, head_size, like)}: "
+                "check num_kv and the input, or allocate the workspace again"
+            )
+        # Each decode call passes here, and as_strided takes half the time of slicing.
+        size, strides = (batch, kv_heads, tokens, head_size), keys.stride()
+        return keys.as_strided(size, strides), values.as_strided(size, strides)
+
+    def stored(self, layer: int) -> KeysAndValues | None:
+        """The layer's whole tensors, [batch, Hkv, capacity, D], or None before its first use."""
+        return self._stored.get(layer)
+
+    def select_rows(self, index: Tensor, tokens: int) -> None:
+        """Gives row i the first `tokens` tokens of the old row `index[i]`, in every layer."""
+        if index.dim() != 1 or index.dtype not in (torch.int32, torch.int64):
+            raise ValueError(f"index must be a 1-D tensor of integers, and is {index.dtype} {list(index.shape)}")
+        # Read on the host, because a row out of range would be a CUDA fault.
+        for row in index.tolist():
+            if not 0 <= row < self.batch:
+                raise ValueError(f"index names row {row}, and the KV workspace holds {self.batch} sequences")
+        self.reserve(len(index), tokens)
+        for pair in self._stored.values():
+            index = index.to(pair[0].device)
+            for tensor in pair:
+                tensor[: len(index), :, :tokens] = tensor[:, :, :tokens].index_select(0, index)
+
+    def release(self, layer: int | None = None) -> None:
+        """Frees the memory of one layer, or of all, and keeps the sizes."""
+        if layer is None:
+            self._stored.clear()
+        else:
+            self._stored.pop(layer, None)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Workspace":
+        # The default copy, made under torch.inference_mode, could not be written outside it.
+        twin = copy.copy(self)
+        twin._stored = self._copies(self.batch, self.capacity)
+        return twin
+
+    def _copies(self, batch: int, capacity: int) -> dict[int, KeysAndValues]:
+        def enlarged(old: Tensor) -> Tensor:
+            new = _zeros((batch, old.shape[1], capacity, old.shape[3]), old)
+            new[: self.batch, :, : self.capacity] = old
+            return new
+
+        return {layer: (enlarged(keys), enlarged(values)) for layer, (keys, values) in self._stored.items()}
+
+    def _describe_overflow(self, batch: int, tokens: int, layers: int) -> str:
+        if tokens > self.capacity:
+            return f"the KV workspace holds {self.capacity} tokens, and this call needs {tokens}: raise max_out_tokens"
+        if batch > self.batch:
+            return f"the KV workspace holds {self.batch} sequences, and this call needs {batch}: raise batch_size"
+        return f"the KV workspace holds {self.layers} layers, and this call needs {layers}: raise num_layers"
+
+
+def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    # An ordinary tensor can be written both inside and outside inference mode.
+    with torch.inference_mode(False):
+        return torch.zeros(shape, dtype=like.dtype, device=like.device)
+
+
+def _describe_heads(kv_heads: int, head_size: int, tensor: Tensor) -> str:
+    return f"{kv_heads} KV heads of size {head_size} in {tensor.dtype} on {tensor.device}"
