@@ -1,0 +1,36 @@
+"""What the op classes share."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from ds_ops import ops
+from ds_ops.cache import InferenceContext
+
+if TYPE_CHECKING:
+    from deepspeed.ops.transformer.inference.config import DeepSpeedInferenceConfig
+
+
+class ContextOp(torch.nn.Module):
+    """An op that works on an inference context: the one given, or else the global one."""
+
+    def __init__(self, config: "DeepSpeedInferenceConfig | None", context: InferenceContext | None) -> None:
+        super().__init__()
+        self.config = config
+        self._own_context = context
+
+    @property
+    def inference_context(self) -> InferenceContext:
+        # The global one is looked up and never held, so that a deep copy of a layer still shares it.
+        return self._own_context or InferenceContext.Instance()
+
+
+def activation_dtype(config: "DeepSpeedInferenceConfig") -> torch.dtype:
+    """A model with int8 weights computes in float16."""
+    if config.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.int8):
+        raise ValueError(f"config.dtype must be torch.float16, bfloat16, float32 or int8, and is {config.dtype!r}")
+    return torch.float16 if config.dtype == torch.int8 else config.dtype
+
+
+def has_kernels() -> bool:
+    return ops.path("cuda" if torch.cuda.is_available() else "cpu").name == "cuda"
