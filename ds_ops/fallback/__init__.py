@@ -1,0 +1,8 @@
+"""The PyTorch path, for any device: bias-add, transform, bmm, softmax, bmm, transform. It takes checked inputs."""
+
+from ds_ops.fallback.attention import attend
+from ds_ops.fallback.cache import attend_cached
+from ds_ops.fallback.transforms import bias_add_transform_0213, transform4d_0213
+from ds_ops.fallback.weights import softmax
+
+__all__ = ["attend", "attend_cached", "bias_add_transform_0213", "softmax", "transform4d_0213"]

@@ -1,0 +1,78 @@
+"""Attention over a KV cache: rotate, append, attend."""
+
+import torch
+from torch import Tensor
+
+from ds_ops.fallback.attention import attend_in_chunks
+from ds_ops.fallback.rotary import rotate
+from ds_ops.fallback.transforms import transform_0213
+from ds_ops.options import Options, Rotation
+
+
+def attend_cached(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    cache_lengths: Tensor | None,
+    rotation: Rotation | None,
+    options: Options,
+) -> Tensor:
+    """Appends k and v [B, S, Hkv, D] to the caches [B, Hkv, capacity, D], and attends q [B, S, H, D] to them."""
+    if cache_lengths is None:
+        return _attend_full(q, k_cache, v_cache, k, v, rotation, options)
+    key_counts = cache_lengths.long() + (0 if k is None else q.shape[1])
+    if key_counts.is_cpu and len(key_counts):  # reading them stalls nothing, and saves the work on unused slots
+        counts = key_counts.tolist()
+        k_cache, v_cache = k_cache[:, :, : max(counts)], v_cache[:, :, : max(counts)]
+        if min(counts) == max(counts):
+            return _attend_full(q, k_cache, v_cache, k, v, rotation, options)
+    return attend_ragged(q, k_cache, v_cache, k, v, key_counts, rotation, options)
+
+
+def _attend_full(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    rotation: Rotation | None,
+    options: Options,
+) -> Tensor:
+    """Every sequence fills the caches, and the new tokens go to their last slots."""
+    tokens, key_count = q.shape[1], k_cache.shape[2]
+    start = key_count - tokens
+    if rotation is not None:
+        positions = rotation.positions
+        if positions is None:
+            positions = torch.arange(start, key_count, device=q.device)[None]
+        q, k = rotate(q, k, positions, rotation)
+    if k is not None and v is not None:
+        k_cache.narrow(2, start, tokens).copy_(transform_0213(k))
+        v_cache.narrow(2, start, tokens).copy_(transform_0213(v))
+    return attend_in_chunks(q, k_cache, v_cache, None, options)
+
+
+def attend_ragged(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    key_counts: Tensor,
+    rotation: Rotation | None,
+    options: Options,
+) -> Tensor:
+    """The host never reads `key_counts`, int64 [B]. A sequence that does not fit keeps its cache and gets NaN."""
+    tokens = q.shape[1]
+    fitting_counts = key_counts.clamp(0 if k is None else tokens, k_cache.shape[2])
+    misfits = (fitting_counts != key_counts).view(-1, 1, 1, 1)
+    slots = fitting_counts[:, None] + torch.arange(-tokens, 0, device=q.device)
+    if rotation is not None:
+        q, k = rotate(q, k, slots if rotation.positions is None else rotation.positions, rotation)
+    if k is not None and v is not None:
+        for cache, new in ((k_cache, transform_0213(k)), (v_cache, transform_0213(v))):
+            index = slots[:, None, :, None].expand(new.shape)
+            cache.scatter_(2, index, torch.where(misfits, cache.gather(2, index), new))
+    return attend_in_chunks(q, k_cache, v_cache, fitting_counts, options).masked_fill_(misfits, torch.nan)

@@ -1,0 +1,117 @@
+"""The one place that chooses between the CUDA kernels and the fallback, and says why."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeVar
+
+import torch
+
+from ds_ops import jit
+from ds_ops.ops import kernels
+
+MAX_HEAD_SIZE = 256
+
+_Result = TypeVar("_Result")
+_logger = logging.getLogger("ds_ops")
+_warned: set[str] = set()
+_missing: dict[torch.device, dict[str, None]] = {}  # why kernels could not be had at run time, as an ordered set
+
+
+class Path(NamedTuple):
+    """What calls run on, and why."""
+
+    name: Literal["cuda", "fallback"]
+    reason: str
+
+
+def path(device: torch.device | str, head_size: int | None = None) -> Path:
+    """What calls on a device run on. A kernel that a call has found missing makes the answer "fallback".
+
+    Under DS_OPS_BACKEND=cuda it raises `jit.Unavailable` in place of that answer, as the calls would.
+    """
+    device = _indexed(device)
+    cause = _obstacle(device, head_size)
+    if cause is None:
+        run(jit.extension, lambda: None, device, head_size)
+        if device not in _missing:
+            return Path("cuda", f"the CUDA kernels run on {torch.cuda.get_device_name(device)}")
+        cause = "; ".join(_missing[device])
+    _refuse_if_forbidden(cause)
+    return Path("fallback", cause)
+
+
+def prepare(device: torch.device | str, dtype: torch.dtype, head_size: int) -> None:
+    """Compiles in parallel the kernels that a model will need. On the fallback there is nothing to do."""
+    device = _indexed(device)
+    run(kernels.prepare, lambda *_: None, device, head_size, device, dtype, head_size)
+
+
+def run(
+    kernel: Callable[..., _Result],
+    fallback: Callable[..., _Result],
+    device: torch.device,
+    head_size: int | None,
+    *arguments: object,
+) -> _Result:
+    """Calls `kernel` with the arguments where it can run, and `fallback` otherwise."""
+    cause = _obstacle(device, head_size)
+    if cause is None:
+        try:
+            return kernel(*arguments)
+        except jit.Unavailable as error:
+            if jit.backend() == "cuda":
+                raise
+            cause = str(error)
+            _missing.setdefault(device, {})[cause] = None
+            _warn_once(cause)
+    else:
+        _refuse_if_forbidden(cause)
+    return fallback(*arguments)
+
+
+def _obstacle(device: torch.device, head_size: int | None) -> str | None:
+    """What rules the kernels out before any is tried."""
+    backend = jit.backend()
+    if backend == "fallback":
+        return "DS_OPS_BACKEND=fallback is set"
+    cause = _hardware_obstacle(device, head_size)
+    # Nobody expects CUDA kernels on a CPU, so only a GPU is worth a warning.
+    if cause is not None and backend == "auto" and device.type == "cuda":
+        _warn_once(cause)
+    return cause
+
+
+@functools.cache
+def _hardware_obstacle(device: torch.device, head_size: int | None) -> str | None:
+    if device.type != "cuda":
+        return f"the tensors are on {device}, and the kernels need an NVIDIA GPU"
+    if torch.version.hip is not None:
+        return "this torch is built for ROCm, and the kernels need an NVIDIA GPU"
+    if not torch.cuda.is_available():
+        return "torch finds no GPU"
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        return f"{device} has compute capability {major}.{minor}, and the kernels need 8.0 or later"
+    if head_size is not None and (head_size % 8 or head_size > MAX_HEAD_SIZE):
+        return f"the head size is {head_size}, and the kernels take multiples of 8 up to {MAX_HEAD_SIZE}"
+    return None
+
+
+def _indexed(device: torch.device | str) -> torch.device:
+    """The device as its tensors name it: "cuda" is the current GPU."""
+    device = torch.device(device)
+    if device.type == "cuda" and device.index is None and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def _refuse_if_forbidden(cause: str) -> None:
+    if jit.backend() == "cuda":
+        raise jit.Unavailable(f"{cause}. DS_OPS_BACKEND=cuda forbids the fallback: unset it to run on PyTorch")
+
+
+def _warn_once(cause: str) -> None:
+    if cause not in _warned:
+        _warned.add(cause)
+        _logger.warning("ds_ops falls back to PyTorch, which is slower: %s", cause)

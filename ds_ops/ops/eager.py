@@ -1,0 +1,59 @@
+"""The ops on real tensors: check, then kernel or fallback."""
+
+from torch import Tensor
+
+from ds_ops import fallback
+from ds_ops.ops import checks, choice, kernels
+from ds_ops.options import Options, Rotation
+
+# A call with no query goes to the fallback unannounced: it computes nothing, and a kernel's grid cannot be empty.
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None
+) -> Tensor:
+    if cu_seqlens_q is not None and cu_seqlens_k is not None:
+        checks.check_packed(q, k, v, options, cu_seqlens_q, cu_seqlens_k)
+        cu_seqlens_q, cu_seqlens_k = cu_seqlens_q.to(q.device), cu_seqlens_k.to(q.device)
+    elif cu_seqlens_q is None and cu_seqlens_k is None:
+        checks.check_attend(q, k, v, options)
+    else:
+        missing = "cu_seqlens_q" if cu_seqlens_q is None else "cu_seqlens_k"
+        raise ValueError(f"{missing} is missing: give both cu_seqlens_q and cu_seqlens_k, or neither")
+    arguments = q, k, v, without_endless_window(options), cu_seqlens_q, cu_seqlens_k
+    if not q.numel():
+        return fallback.attend(*arguments)
+    return choice.run(kernels.attend, fallback.attend, q.device, q.shape[-1], *arguments)
+
+
+def attend_cached(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    cache_lengths: Tensor | None,
+    rotation: Rotation | None,
+    options: Options,
+    force_fallback: bool,
+) -> Tensor:
+    checks.check_cached(q, k_cache, v_cache, k, v, cache_lengths, rotation, options)
+    arguments = q, k_cache, v_cache, k, v, cache_lengths, rotation, without_endless_window(options)
+    if force_fallback or not q.numel():
+        return fallback.attend_cached(*arguments)
+    return choice.run(kernels.attend_cached, fallback.attend_cached, q.device, q.shape[3], *arguments)
+
+
+def softmax(scores: Tensor, options: Options, force_fallback: bool) -> Tensor:
+    checks.check_softmax(scores, options)
+    options = without_endless_window(options)
+    if force_fallback or not scores.numel():
+        return fallback.softmax(scores, options)
+    return choice.run(kernels.softmax, fallback.softmax, scores.device, None, scores, options)
+
+
+def without_endless_window(options: Options) -> Options:
+    """Drops a window that is wider than any call, and so may not fit the integers below."""
+    if options.window is not None and options.window >= checks.TOKEN_LIMIT:
+        return options._replace(window=None)
+    return options

@@ -1,0 +1,124 @@
+"""The public attention functions: they bring their arguments to the form of `Options` and `Rotation`."""
+
+import torch
+from torch import Tensor
+
+from ds_ops.ops import routing
+from ds_ops.ops.checks import check_is_tensor, check_rank, refuse_packed_mask
+from ds_ops.ops.masks import broadcast_mask
+from ds_ops.ops.rotary import Rotary, rotation_on
+from ds_ops.options import Options
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    mask: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+) -> Tensor:
+    """Attends q [B, S, H, D] to k and v [B, T, Hkv, D], and returns q's shape. It has no backward.
+
+    Query i stands at position T - S + i. Scores are scaled, softcapped, given ALiBi, then masked, and a query that
+    sees no key gives zeros.
+
+    Args:
+        causal: a query sees no key after its own position.
+        scale: multiplies the scores; 1 / sqrt(D) by default.
+        window: a query sees this many keys, its own the last; without `causal`, `window - 1` more after it.
+        softcap: a score becomes `softcap * tanh(score / softcap)`.
+        alibi_slopes: [H] or [B, H]; adds `-slope * |query position - key position|`.
+        mask: [B, T], or any other rank that broadcasts to [B, H, S, T]. Bools and 0/1 integers say which keys to
+            keep; floats are added.
+        cu_seqlens_q: int32 [B + 1], where each of B packed sequences starts. q is then [total, H, D].
+        cu_seqlens_k: the same for k and v, which are then [total, Hkv, D].
+    """
+    packed = cu_seqlens_q is not None or cu_seqlens_k is not None
+    check_rank("q", q, *(("total, H, D", 3) if packed else ("B, S, H, D", 4)))
+    check_rank("k", k, *(("total, Hkv, D", 3) if packed else ("B, T, Hkv, D", 4)))
+    check_is_tensor("v", v)
+    if mask is not None:
+        if packed:
+            refuse_packed_mask()
+        mask = broadcast_mask(mask, k.shape[1], may_be_short=False)
+    options = Options(_scale(scale, q), causal, window, softcap, _slopes(alibi_slopes), mask)
+    return routing.attend(q, k, v, options, cu_seqlens_q, cu_seqlens_k)
+
+
+def attention_with_cache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    cache_lengths: Tensor,
+    block_table: Tensor | None = None,
+    rotary: Rotary | None = None,
+    position_ids: Tensor | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Rotates q [B, S, H, D] and k, appends k and v [B, S, Hkv, D] to the caches in place, and attends to them.
+
+    The caches are [B, Hkv, capacity, D]. A sequence has T = `cache_lengths` + S keys, or `cache_lengths` without k
+    and v. The options that are not listed here are those of `attention`.
+
+    Args:
+        cache_lengths: int32 [B] on q's device: the tokens before this call. It is not changed. A sequence that
+            does not fit raises an error on a CPU; on a GPU it keeps its cache and gives NaN.
+        block_table: reserved for paged caches.
+        rotary: turns q and k, but not the keys that are already cached.
+        position_ids: [B, S] or [1, S], the rotary's positions; T - S + i by default.
+        mask: its last dimension may have any length up to the capacity. The keys past it are hidden.
+    """
+    check_rank("q", q, "B, S, H, D", 4)
+    check_rank("k_cache", k_cache, "B, Hkv, capacity, D", 4)
+    check_is_tensor("v_cache", v_cache)
+    check_is_tensor("cache_lengths", cache_lengths)
+    if block_table is not None:
+        raise NotImplementedError("block_table is not supported yet: give caches of [B, Hkv, capacity, D] without it")
+
+    rotation = None
+    if rotary is not None:
+        if not isinstance(rotary, Rotary):
+            raise TypeError(f"rotary must be a ds_ops.Rotary, not {type(rotary).__name__}")
+        rotation = rotation_on(q.device, rotary, _positions(position_ids))
+    elif position_ids is not None:
+        raise ValueError("position_ids places only the rotary embedding: give rotary too, or leave it out")
+
+    if mask is not None:
+        mask = broadcast_mask(mask, k_cache.shape[2], may_be_short=True)
+    options = Options(_scale(scale, q), causal, window, softcap, _slopes(alibi_slopes), mask)
+    return routing.attend_cached(q, k_cache, v_cache, k, v, cache_lengths, rotation, options)
+
+
+def _scale(scale: float | None, q: Tensor) -> float:
+    return (q.shape[-1] or 1) ** -0.5 if scale is None else scale  # the checks refuse a head size of 0
+
+
+def _slopes(slopes: Tensor | None) -> Tensor | None:
+    if slopes is None:
+        return None
+    check_is_tensor("alibi_slopes", slopes)
+    if slopes.is_floating_point():
+        slopes = slopes.float()
+    return slopes[None] if slopes.dim() == 1 else slopes
+
+
+def _positions(position_ids: Tensor | None) -> Tensor | None:
+    if position_ids is None:
+        return None
+    check_is_tensor("position_ids", position_ids)
+    return position_ids.long() if position_ids.dtype is torch.int32 else position_ids

@@ -1,0 +1,69 @@
+"""Sends a call through torch's dispatcher only when something is watching: it costs more than a decode kernel."""
+
+import torch
+from torch import Tensor
+
+from ds_ops.ops import eager, library
+from ds_ops.options import Options, Rotation
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    options: Options,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+) -> Tensor:
+    """Attends q [B, S, H, D] to k and v [B, T, Hkv, D]; with `cu_seqlens`, [total, H, D] to [total, Hkv, D]."""
+    if _unwatched(q, k, v, cu_seqlens_q, cu_seqlens_k, options.alibi_slopes, options.mask, options.key_bias):
+        return eager.attend(q, k, v, options, cu_seqlens_q, cu_seqlens_k)
+    return library.attend(q, k, v, cu_seqlens_q, cu_seqlens_k, *eager.without_endless_window(options))
+
+
+def attend_cached(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    cache_lengths: Tensor | None,
+    rotation: Rotation | None,
+    options: Options,
+    *,
+    force_fallback: bool = False,
+) -> Tensor:
+    """Rotates q [B, S, H, D] and k, appends k and v [B, S, Hkv, D] to the caches [B, Hkv, capacity, D], and attends.
+
+    `cache_lengths`, int32 [B], counts the tokens before this call. None means that the caches are exactly T long,
+    and that the new tokens go to their last S slots.
+    """
+    inv_freq, _, _, positions = rotation_fields = rotation or library.NO_ROTATION
+    terms = options.alibi_slopes, options.mask, options.key_bias
+    if _unwatched(q, k_cache, v_cache, k, v, cache_lengths, inv_freq, positions, *terms):
+        return eager.attend_cached(q, k_cache, v_cache, k, v, cache_lengths, rotation, options, force_fallback)
+    options = eager.without_endless_window(options)
+    return library.attend_cached(q, k_cache, v_cache, k, v, cache_lengths, force_fallback, *rotation_fields, *options)
+
+
+def softmax(scores: Tensor, options: Options, *, force_fallback: bool = False) -> Tensor:
+    """The weights of unscaled scores [B, H, S, T], computed in float32, in the scores' dtype."""
+    if _unwatched(scores, options.alibi_slopes, options.mask, options.key_bias):
+        return eager.softmax(scores, options, force_fallback)
+    return library.softmax(scores, force_fallback, *eager.without_endless_window(options))
+
+
+def _unwatched(*tensors: Tensor | None) -> bool:
+    """Whether no compiler, tracer, dispatch mode, tensor subclass or autograd needs to see the call."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    ):
+        return False
+    records_grad = torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is not None and (type(tensor) is not Tensor or (records_grad and tensor.requires_grad)):
+            return False
+    return True

@@ -1,0 +1,31 @@
+"""What all tests share: the devices, and an environment that does not depend on the caller's."""
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Seeded, and with no deadline, because an example may have to compile a kernel.
+settings.register_profile(
+    "ds_ops",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    print_blob=False,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("ds_ops")
+
+
+@pytest.fixture(autouse=True)
+def default_backend(monkeypatch):
+    monkeypatch.delenv("DS_OPS_BACKEND", raising=False)
+
+
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request, monkeypatch, default_backend):
+    """A torch.device: the CPU on the fallback, and a GPU on the kernels, where any fallback is an error."""
+    if request.param == "cpu":
+        monkeypatch.setenv("DS_OPS_BACKEND", "fallback")
+        return torch.device("cpu")
+    monkeypatch.setenv("DS_OPS_BACKEND", "cuda")
+    return torch.device("cuda", torch.cuda.current_device())
