@@ -44,7 +44,7 @@ def path(device: torch.device | str, head_size: int | None = None) -> Path:
 def prepare(device: torch.device | str, dtype: torch.dtype, head_size: int) -> None:
     """Compiles in parallel the kernels that a model will need. On the fallback there is nothing to do."""
     device = _indexed(device)
-    run(kernels.prepare, lambda *_: None, device, head_size, device, dtype, head_size)
+    run(lambda: kernels.prepare(device, dtype, head_size), lambda: None, device, head_size)
 
 
 def run(
