@@ -36,8 +36,9 @@ def obtain(recipes: Sequence[Recipe], find_compiler: Callable[[], Compiler]) -> 
 def _from_any_compiler(slot: Slot, why_not_built: str) -> Path:
     library = slot.find(None)
     if library is None:
-        recipe = slot.recipe
-        raise Unavailable(f"{recipe.name} ({recipe.target}) is not in the build cache, and {why_not_built}")
+        # The error names no variant, so that one cause is one warning however many variants it costs.
+        _logger.info("ds_ops: %s for %s is not in the build cache", slot.recipe.name, slot.recipe.target)
+        raise Unavailable(f"a library is missing from the build cache, and {why_not_built}")
     return library
 
 

@@ -14,6 +14,7 @@ from ds_ops.jit.errors import Unavailable
 from ds_ops.jit.variants import Variant
 
 _loading = threading.Lock()
+_failed_requests: dict[str, str] = {}
 
 
 def extension() -> ModuleType:
@@ -26,14 +27,24 @@ def extension() -> ModuleType:
 
 
 def libraries(variants: Sequence[recipes.KernelSpec], arch: tuple[int, int]) -> list[Path]:
-    """Each variant's shared library for a compute capability. The missing ones are compiled in parallel."""
+    """Each variant's shared library for a compute capability. The missing ones are compiled in parallel.
+
+    A failure is remembered, because a caller that falls back asks again at every step.
+    """
     for variant in variants:
         if isinstance(variant, Variant) and not variant.runs_on(arch):
             raise Unavailable(
                 f"{variant.name} does not run on compute capability {arch[0]}.{arch[1]}: "
                 "the kernels need 8.0 (Ampere) or later, and the Hopper prefill needs 9.0"
             )
-    return builder.obtain([recipes.kernel(variant, arch) for variant in variants], toolchain.nvcc)
+    request = repr([arch, *((variant.source, variant.defines) for variant in variants)])
+    if request in _failed_requests:
+        raise Unavailable(_failed_requests[request])
+    try:
+        return builder.obtain([recipes.kernel(variant, arch) for variant in variants], toolchain.nvcc)
+    except Unavailable as error:
+        _failed_requests[request] = str(error)
+        raise
 
 
 def preload() -> None:

@@ -1,0 +1,107 @@
+"""Catches broken CUDA with no GPU: compiles the real kernels and the binding, and reads what ptxas says of them."""
+
+import re
+
+import pytest
+
+from ds_ops import jit
+from ds_ops.jit import Variant, recipes, store, toolchain
+from ds_ops.jit.variants import HOPPER
+from tests.jit.sandbox import needs_nvcc
+
+pytestmark = needs_nvcc
+
+AMPERE = (8, 0)
+EVERY_FEATURE = {"softcap": True, "alibi": True, "mask": "float32", "key_bias": "float16"}
+
+# Every kernel on both architectures, each head size and dtype, and the corners that need the most registers.
+VARIANTS = {
+    AMPERE: [
+        Variant("append", "float16"),
+        Variant("softmax", "float32", mask="bool"),
+        Variant("decode", "float16", 64, 64, mask="bool"),
+        Variant("decode", "bfloat16", 128, 16),
+        Variant("decode", "bfloat16", 256, 16, softcap=True),
+        Variant("prefill_portable", "float16", 64, **EVERY_FEATURE),
+        Variant("prefill_portable", "bfloat16", 128),
+        Variant("prefill_portable", "bfloat16", 256, mask="bool"),
+        Variant("prefill_portable", "float32", 64),
+    ],
+    HOPPER: [
+        Variant("append", "bfloat16"),
+        Variant("softmax", "float16", **EVERY_FEATURE),
+        Variant("decode", "bfloat16", 64, 16),
+        Variant("decode", "float16", 80, 32, **EVERY_FEATURE),
+        Variant("decode", "bfloat16", 128, 64),
+        Variant("decode", "bfloat16", 256, 16),
+        Variant("prefill_hopper", "float16", 64),
+        Variant("prefill_hopper", "bfloat16", 128),
+        Variant("prefill_hopper", "bfloat16", 128, mask="bool"),
+        Variant("prefill_hopper", "bfloat16", 256, softcap=True),
+        Variant("prefill_portable", "float32", 128, mask="bool"),
+    ],
+}
+BUILDS = [(arch, variant) for arch, variants in VARIANTS.items() for variant in variants]
+HOT_BUILDS = [(arch, variant) for arch, variant in BUILDS if variant.kernel.startswith(("decode", "prefill"))]
+
+
+def each(builds):
+    return pytest.mark.parametrize(
+        "build", builds, ids=[f"sm_{major}{minor}-{variant.name}" for (major, minor), variant in builds]
+    )
+
+
+@pytest.fixture(scope="module")
+def libraries():
+    return {
+        (arch, variant): library
+        for arch, variants in VARIANTS.items()
+        for variant, library in zip(variants, jit.libraries(variants, arch), strict=True)
+    }
+
+
+def slowdowns(library):
+    """The lines in which ptxas reports a spill, serialised wgmma instructions, or an ignored setmaxnreg."""
+    log = library.with_name(store.LOG).read_text()
+    assert "bytes spill stores" in log, f"ptxas reported on no function:\n{log}"
+    return re.findall(r"(?m)^.*(?:\b[1-9]\d* bytes spill|wgmma.* serialized|setmaxnreg.* ignored).*$", log)
+
+
+def test_every_kernel_file_is_compiled_here():
+    assert {recipes.SOURCES / variant.source for _, variant in BUILDS} == set(recipes.SOURCES.rglob("*.cu"))
+
+
+@each(BUILDS)
+def test_the_binding_loads_the_kernel(libraries, build):
+    binding = jit.extension()
+    assert isinstance(binding.Kernel(str(libraries[build])), binding.Kernel)
+
+
+def test_the_binding_names_a_library_that_it_cannot_load(tmp_path):
+    binding = jit.extension()
+    with pytest.raises(RuntimeError, match=r"absent\.so"):
+        binding.Kernel(str(tmp_path / "absent.so"))
+
+
+@each(HOT_BUILDS)
+def test_a_hot_kernel_spills_no_register_and_keeps_its_pipeline(libraries, build):
+    assert slowdowns(libraries[build]) == []
+
+
+def test_a_spill_and_an_ignored_setmaxnreg_would_be_noticed(request, monkeypatch):
+    real = toolchain.nvcc()
+    sandbox = request.getfixturevalue("sandbox")
+    monkeypatch.setattr(toolchain, "nvcc", lambda: real)
+    sandbox.write(
+        "attention/decode.cu",
+        """
+        __global__ void __launch_bounds__(1024, 2) crowded(volatile float* data) {
+          float held[64];
+          _Pragma("unroll") for (int i = 0; i < 64; ++i) held[i] = data[i];
+          _Pragma("unroll") for (int i = 0; i < 64; ++i) data[i] = held[63 - i];
+        }
+        __global__ void unbounded() { asm volatile("setmaxnreg.inc.sync.aligned.u32 240;"); }
+        """,
+    )
+    found = "\n".join(slowdowns(*jit.libraries([Variant("decode", "float16")], HOPPER)))
+    assert "spill" in found and "setmaxnreg" in found

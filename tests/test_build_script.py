@@ -1,0 +1,100 @@
+"""build.sh, beside a project that only shows how it was run. No test here installs anything."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SHOW_ARGUMENTS = "import sys; print(sys.argv[1:])"
+
+# Stands in for .venv's Python: it lacks every package, notes what pip is asked, and knows a CPU build if OFFERED is 0.
+BARE_PYTHON = """#!/usr/bin/env bash
+[ "$2" = pip ] && echo "${*:3}" >> "$(dirname "$0")/asked"
+case "$*" in
+  "- "* | *"pip show"*) exit 1 ;;
+  *--dry-run*) exit "$OFFERED" ;;
+esac
+"""
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
+
+
+@pytest.fixture
+def project(tmp_path):
+    folder = tmp_path / "a checkout"
+    for script in ("ds_ops/__main__.py", "examples/demo.py", "benchmarks/attention.py"):
+        write(folder / script, SHOW_ARGUMENTS)
+    write(folder / "ds_ops/__init__.py", "")
+    write(folder / ".venv/bin/python", BARE_PYTHON)
+    write(tmp_path / "bin/python3", f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+    shutil.copy(Path(__file__).parent.parent / "build.sh", folder)
+    require(folder, "pytest>=7")
+    return folder
+
+
+def require(project, requirement):
+    write(project / "pyproject.toml", f'[project]\ndependencies = ["{requirement}"]\noptional-dependencies = {{}}')
+
+
+def run(project, *arguments, gpu=False, cpu_build=True):
+    write(project.parent / "bin/nvidia-smi", f"#!/bin/sh\nexit {int(not gpu)}\n")
+    environment = {**os.environ, "VIRTUAL_ENV": "", "CONDA_PREFIX": "", "OFFERED": str(int(not cpu_build))}
+    environment["PATH"] = f"{project.parent / 'bin'}:{environment['PATH']}"
+    command = ["bash", project / "build.sh", *arguments]
+    return subprocess.run(command, cwd=project.parent, env=environment, capture_output=True, text=True)
+
+
+def installs(project):
+    asked = project / ".venv/bin/asked"
+    lines = asked.read_text().splitlines() if asked.exists() else []
+    return [line.removeprefix("install --quiet ") for line in lines if line.startswith("install --quiet ")]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "passed_on"),
+    [
+        ([], ["build"]),
+        (["--arch", "9.0"], ["build", "--arch", "9.0"]),
+        (["build", "--dtype", "float16"], ["build", "--dtype", "float16"]),
+        (["demo", "my models/gpt2"], ["my models/gpt2"]),
+        (["bench", "--help"], ["--help"]),
+    ],
+)
+def test_a_python_that_has_the_packages_is_reused_and_gets_the_arguments(project, arguments, passed_on):
+    assert run(project, *arguments).stdout.strip() == str(passed_on)
+    assert installs(project) == []
+
+
+def test_a_failing_test_fails_the_command(project):
+    write(project / "test_it.py", "def test_it(): raise ValueError")
+    result = run(project, "test", "-q")
+    assert result.returncode == 1 and "1 failed" in result.stdout
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torch has a CPU build of its own only for Linux")
+@pytest.mark.parametrize(
+    ("gpu", "cpu_build", "first"),
+    [
+        (True, True, []),
+        (False, True, ["torch==2.13.0+cpu"]),
+        (False, False, ["--no-deps --index-url https://download.pytorch.org/whl/cpu torch==2.13.0+cpu"]),
+    ],
+    ids=["GPU", "CPU build among pip's sources", "CPU build from PyTorch's index"],
+)
+def test_a_package_of_the_wrong_version_leads_to_an_install_into_the_venv(project, gpu, cpu_build, first):
+    require(project, "pytest<1")
+    assert run(project, "test", gpu=gpu, cpu_build=cpu_build).returncode == 0
+    assert installs(project) == [*first, f"--editable {project}[test]"]
+
+
+def test_an_unknown_command_is_named_beside_the_usage(project):
+    result = run(project, "tets")
+    assert result.returncode == 2
+    assert "no command 'tets'" in result.stderr and "usage:" in result.stderr
