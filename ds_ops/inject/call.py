@@ -1,0 +1,138 @@
+"""Reads the arguments of a model's `forward` into what the decoder takes."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache
+
+from ds_ops.models.compat import CACHE_NAMES
+from ds_ops.models.decoder import Decoder
+from ds_ops.models.kv_cache import KVCache
+
+_OUTPUT_FLAGS = ("output_attentions", "output_hidden_states")
+_UNDERSTOOD = {
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "return_dict"),
+    *CACHE_NAMES,
+    *_OUTPUT_FLAGS,
+}
+
+
+class Unserved(Exception):
+    """The decoder does not serve this call. The message says why, and has no sizes, so that it can be counted."""
+
+
+class Call(NamedTuple):
+    inputs: Tensor  # token ids [B, S], or embeddings [B, S, hidden size]
+    cache: DynamicCache | None
+    past: int  # the tokens in the cache
+    positions: Tensor | None  # int64 [B or 1, S]
+    mask: Tensor | None  # bool [B or 1, 1, 1, T]; None without padding
+
+
+def read_call(model: Any, decoder: Decoder, arguments: dict[str, Any]) -> Call:
+    """Raises `Unserved` for a call that is left to the original forward, and ValueError for one that is wrong."""
+    for name, value in arguments.items():
+        if value is not None and name not in _UNDERSTOOD:
+            raise Unserved(f"{name} was passed")
+    for flag in _OUTPUT_FLAGS:
+        if arguments.get(flag, getattr(model.config, flag)):
+            raise Unserved(f"{flag} is set")
+    device = decoder.device.type
+    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != decoder.dtype:
+        raise Unserved("autocast is on, to another dtype than the model's")
+
+    inputs = _read_inputs(arguments.get("input_ids"), arguments.get("inputs_embeds"), decoder)
+    cache = _read_cache(arguments, model.config, len(decoder.layers))
+    if torch.is_grad_enabled() and _needs_gradients(model, inputs, cache):
+        raise Unserved("autograd is recording: call the model under torch.no_grad()")
+
+    batch, tokens = inputs.shape[:2]
+    past = 0 if cache is None else cache.get_seq_length()
+    if past:
+        _check_cached(cache, batch, decoder)
+    positions = _read_positions(arguments.get("position_ids"), batch, tokens, decoder.device)
+    if decoder.position_table is not None:
+        _check_in_table(positions, past + tokens, decoder.position_table.weight.shape[0])
+    mask = arguments.get("attention_mask")
+    if mask is None and positions is not None and not past and tokens > 1 and (positions.diff() != 1).any():
+        raise Unserved("position_ids do not count up by one, which marks packed sequences")
+    return Call(inputs, cache, past, positions, _read_mask(mask, batch, past + tokens, decoder.device))
+
+
+def _read_inputs(ids: Tensor | None, embeddings: Tensor | None, decoder: Decoder) -> Tensor:
+    name, inputs, dimensions = ("input_ids", ids, 2) if embeddings is None else ("inputs_embeds", embeddings, 3)
+    if inputs is None or (ids is not None and embeddings is not None):
+        raise ValueError("pass either input_ids or inputs_embeds")
+    if not isinstance(inputs, Tensor) or inputs.dim() != dimensions or not inputs.numel():
+        raise Unserved(f"{name} is empty, or not a tensor of {dimensions} dimensions")
+    if inputs.device != decoder.device:
+        raise ValueError(f"{name} is on {inputs.device}, and the model on {decoder.device}: move it to engine.device")
+    if embeddings is not None and embeddings.dtype != decoder.dtype:
+        raise Unserved("inputs_embeds has another dtype than the model")
+    return inputs
+
+
+def _read_cache(arguments: dict[str, Any], config: Any, layers: int) -> DynamicCache | None:
+    given = [cache for name in CACHE_NAMES if (cache := arguments.get(name)) is not None]
+    if len(given) > 1:
+        raise ValueError(f"pass either {' or '.join(CACHE_NAMES)}")
+    if not (config.use_cache if arguments.get("use_cache") is None else arguments["use_cache"]):
+        if given:
+            raise Unserved("a cache was passed with use_cache=False")
+        return None
+    cache = given[0] if given else DynamicCache(config=config)
+    if obstacle := KVCache.obstacle(cache, layers):
+        raise Unserved(obstacle)
+    return cache
+
+
+def _needs_gradients(model: torch.nn.Module, inputs: Tensor, cache: Any) -> bool:
+    cached = [] if cache is None else [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
+    return any(tensor is not None and tensor.requires_grad for tensor in (inputs, *cached, *model.parameters()))
+
+
+def _check_cached(cache: Any, batch: int, decoder: Decoder) -> None:
+    keys, layer = cache.layers[0].keys, decoder.layers[0]
+    held = (keys.shape[0], keys.shape[1], keys.shape[3], keys.dtype, keys.device)
+    needed = (batch, layer.kv_heads, layer.head_size, decoder.dtype, decoder.device)
+    if held != needed:
+        form = "{} sequences with {} KV heads of size {} in {} on {}"
+        raise ValueError(
+            f"the cache holds {form.format(*held)}, and this call needs {form.format(*needed)}: start a new cache"
+        )
+
+
+def _read_positions(positions: Tensor | None, batch: int, tokens: int, device: torch.device) -> Tensor | None:
+    if positions is None:
+        return None
+    if positions.dim() != 2 or positions.is_floating_point():
+        raise Unserved("position_ids is not a matrix of integers")
+    if positions.shape[0] not in (1, batch) or positions.shape[1] != tokens:
+        raise ValueError(
+            f"position_ids is {list(positions.shape)}, and the input {[batch, tokens]}: give one for each new token"
+        )
+    return positions.to(device, torch.int64)
+
+
+def _check_in_table(positions: Tensor | None, tokens: int, size: int) -> None:
+    # Read on the host, because a row outside the table would be a CUDA fault.
+    first, last = (0, tokens - 1) if positions is None else map(int, positions.cpu().aminmax())
+    if first < 0 or last >= size:
+        raise ValueError(
+            f"the model has positions 0 to {size - 1}, and this call needs {first if first < 0 else last}: "
+            "shorten the prompt or the output, or check position_ids"
+        )
+
+
+def _read_mask(mask: Tensor | None, batch: int, keys: int, device: torch.device) -> Tensor | None:
+    if mask is None:
+        return None
+    if not isinstance(mask, Tensor) or mask.dim() != 2 or mask.shape[1] > keys:
+        raise Unserved("attention_mask is not a padding mask of one column for each token")
+    if mask.shape[0] not in (1, batch) or mask.shape[1] < keys:
+        raise ValueError(
+            f"attention_mask is {list(mask.shape)}, and this call needs {[batch, keys]}: "
+            "give a column for each cached token and each new one"
+        )
+    return None if mask.all() else mask.to(device, torch.bool)[:, None, None]

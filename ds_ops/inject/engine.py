@@ -1,0 +1,92 @@
+"""The hook in DeepSpeed's inference engine."""
+
+import functools
+from typing import Any
+
+import torch
+import transformers
+from deepspeed.accelerator import get_accelerator
+from deepspeed.inference.config import DeepSpeedInferenceConfig
+from deepspeed.inference.engine import InferenceEngine
+
+from ds_ops import ops
+from ds_ops.inject.forward import FusedForward
+from ds_ops.inject.settings import check_settings
+from ds_ops.models.families import FAMILIES, Family
+from ds_ops.models.inspection import stock_parts, unknown_part
+from ds_ops.models.weights import part
+
+_stock_init = InferenceEngine.__init__
+
+
+class InjectedEngine(InferenceEngine):
+    """What `init_inference` returns for an injected model."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where the inputs belong."""
+        return self.module.device
+
+
+def install() -> None:
+    """Makes `deepspeed.init_inference(model, replace_with_kernel_inject=True)` inject ds_ops. Idempotent."""
+    InferenceEngine.__init__ = _init
+
+
+def uninstall() -> None:
+    """Gives `deepspeed.init_inference` its own kernel injection back. Models that are injected stay so."""
+    InferenceEngine.__init__ = _stock_init
+
+
+@functools.wraps(_stock_init)
+def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig) -> None:
+    if not config.replace_with_kernel_inject:
+        _stock_init(engine, model, config)
+        return
+
+    check_settings(config)
+    family = _family(model)
+    body = model.base_model
+    stock = stock_parts(body)
+    if obstacle := _unloaded_or_wrapped(body) or unknown_part(body, family, stock):
+        raise ValueError(f"ds_ops cannot inject this {type(model).__name__}: {obstacle}")
+    device = body.device if config.keep_module_on_host else torch.device(get_accelerator().current_device_name())
+    ops.prepare(device, config.dtype, part(part(body, family.layers)[0], family.head_size))
+
+    # Without the flag, DeepSpeed casts and places the model, and builds none of its extensions.
+    changes: dict[str, Any] = {"replace_with_kernel_inject": False}
+    if device.type == "cpu" and config.dtype not in get_accelerator().supported_dtypes():
+        changes["dtype"] = (
+            torch.float32
+        )  # DeepSpeed refuses its own default, float16, on most CPUs; the fallback runs it
+    _stock_init(engine, model, config.model_copy(update=changes))
+    model.to(config.dtype)
+    engine._config = config
+    FusedForward(body, family, stock, max(config.max_out_tokens, config.min_out_tokens)).attach()
+    if type(engine) is InferenceEngine:
+        engine.__class__ = InjectedEngine
+    if hasattr(model, "generate"):
+        engine.generate = model.generate  # DeepSpeed's wrapper refuses beams and long prompts
+
+
+def _family(model: Any) -> Family:
+    if isinstance(model, transformers.PreTrainedModel):
+        family = FAMILIES.get(model.config.model_type)
+        if family and type(model.base_model) is getattr(transformers, family.model_class):
+            return family
+        what = f"model type {model.config.model_type!r}, built on {type(model.base_model).__name__}"
+    else:
+        what = "not a transformers model; a PEFT model becomes one with merge_and_unload()"
+    raise ValueError(
+        f"ds_ops cannot inject {type(model).__name__} ({what}). It runs transformers' own "
+        f"{', '.join(family.name for family in FAMILIES.values())} models: use one of them, "
+        "or leave out replace_with_kernel_inject"
+    )
+
+
+def _unloaded_or_wrapped(body: torch.nn.Module) -> str | None:
+    if any(parameter.is_meta for parameter in body.parameters()):
+        return "it has weights on the meta device: load them first, with from_pretrained and no device_map"
+    if "forward" in vars(body) and not isinstance(body.forward, FusedForward):
+        return f"{type(body).__name__}.forward was replaced: remove the patch, or load the model without a device_map"
+    return None

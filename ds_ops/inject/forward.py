@@ -1,0 +1,119 @@
+"""The fused tier: the `forward` of an injected model."""
+
+import inspect
+import logging
+import threading
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ds_ops.cache import Workspace
+from ds_ops.inject.call import Call, Unserved, read_call
+from ds_ops.models.compat import CACHE_NAME
+from ds_ops.models.decoder import Decoder
+from ds_ops.models.families import Family
+from ds_ops.models.inspection import unfit_state, unknown_part
+from ds_ops.models.kv_cache import KVCache
+from ds_ops.models.rotary import restore_frequencies
+from ds_ops.models.snapshot import Snapshot
+from ds_ops.models.weights import part
+
+_logger = logging.getLogger("ds_ops")
+_lock = threading.Lock()  # reading a model may move its weights
+
+
+class FusedForward:
+    """Stands in for the `forward` of a model without its head, and leaves the modules in place.
+
+    A call runs on the decoder, or else on the original forward, which is counted in `unserved` with its reason.
+    """
+
+    def __init__(self, model: Any, family: Family, stock: dict[str, type], first_capacity: int) -> None:
+        self.model = model
+        self.family = family
+        self.unserved: Counter[str] = Counter()
+        self.was_traced = False
+        self._stock = stock
+        self._first_capacity = first_capacity
+        self._positional = list(inspect.signature(type(model).forward).parameters)[1:]
+        self._reading: tuple[Snapshot, Decoder | str] | None = None
+
+    def attach(self) -> None:
+        self.model.forward = self
+        self.model._apply = self._apply
+        if isinstance(obstacle := self.decoder(), str):
+            _logger.warning("ds_ops will leave calls to the model's original forward, because %s", obstacle)
+
+    def decoder(self) -> Decoder | str:
+        """The decoder for the model as it is now, or why there is none."""
+        reading = self._reading
+        if reading is None or not reading[0].is_current():
+            with _lock:
+                decoder = self._read()
+                reading = self._reading = Snapshot(self.model), decoder
+        return reading[1]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            self.was_traced = True
+            return type(self.model).forward(self.model, *args, **kwargs)
+        try:
+            decoder = self.decoder()
+            if isinstance(decoder, str):
+                raise Unserved(decoder)
+            arguments = dict(zip(self._positional, args, strict=False), **kwargs)
+            if len(arguments) != len(args) + len(kwargs):
+                raise TypeError("forward got too many positional arguments, or one of them by name as well")
+            call = read_call(self.model, decoder, arguments)
+        except Unserved as unserved:
+            self._count(str(unserved))
+        else:
+            output = self.family.output(last_hidden_state=self._run(decoder, call), **{CACHE_NAME: call.cache})
+            return output.to_tuple() if kwargs.get("return_dict", self.model.config.return_dict) is False else output
+        return type(self.model).forward(self.model, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """transformers reads from the signature which arguments a model takes."""
+        return inspect.signature(type(self.model).forward.__get__(self.model))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_reading": None}  # a copy of the model has other weights
+
+    def _run(self, decoder: Decoder, call: Call) -> Tensor:
+        hidden = decoder.embedding(call.inputs) if call.inputs.dim() == 2 else call.inputs
+        batch, tokens = hidden.shape[0], call.past + hidden.shape[1]
+        if call.cache is None:
+            scratch = Workspace(1, batch, tokens)
+            return decoder(hidden, 0, call.positions, call.mask, lambda _, k: scratch.views(0, tokens, k))
+
+        cache = KVCache.adopt(call.cache)
+        workspace = cache.reserve(len(decoder.layers), batch, tokens, self._first_capacity)
+        views = []
+
+        def caches(layer: int, k: Tensor) -> tuple[Tensor, Tensor]:
+            views.append(workspace.views(layer, tokens, k))
+            return views[-1]
+
+        hidden = decoder(hidden, call.past, call.positions, call.mask, caches)
+        cache.commit(workspace, views)
+        return hidden
+
+    def _read(self) -> Decoder | str:
+        model, family = self.model, self.family
+        # Before anything else, so that the original forward has exact frequencies too.
+        if family.rotary and type(rotary := part(model, family.rotary)) is self._stock[family.rotary]:
+            restore_frequencies(rotary)
+        return unknown_part(model, family, self._stock) or unfit_state(model) or Decoder(model, family)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """Lets go of the weights before `to` and its kin move them, so that their old memory is freed at once."""
+        self._reading = None
+        return type(self.model)._apply(self.model, *args, **kwargs)
+
+    def _count(self, reason: str) -> None:
+        if reason not in self.unserved:
+            _logger.warning("ds_ops leaves this call to the model's original forward, because %s", reason)
+        self.unserved[reason] += 1

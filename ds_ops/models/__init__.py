@@ -1,0 +1,1 @@
+"""One decoder, driven by a description of a transformers model family."""

@@ -1,0 +1,97 @@
+"""Finds what in a model would make the decoder's result differ from the model's own."""
+
+import copy
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+from ds_ops.models.families import Family
+from ds_ops.models.weights import part
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_PLAIN_ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
+
+
+def parts(model: nn.Module) -> dict[str, type]:
+    """The class of each module and parameter, by name."""
+    named = [*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False)]
+    return {name: type(value) for name, value in named}
+
+
+def stock_parts(model: Any) -> dict[str, type]:
+    """The `parts` of the model as transformers builds it from its config."""
+    with torch.device("meta"):
+        return parts(type(model)(copy.deepcopy(model.config)))
+
+
+def unknown_part(model: Any, family: Family, stock: dict[str, type]) -> str | None:
+    """Names a part or a setting that the decoder does not compute, with the cure."""
+    return _unknown_setting(model, family) or _replaced_part(model, family, stock) or _patched_part(model)
+
+
+def unfit_state(model: nn.Module) -> str | None:
+    """Names what keeps the decoder from a model whose parts it knows, with the cure."""
+    if _global_forward_hooks or _global_forward_pre_hooks:
+        return "a forward hook is registered for all modules: remove it"
+    for module in model.modules():
+        dropout = module.p if isinstance(module, nn.Dropout) else getattr(module, "attention_dropout", 0)
+        if module.training and dropout:
+            return "the model is in training mode, with dropout: call model.eval()"
+    kinds = {(parameter.dtype, parameter.device) for parameter in model.parameters()}
+    if len(kinds) > 1 or any(dtype not in DTYPES or device.type == "meta" for dtype, device in kinds):
+        found = " and ".join(sorted(f"{dtype} on {device}" for dtype, device in kinds))
+        return f"the weights are {found}: give them all one device, and one of float16, bfloat16 and float32"
+    return None
+
+
+def _unknown_setting(model: Any, family: Family) -> str | None:
+    config, layers = model.config, part(model, family.layers)
+    if getattr(config, "add_cross_attention", False):
+        return "config.add_cross_attention is set, and the decoder has no cross-attention: use a model without it"
+    if not getattr(config, "is_causal", True):
+        return "config.is_causal is False, and the decoder is causal: leave it unset"
+    if config._attn_implementation not in _PLAIN_ATTENTION:
+        return f"attn_implementation is {config._attn_implementation!r}, which may compute anything: choose 'sdpa'"
+    if config.num_hidden_layers != len(layers):
+        return f"config.num_hidden_layers is {config.num_hidden_layers} for {len(layers)} layers: make them agree"
+    return None
+
+
+def _replaced_part(model: nn.Module, family: Family, stock: dict[str, type]) -> str | None:
+    found = parts(model)
+    for name in found | stock:
+        if found.get(name) is not stock.get(name):
+            return (
+                f"{name} is {_class_name(found.get(name))} where transformers has {_class_name(stock.get(name))}: "
+                "merge adapters into the weights, and use the model's stock parts"
+            )
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    for index, layer in enumerate(part(model, family.layers)):
+        if (stated := part(layer, family.attention).layer_idx) != index:
+            return f"{family.layers}.{index} has layer_idx {stated}: number the layers in order"
+        for name, parameter in layer.named_parameters():
+            if uses[id(parameter)] > 1:
+                return f"{family.layers}.{index}.{name} is tied to another parameter: give each its own copy"
+    return None
+
+
+def _patched_part(model: nn.Module) -> str | None:
+    for name, module in model.named_modules():
+        if not type(module).forward.__module__.startswith(("torch.", "transformers.")):
+            return f"{type(module).__name__}.forward is not the stock one: remove the patch"
+        if module is model:
+            continue  # its own hooks still run, and its own `forward` is the way into the decoder
+        if "forward" in vars(module):
+            return f"{name}.forward was replaced: remove the patch, or load the model without a device_map"
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        # transformers leaves its hooks for `output_hidden_states` in place, and they change nothing.
+        if any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks):
+            return f"{name} has a forward hook: remove it"
+    return None
+
+
+def _class_name(kind: type | None) -> str:
+    return "nothing" if kind is None else f"{kind.__module__}.{kind.__qualname__}"

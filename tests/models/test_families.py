@@ -1,0 +1,85 @@
+"""Each family, with each of its options, gives the untouched model's logits."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import AutoModel, AutoModelForSequenceClassification
+
+from tests.models.twins import (
+    FAMILIES,
+    assert_ran_on_ds_ops,
+    assert_same_logits,
+    inject,
+    left_padded,
+    random_model,
+    stepwise_logits,
+    token_ids,
+    twins,
+)
+
+CONFIGS = [
+    *((family, {}) for family in FAMILIES),
+    ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "rms_norm_eps": 0.01}),
+    ("llama", {"num_attention_heads": 3, "num_key_value_heads": 1, "hidden_act": "gelu"}),
+    ("llama", {"num_key_value_heads": 4, "attn_implementation": "eager"}),
+    ("gpt2", {"scale_attn_weights": False, "initializer_range": 0.05}),
+    (
+        "gpt2",
+        {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True, "attn_implementation": "eager"},
+    ),
+    ("gpt2", {"n_inner": 72, "activation_function": "relu", "layer_norm_epsilon": 0.01, "tie_word_embeddings": False}),
+    ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "layer_norm_eps": 0.01}),
+    ("gpt_neox", {"rotary_pct": 1.0, "rotary_emb_base": 500, "hidden_act": "gelu_fast"}),
+    ("gpt_neox", {"rotary_pct": 0.3, "hidden_act": "prelu"}),
+    ("gpt_neox", {"rotary_pct": 0.0}),
+]
+
+
+@pytest.mark.parametrize(("family", "options"), CONFIGS, ids=str)
+def test_prefill_and_cached_steps_give_the_untouched_logits(device, family, options):
+    engine, untouched = twins(family, device, **options)
+    ids, steps = token_ids(2, 44, device), [20, 1, 1, 3, 18, 1]
+    assert_same_logits(stepwise_logits(engine, ids, steps), stepwise_logits(untouched, ids, [44]))
+    assert_ran_on_ds_ops(engine)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_row_of_a_left_padded_batch_equals_its_prompt_alone(device, family):
+    engine, untouched = twins(family, device)
+    lengths = [6, 43]
+    ids, mask = left_padded(lengths, device).values()
+    logits = stepwise_logits(engine, ids, [40, 1, 1, 1], mask)
+    assert logits.isfinite().all()
+    for row, length in enumerate(lengths):
+        assert_same_logits(logits[row, -length:], stepwise_logits(untouched, ids[row, None, -length:], [length])[0])
+    assert_ran_on_ds_ops(engine)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_padding_and_any_split_into_steps_give_the_untouched_logits(device, family):
+    engine, untouched = twins(family, device, {"max_out_tokens": 4})
+
+    @settings(max_examples=12)
+    @given(st.integers(1, 4), st.lists(st.integers(1, 20), min_size=1, max_size=5), st.integers(0, 999))
+    def check(batch, steps, seed):
+        ids = token_ids(batch, sum(steps), device, seed)
+        mask = (token_ids(batch, sum(steps), device, seed + 1) % 4 > 0).long()
+        ours, theirs = stepwise_logits(engine, ids, steps, mask), stepwise_logits(untouched, ids, [sum(steps)], mask)
+        assert_same_logits(ours[mask.bool()], theirs[mask.bool()])
+
+    check()
+    assert_ran_on_ds_ops(engine)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("auto_class", [AutoModel, AutoModelForSequenceClassification])
+@torch.no_grad()
+def test_a_model_with_another_head_or_none_runs_on_the_decoder(device, family, auto_class):
+    untouched = random_model(family, auto_class=auto_class)
+    engine = inject(copy.deepcopy(untouched), device)
+    ids = token_ids(2, 9, device)
+    assert_same_logits(engine(ids)[0], untouched.to(device)(ids)[0])
+    assert_ran_on_ds_ops(engine)

@@ -1,0 +1,93 @@
+"""Small random models, each as an injected engine and as the untouched model that judges it."""
+
+import copy
+import os
+
+import deepspeed
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import ds_ops
+from ds_ops.models.compat import CACHE_NAME
+
+CHECKPOINT = os.environ.get("DS_OPS_TEST_MODEL", "EleutherAI/pythia-14m")
+VOCABULARY = 97
+FAMILIES = ["llama", "gpt2", "gpt_neox"]
+
+# A head size of 64 throughout, since each other size costs a GPU more kernels to compile.
+_SHAPES = {
+    "llama": {"hidden_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "intermediate_size": 80},
+    "gpt2": {"n_embd": 128, "n_head": 2},
+    "gpt_neox": {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 80},
+}  # fmt: skip
+
+
+def random_model(family, seed=0, auto_class=AutoModelForCausalLM, **options):
+    """With the default initialiser attention is almost uniform, and a wrong rotary or mask goes unseen."""
+    settings = {
+        "vocab_size": VOCABULARY,
+        "num_hidden_layers": 2,
+        "max_position_embeddings": 128,
+        "initializer_range": 0.1,
+        "pad_token_id": 0,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    torch.manual_seed(seed)
+    model = auto_class.from_config(AutoConfig.for_model(family, **settings | _SHAPES[family] | copy.deepcopy(options)))
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # biases, and the norms' weights
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def inject(model, device, dtype=torch.float32, **settings):
+    ds_ops.install()
+    try:
+        return deepspeed.init_inference(
+            model, dtype=dtype, replace_with_kernel_inject=True, keep_module_on_host=device.type == "cpu", **settings
+        )
+    finally:
+        ds_ops.uninstall()
+
+
+def twins(family, device, settings=None, **options):
+    """An engine and the untouched model, in float32."""
+    model = random_model(family, **options)
+    return inject(copy.deepcopy(model), device, **settings or {}), model.to(device)
+
+
+def token_ids(batch, tokens, device, seed=0):
+    return torch.randint(1, VOCABULARY, (batch, tokens), generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def left_padded(lengths, device):
+    mask = torch.arange(max(lengths), 0, -1, device=device) <= torch.tensor(lengths, device=device)[:, None]
+    return {"input_ids": token_ids(*mask.shape, device) * mask, "attention_mask": mask.long()}
+
+
+@torch.no_grad()
+def stepwise_logits(model, ids, steps, mask=None, cache=None):
+    """The logits of `ids`, which go through a cache in pieces of the lengths `steps`."""
+    logits, start = [], 0
+    for length in steps:
+        end, padding = start + length, {}
+        if mask is not None:
+            positions = (mask.cumsum(1) - 1).clamp(min=0)
+            padding = {"attention_mask": mask[:, :end], "position_ids": positions[:, start:end]}
+        output = model(ids[:, start:end], use_cache=True, **{CACHE_NAME: cache}, **padding)
+        logits.append(output.logits)
+        cache, start = output[CACHE_NAME], end
+    return torch.cat(logits, 1)
+
+
+def assert_same_logits(ours, theirs):
+    """Two float32 runs that differ in the order of their sums. A wrong mask or angle is off by more than 0.01."""
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def assert_ran_on_ds_ops(engine):
+    report = ds_ops.report(engine)
+    assert report.unserved == {}
+    assert report.layers == engine.module.config.num_hidden_layers
+    assert report.path == ("cuda" if engine.device.type == "cuda" else "fallback")
