@@ -62,6 +62,11 @@ def padded_head_size(head_size: int) -> int:
     return -(-head_size // 16) * 16
 
 
+def decode_rows(head_size: int) -> tuple[int, ...]:
+    """The choices for `Variant.rows`. Above a head size of 128 a warp lacks the registers for the largest."""
+    return (16, 32, 64) if head_size <= 128 else (16, 32)
+
+
 def model_variants(arch: tuple[int, int], dtype: str, head_size: int) -> list[Variant]:
     """The variants that generation needs for a model without softcap or ALiBi, with and without padding."""
     size = padded_head_size(head_size)
@@ -72,5 +77,5 @@ def model_variants(arch: tuple[int, int], dtype: str, head_size: int) -> list[Va
             continue
         prefill = "prefill_hopper" if arch == HOPPER else "prefill_portable"
         variants.append(Variant(prefill, dtype, size, mask=mask))
-        variants += [Variant("decode", dtype, size, rows, mask=mask) for rows in (16, 32, 64)]
+        variants += [Variant("decode", dtype, size, rows, mask=mask) for rows in decode_rows(size)]
     return variants

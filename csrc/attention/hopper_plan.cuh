@@ -1,0 +1,98 @@
+// What the producer and the consumers of the Hopper prefill agree on: tile sizes and shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include "attention/pipeline.cuh"
+#include "attention/variant.cuh"
+
+namespace ds_ops {
+
+#ifndef TUNE_GROUPS
+#define TUNE_GROUPS (kHeadSize <= 64 ? 3 : 2)
+#endif
+#ifndef TUNE_KEYS
+#define TUNE_KEYS (kHeadSize <= 128 ? 128 : kHeadSize <= 192 ? 96 : 80)
+#endif
+#ifndef TUNE_STAGES
+#define TUNE_STAGES (kHeadSize <= 64 ? 4 : 2)
+#endif
+#ifndef TUNE_QSTAGES
+#define TUNE_QSTAGES (kHeadSize <= 128 ? 2 : 1)
+#endif
+#ifndef TUNE_QREGS
+#define TUNE_QREGS 0
+#endif
+#ifndef TUNE_SLACK
+#define TUNE_SLACK 8
+#endif
+#ifndef TUNE_PINGPONG
+#define TUNE_PINGPONG 1
+#endif
+#ifndef TUNE_L2_MB
+#define TUNE_L2_MB 16
+#endif
+#ifndef TUNE_PREGS
+#define TUNE_PREGS (kGroups == 3 ? 32 : 40)
+#endif
+// Consumer warpgroups, of 64 queries each. At small head sizes the softmax takes as long as the products, and a
+// third group keeps the tensor cores busy.
+constexpr int kGroups = TUNE_GROUPS;
+// Keys a step: as many as the registers and two stages of shared memory allow.
+constexpr int kKeys = TUNE_KEYS;
+constexpr int kStages = TUNE_STAGES;
+constexpr int kQueryStages = TUNE_QSTAGES;
+constexpr int kProducerRegisters = TUNE_PREGS;
+constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kGroups / 8 * 8;
+
+constexpr int kGroupThreads = 4 * kWarp;
+constexpr int kRows = 64 * kGroups;
+constexpr int kPanelChannels = 64;  // the 128 bytes that TMA swizzles
+constexpr int kPanels = ceil_div(kHeadSize, kPanelChannels);
+
+template <int kTokens>
+struct alignas(1024) Panels {
+  static constexpr int kPanelBytes = kTokens * kPanelChannels * sizeof(Element);
+  Element panels[kPanels][kTokens][kPanelChannels];
+};
+
+// One tile of keys for one block of queries. The producer decides what comes, and the consumers only follow.
+struct alignas(16) Step {
+  enum Flags { kStartsBlock = 1, kAddsTerms = 2, kStop = 4 };
+  int flags;
+  int position;  // of the block's first row, counted from the tile's first key
+  int keys;      // how many of the tile's keys the block may see; can exceed kKeys
+  float slope;
+};
+
+struct alignas(16) BlockOutput {
+  Element* first_row;
+  int skipped_rows;  // the rows that lie before the sequence's first query
+  int broken;
+};
+
+// A block's output is written during the next block's first step, when the producer may be kStages steps further on.
+constexpr int kOutputs = 8;
+static_assert(kOutputs >= kStages + 2);
+
+struct Shared {
+  Panels<kRows> q[kQueryStages];
+  Panels<kKeys> k[kStages], v[kStages];
+  Step steps[kStages];
+  BlockOutput outputs[kOutputs];
+  alignas(8) float terms[kStages][kKeys];
+  Ring<kQueryStages> q_ring;
+  Ring<kStages> k_ring;  // guards steps and terms too
+  Ring<kStages> v_ring;
+  ptx::Mbarrier v_landed;  // for a V tile that the producer cleans before it hands it on
+};
+
+struct Plan {
+  CUtensorMap q, k, v;
+  int blocks;         // of queries, for each head
+  int all_heads;      // batch rows x H
+  int section_heads;  // how many heads are worked on together
+  unsigned* tickets;  // hands out the blocks after each SM's first
+};
+
+}  // namespace ds_ops

@@ -1,0 +1,164 @@
+// The producer warp of the Hopper prefill: takes blocks of queries, and feeds the consumers their tiles with TMA.
+#pragma once
+
+#include "attention/hopper_plan.cuh"
+#include "attention/mask.cuh"
+#include "ptx/tma.cuh"
+
+namespace ds_ops {
+
+class Producer {
+ public:
+  __device__ Producer(const Params& p, const Plan& plan, Shared& shared) : p_(p), plan_(plan), shared_(shared) {}
+
+  __device__ void run() {
+    const unsigned total = plan_.blocks * plan_.all_heads;
+    for (unsigned index = blockIdx.x; index < total;) {
+      feed_block(index);
+      // As late as possible, so that the longest blocks left go to the SMs that are free first. There is one draw for
+      // each block, so the last one wraps the counter to zero.
+      if (lane() == 0) index = gridDim.x + atomicInc(plan_.tickets, total - 1);
+      index = __shfl_sync(kAllLanes, index, 0);
+    }
+    load_owed_values();
+    shared_.k_ring.wait_until_empty(k_at_);
+    if (lane() == 0) {
+      shared_.steps[k_at_.stage].flags = Step::kStop;
+      shared_.k_ring.full[k_at_.stage].arrive();
+    }
+  }
+
+ private:
+  struct Place {
+    int token, head, batch;
+  };
+
+  // Heads are taken a section at a time, so that their K and V stay in L2. Within a section the blocks run from the
+  // last queries to the first, which under a causal mask is from the longest to the shortest.
+  __device__ void feed_block(unsigned index) {
+    const unsigned first_head = index / (plan_.section_heads * plan_.blocks) * plan_.section_heads;
+    const unsigned heads = min(plan_.section_heads, plan_.all_heads - first_head);
+    index -= first_head * plan_.blocks;
+    const unsigned batch_head = first_head + index % heads;
+    const int batch_row = batch_head / p_.heads, head = batch_head % p_.heads;
+    const QueryBlock block = query_block<kRows>(p_, batch_row, index / heads);
+    const Sequence& sequence = block.sequence;
+    if (block.first + kRows <= 0) return;
+
+    const int position = sequence.position(block.first);
+    const KeyRange keys = band(p_, sequence.keys, sequence.position(max(block.first, 0)), position + kRows - 1);
+    const float slope = alibi_slope(p_, sequence.batch, head);
+    const int kv_head = unsigned(head) / p_.group;
+    if (lane() == 0) {
+      shared_.outputs[blocks_fed_++ % kOutputs] = {
+          HeadVectors(p_.out, sequence.batch, head)[sequence.first_query + block.first], -block.first, sequence.broken};
+    }
+
+    // From the last tile down. A block that sees no key still gets one step, which gives its zeros.
+    int starts_block = Step::kStartsBlock;
+    for (int first = keys.begin + max(keys.end - keys.begin - 1, 0) / kKeys * kKeys; first >= keys.begin;
+         first -= kKeys) {
+      shared_.k_ring.wait_until_empty(k_at_);
+      const TermSummary terms =
+          kHasTerms ? stage_terms(TermRow(p_, sequence.batch, head, 0), first, sequence.keys) : TermSummary{};
+      if (!terms.shows_any && !(starts_block && first == keys.begin)) continue;
+
+      const Place place = {sequence.first_key + first, kv_head, batch_row};
+      if (lane() == 0) {
+        shared_.steps[k_at_.stage] = {starts_block | (terms.changes_any ? Step::kAddsTerms : 0), position - first,
+                                      sequence.keys - first, slope};
+        load(shared_.k[k_at_.stage], plan_.k, shared_.k_ring.full[k_at_.stage], place);
+      }
+      k_at_.advance(kStages);
+      if (starts_block) load_queries({sequence.first_query + block.first, head, batch_row});
+      starts_block = 0;
+
+      load_owed_values();
+      owed_ = place;
+      // Past the tensor's end TMA gives zeros. Before it lie unused slots or another sequence.
+      const bool has_strays = first + kKeys > sequence.keys && sequence.first_key + sequence.keys < p_.capacity;
+      owed_keys_ = has_strays || terms.hides_any ? min(sequence.keys - first, kKeys) : kClean;
+    }
+  }
+
+  struct TermSummary {
+    bool shows_any = true, hides_any = false, changes_any = false;
+  };
+
+  // Writes the tile's additive terms, which here are the same for every query, beside its K.
+  __device__ TermSummary stage_terms(const TermRow& row, int first, int end) {
+    float terms[ceil_div(kKeys, kWarp)];
+#pragma unroll
+    for (int base = 0; base < kKeys; base += kWarp) terms[base / kWarp] = row.at(p_, first + base + lane(), end);
+    bool shows = false, hides = false, changes = false;
+#pragma unroll
+    for (int base = 0; base < kKeys; base += kWarp) {
+      if (base + lane() >= kKeys) continue;
+      const float term = shared_.terms[k_at_.stage][base + lane()] = terms[base / kWarp];
+      const bool exists = first + base + lane() < end;
+      shows |= term != kHidden;
+      hides |= exists && term == kHidden;
+      changes |= exists && term != 0;
+    }
+    __syncwarp();
+    return {bool(__any_sync(kAllLanes, shows)), bool(__any_sync(kAllLanes, hides)),
+            bool(__any_sync(kAllLanes, changes))};
+  }
+
+  __device__ void load_queries(const Place& place) {
+    shared_.q_ring.wait_until_empty(q_at_);
+    if (lane() == 0) load(shared_.q[q_at_.stage], plan_.q, shared_.q_ring.full[q_at_.stage], place);
+    q_at_.advance(kQueryStages);
+  }
+
+  // V follows one step behind K, as its use does.
+  __device__ void load_owed_values() {
+    if (owed_keys_ == kNothing) return;
+    shared_.v_ring.wait_until_empty(v_at_);
+    ptx::Mbarrier& full = shared_.v_ring.full[v_at_.stage];
+    if (lane() == 0) load(shared_.v[v_at_.stage], plan_.v, owed_keys_ == kClean ? full : shared_.v_landed, owed_);
+    if (owed_keys_ != kClean) {
+      shared_.v_landed.wait(landed_lap_);
+      landed_lap_ ^= 1;
+      clear_hidden_values();
+      if (lane() == 0) full.arrive();
+    }
+    v_at_.advance(kStages);
+  }
+
+  // A hidden key's V may hold NaN, and 0 x NaN is NaN.
+  __device__ void clear_hidden_values() {
+#pragma unroll 1
+    for (int key = lane(); key < kKeys; key += kWarp) {
+      if (key < owed_keys_ && !(kHasTerms && shared_.terms[v_at_.stage][key] == kHidden)) continue;
+#pragma unroll 1
+      for (int chunk = 0; chunk < 8 * kPanels; ++chunk) {
+        reinterpret_cast<uint4*>(shared_.v[v_at_.stage].panels[chunk / 8][key])[(chunk + key) % 8] = {0, 0, 0, 0};
+      }
+    }
+    ptx::fence_async_proxy();
+    __syncwarp();
+  }
+
+  template <int kTokens>
+  __device__ static void load(Panels<kTokens>& tile, const CUtensorMap& map, ptx::Mbarrier& barrier, const Place& at) {
+    barrier.arrive_with_bytes(sizeof(tile.panels));
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::load_box(tile.panels[panel], map, barrier, panel * kPanelChannels, at.token, at.head, at.batch);
+    }
+  }
+
+  static constexpr int kNothing = -2, kClean = -1;
+
+  const Params& p_;
+  const Plan& plan_;
+  Shared& shared_;
+  Cursor q_at_, k_at_, v_at_;
+  int landed_lap_ = 0;
+  unsigned blocks_fed_ = 0;
+  Place owed_ = {};
+  int owed_keys_ = kNothing;  // for a tile that needs cleaning, how many of its keys belong to the sequence
+};
+
+}  // namespace ds_ops

@@ -1,0 +1,264 @@
+// Prefill for Hopper: TMA, wgmma, and warps with one role each.
+//
+// One block stays on each SM. Its producer warp (hopper_producer.cuh) turns the work into a stream of steps, each a
+// tile of keys for kRows queries of one head. Its consumer warpgroups take 64 of those queries each. In a step a
+// consumer starts Q K^T for this tile and P V for the one before, and computes this tile's softmax while P V runs.
+// The stream does not pause between blocks of queries: a block's last P V runs beside the next block's first Q K^T.
+//
+// Shared memory and its three rings are in hopper_plan.cuh. The consumers also take turns at the tensor cores,
+// through a named barrier each, so that one's softmax falls beside another's products.
+#include <algorithm>
+
+#include "attention/hopper_producer.cuh"
+#include "attention/softmax.cuh"
+#include "ptx/mma.cuh"
+#include "ptx/wgmma.cuh"
+#include "runtime/counters.cuh"
+
+namespace ds_ops {
+
+// Weights up to 2^8 fit float16 with room to spare.
+using Softmax = OnlineSoftmax<TUNE_SLACK>;
+
+class Consumer {
+ public:
+  __device__ Consumer(const Params& p, Shared& shared, int warp)
+      : p_(p), shared_(shared), group_(warp / 4), first_row_(16 * warp) {}
+
+  __device__ void run() {
+    Step step = next_step();
+    if (step.flags & Step::kStop) return;
+    if (group_ == kGroups - 1) pass_turn();
+    out_.clear();
+    take_queries();
+    wait_for_turn();
+    start_scores();
+    pass_turn();
+    ptx::wait_for_products<0>();
+    weigh(step);
+    scores_.pack(weights_);
+
+    step = next_step();
+    while (!(step.flags & Step::kStop)) {
+      const bool starts_block = step.flags & Step::kStartsBlock;
+      if (starts_block) {
+        if (!TUNE_QREGS) release(shared_.q_ring, q_at_);
+        take_queries();
+      }
+      wait_for_turn();
+      start_scores();
+      start_values();
+      pass_turn();
+
+      ptx::wait_for_products<1>();
+      const float finished_sums[2] = {softmax_.lane_sum[0], softmax_.lane_sum[1]};
+      if (starts_block) softmax_ = {};
+      weigh(step);
+      // This wait is a loop, which ptxas moves nothing across. Without it, it puts the wait for P V before the softmax.
+#ifndef TUNE_EARLY_WAIT
+      step = next_step();
+      finish_values();
+#else
+      finish_values();
+      step = next_step();
+#endif
+      scores_.pack(weights_);
+      if (starts_block) {
+        store_block(finished_sums);
+        out_.clear();
+      } else {
+        softmax_.correct(out_);
+      }
+    }
+
+    if (group_ == 0) wait_for_turn();  // leaves no barrier half arrived
+    start_values();
+    finish_values();
+    store_block(softmax_.lane_sum);
+  }
+
+ private:
+  static constexpr int kFirstTurnBarrier = 1;
+
+  __device__ void wait_for_turn() const { if (TUNE_PINGPONG) ptx::sync(kFirstTurnBarrier + group_, 2 * kGroupThreads); }
+  __device__ void pass_turn() const {
+    if (TUNE_PINGPONG) ptx::arrive(kFirstTurnBarrier + (group_ == kGroups - 1 ? 0 : group_ + 1), 2 * kGroupThreads);
+  }
+
+  template <int kRingStages>
+  __device__ static void release(Ring<kRingStages>& ring, Cursor& at) {
+    __syncwarp();
+    if (lane() == 0) ring.empty[at.stage].arrive();
+    at.advance(kRingStages);
+  }
+
+  __device__ Step next_step() {
+    shared_.k_ring.wait_until_full(k_at_);
+    return shared_.steps[k_at_.stage];
+  }
+
+  __device__ void take_queries() {
+    shared_.q_ring.wait_until_full(q_at_);
+#if TUNE_QREGS
+    const int row = first_row_ + lane() % 16;
+#pragma unroll
+    for (int channel = 0; channel < kHeadSize; channel += 16) {
+      const int chunk = channel % kPanelChannels / 8 + lane() / 16;
+      ptx::load_matrices(queries_[channel / 16], &shared_.q[q_at_.stage].panels[channel / kPanelChannels][row][(chunk ^ row % 8) * 8]);
+    }
+#pragma unroll
+    for (auto& four : queries_) ptx::pin(four);
+    release(shared_.q_ring, q_at_);
+#endif
+  }
+
+  __device__ void start_scores() {
+    const ptx::SharedOperand q(shared_.q[q_at_.stage].panels[0][64 * group_], 0), k(&shared_.k[k_at_.stage], 0);
+    ptx::pin(scores_.values);
+    ptx::begin_products();
+#pragma unroll
+    for (int channel = 0; channel < kHeadSize; channel += 16) {
+      const int panel = channel / kPanelChannels, within = channel % kPanelChannels * sizeof(Element);
+#if TUNE_QREGS
+      ptx::wgmma<Element>(scores_.values, queries_[channel / 16],
+#else
+      ptx::wgmma<Element>(scores_.values, q.descriptor(panel * Panels<kRows>::kPanelBytes + within),
+#endif
+                          k.descriptor(panel * Panels<kKeys>::kPanelBytes + within), channel > 0);
+    }
+    ptx::commit_products();
+  }
+
+  __device__ void start_values() {
+    shared_.v_ring.wait_until_full(v_at_);
+    const ptx::SharedOperand v(&shared_.v[v_at_.stage], Panels<kKeys>::kPanelBytes);
+    ptx::pin(out_.values);
+    ptx::pin(weights_);
+    ptx::begin_products();
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 16) {
+      ptx::wgmma_transposed<Element>(out_.values, weights_ + key / 4, v.descriptor(key * kPanelChannels * sizeof(Element)));
+    }
+    ptx::commit_products();
+  }
+
+  __device__ void finish_values() {
+    ptx::wait_for_products<0>();
+    ptx::pin(out_.values);
+    ptx::pin(weights_);
+    release(shared_.v_ring, v_at_);
+  }
+
+  __device__ void weigh(const Step& step) {
+    ptx::pin(scores_.values);
+    if constexpr (!kHasTerms) release(shared_.k_ring, k_at_);
+    const int positions[2] = {step.position + first_row_ + fragment_row(0), step.position + first_row_ + fragment_row(1)};
+    shape_scores(p_, scores_, {step.slope, step.slope}, positions);
+    if constexpr (kHasTerms) {
+      if (step.flags & Step::kAddsTerms) {
+        const float* terms = shared_.terms[k_at_.stage] + first_column();
+        scores_.for_each([&](float& score, int, int column) { score = with_term(p_, score, terms[column]); });
+      }
+      release(shared_.k_ring, k_at_);
+    }
+    hide_outside(scores_, {band(p_, step.keys, positions[0], positions[0]), band(p_, step.keys, positions[1], positions[1])});
+    softmax_.weigh(scores_, p_.scoring.to_log2);
+    ptx::pin(scores_.values);
+  }
+
+  __device__ void store_block(const float (&lane_sums)[2]) {
+    const BlockOutput output = shared_.outputs[blocks_stored_++ % kOutputs];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row_ + fragment_row(half);
+      store_row(output.first_row + row * p_.out.token, row >= output.skipped_rows, out_, half,
+                normaliser(quad_sum(lane_sums[half]), output.broken), p_.head_size);
+    }
+  }
+
+  const Params& p_;
+  Shared& shared_;
+  const int group_, first_row_;
+  Cursor q_at_, k_at_, v_at_;
+  unsigned blocks_stored_ = 0;
+  Softmax softmax_;
+  Fragment<kKeys> scores_;
+  uint32_t weights_[kKeys / 4];  // the scores of the step before, packed
+  Fragment<kHeadSize> out_;
+#if TUNE_QREGS
+  uint32_t queries_[kHeadSize / 16][4];
+#endif
+};
+
+__global__ void __launch_bounds__((1 + kGroups) * kGroupThreads, 1)
+    prefill_hopper(const __grid_constant__ Params p, const __grid_constant__ Plan plan) {
+  extern __shared__ __align__(1024) char memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  ptx::let_next_kernel_start();
+  if (threadIdx.x == 0) {
+    ptx::prefetch_tensor_map(plan.q);
+    ptx::prefetch_tensor_map(plan.k);
+    ptx::prefetch_tensor_map(plan.v);
+    shared.q_ring.init(1, 4 * kGroups);
+    shared.k_ring.init(1, 4 * kGroups);
+    shared.v_ring.init(1, 4 * kGroups);
+    shared.v_landed.init(1);
+    ptx::fence_async_proxy();
+  }
+  __syncthreads();
+
+  const int own_warp = warp();
+  if (own_warp < 4) {
+    ptx::give_up_registers<kProducerRegisters>();
+    ptx::wait_for_earlier_kernels();
+    if (own_warp == 0) Producer(p, plan, shared).run();
+  } else {
+    ptx::take_registers<kConsumerRegisters>();
+    ptx::wait_for_earlier_kernels();
+    Consumer(p, shared, own_warp - 4).run();
+  }
+}
+
+CUtensorMap tensor_map(const Params& p, const Vectors& vectors, int tokens, int heads, int box_tokens) {
+  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  // An axis of size 1 has stride 0 here, and TMA wants a positive one.
+  const auto bytes = [](int64_t stride) { return std::max<cuuint64_t>(stride * sizeof(Element), 16); };
+  const cuuint64_t sizes[4] = {cuuint64_t(p.head_size), cuuint64_t(tokens), cuuint64_t(heads), cuuint64_t(batch_rows(p))};
+  const cuuint64_t strides[3] = {bytes(vectors.token), bytes(vectors.head), bytes(vectors.batch)};
+  const cuuint32_t box[4] = {kPanelChannels, cuuint32_t(box_tokens), 1, 1}, steps[4] = {1, 1, 1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, vectors.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
+  return map;
+}
+
+// The heads whose K and V fit a third of L2, which is in two halves that may each hold a copy. Sections are made
+// equal, since a small last one would start its long blocks too late.
+int section_heads(const Params& p) {
+  const int64_t room = int64_t(TUNE_L2_MB) << 20;
+  const int64_t fitting = std::max<int64_t>(room / (2 * sizeof(Element) * p.capacity * p.head_size), 1);
+  const int64_t kv_heads = int64_t(batch_rows(p)) * p.kv_heads;
+  return ceil_div(kv_heads, ceil_div(kv_heads, fitting)) * p.group;
+}
+
+void launch_prefill(const Params& p) {
+  const int64_t blocks = int64_t(batch_rows(p)) * p.heads * query_blocks<kRows>(p);
+  check_work_count(blocks);
+  const Plan plan = {tensor_map(p, p.q, p.queries, p.heads, kRows),
+                     tensor_map(p, p.k, p.capacity, p.kv_heads, kKeys),
+                     tensor_map(p, p.v, p.capacity, p.kv_heads, kKeys),
+                     query_blocks<kRows>(p),
+                     batch_rows(p) * p.heads,
+                     section_heads(p),
+                     CounterPool::counters_for(p)};
+  const int64_t multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount, p.device);
+  launch<prefill_hopper>({std::min(blocks, multiprocessors), (1 + kGroups) * kGroupThreads, sizeof(Shared)}, p, plan);
+}
+
+static_assert(sizeof(Shared) <= 227 * 1024);
+
+}  // namespace ds_ops
+
+DS_OPS_EXPORT const char* ds_ops_launch(const ds_ops::Params* p) { return run_launcher(ds_ops::launch_prefill, *p); }

@@ -1,0 +1,72 @@
+// Prefill for Ampere and later: on mma.sync in half precision, and in plain arithmetic for float32.
+//
+// A block computes kRows queries of one head, 16 to a warp. Shared memory holds their Q and two stages of K and V:
+// one is copied while the other is used, and a single __syncthreads() a tile separates the two.
+#include "attention/warp_attention.cuh"
+#include "runtime/launch.cuh"
+
+namespace ds_ops {
+
+// Tiles shrink as vectors grow, to stay within 96 KB: the smallest Ampere parts allow a block 99 KB.
+// Float32 keeps whole rows of weights in registers, so it takes half as many keys.
+constexpr int kKeys = kIsFloat32 ? (kRowBytes > 256 ? 16 : 32) : kRowBytes > 256 ? 32 : 64;
+constexpr int kRows = 2 * kKeys;
+constexpr int kThreads = kRows / 16 * kWarp;
+constexpr int kSharedBytes = (kRows + 4 * kKeys) * kRowBytes;
+
+__global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_constant__ Params p) {
+  extern __shared__ __align__(128) char shared[];
+  const Tile q_tile{shared};
+  const auto k_tile = [&](int stage) { return q_tile.from_row(kRows + 2 * stage * kKeys); };
+  const auto v_tile = [&](int stage) { return k_tile(stage).from_row(kKeys); };
+
+  // Heads run fastest, then blocks from the longest to the shortest.
+  const int blocks = query_blocks<kRows>(p);
+  const int head = blockIdx.x % p.heads, kv_head = head / p.group;
+  ptx::wait_for_earlier_kernels();
+  const QueryBlock block = query_block<kRows>(p, blockIdx.x / p.heads / blocks, blockIdx.x / p.heads % blocks);
+  const Sequence& sequence = block.sequence;
+  if (block.first + kRows <= 0) return;
+
+  const KeyRange keys =
+      band(p, sequence.keys, sequence.position(max(block.first, 0)), sequence.position(block.first + kRows - 1));
+  const HeadVectors k(p.k, sequence.batch, kv_head), v(p.v, sequence.batch, kv_head);
+  const auto copy_keys = [&](int stage, int first) {
+    copy_tile<kKeys, kThreads>(k_tile(stage), k, sequence.first_key + first, p.head_size, keys.from(first));
+    copy_tile<kKeys, kThreads>(v_tile(stage), v, sequence.first_key + first, p.head_size, keys.from(first));
+  };
+  if (keys.begin < keys.end) {
+    copy_tile<kRows, kThreads>(q_tile, HeadVectors(p.q, sequence.batch, head), sequence.first_query + block.first,
+                               p.head_size, {-block.first, kRows});
+    copy_keys(0, keys.begin);
+  }
+
+  const int first_row = 16 * warp();
+  const auto query = [&](int half) { return block.first + first_row + fragment_row(half); };
+  WarpAttention<kKeys> attention;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) attention.set_row(p, half, sequence, head, query(half), query(half) >= 0);
+
+  for (int first = keys.begin, stage = 0; first < keys.end; first += kKeys, stage ^= 1) {
+    ptx::wait_for_copies();
+    __syncthreads();
+    if (first + kKeys < keys.end) copy_keys(stage ^ 1, first + kKeys);
+    attention.attend(p, q_tile.from_row(first_row), k_tile(stage), v_tile(stage), first);
+  }
+
+  const HeadVectors out(p.out, sequence.batch, head);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float factor = normaliser(quad_sum(attention.softmax.lane_sum[half]), sequence.broken);
+    store_row(out[sequence.first_query + query(half)], query(half) >= 0, attention.out, half, factor, p.head_size);
+  }
+}
+
+void launch_prefill(const Params& p) {
+  const int64_t blocks = int64_t(batch_rows(p)) * query_blocks<kRows>(p) * p.heads;
+  launch<prefill_portable>({blocks, kThreads, kSharedBytes}, p);
+}
+
+}  // namespace ds_ops
+
+DS_OPS_EXPORT const char* ds_ops_launch(const ds_ops::Params* p) { return run_launcher(ds_ops::launch_prefill, *p); }

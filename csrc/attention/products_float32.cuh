@@ -1,0 +1,62 @@
+// A warp's two products in plain float32 arithmetic: tensor cores would round the operands to 11 bits.
+// Sums are kept short, and then added up, to hold their rounding error down.
+#pragma once
+
+#include "attention/tile.cuh"
+
+namespace ds_ops {
+
+struct Float32Products {
+  // scores = q k^T
+  template <int kKeys>
+  __device__ static void score(Fragment<kKeys>& scores, Tile q, Tile k) {
+    scores.clear();
+#pragma unroll 1
+    for (int first = 0; first < kChunks; first += 4) {
+      Fragment<kKeys> part;
+      part.clear();
+#pragma unroll
+      for (int chunk = first; chunk < first + 4; ++chunk) {
+        part.for_each([&](float& sum, int half, int column) {
+          const float4 a = *reinterpret_cast<const float4*>(q.chunk(fragment_row(half), chunk));
+          const float4 b = *reinterpret_cast<const float4*>(k.chunk(first_column() + column, chunk));
+          sum = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+        });
+      }
+#pragma unroll
+      for (int i = 0; i < scores.kSize; ++i) scores.values[i] += part.values[i];
+    }
+  }
+
+  // out += weights v
+  template <int kKeys>
+  __device__ static void accumulate(Fragment<kHeadSize>& out, Fragment<kKeys>& weights, Tile v) {
+    float rows[2][kKeys];
+    weights.for_each([&](float& weight, int half, int column) {
+#pragma unroll
+      for (int owner = 0; owner < 4; ++owner) rows[half][column + 2 * owner] = __shfl_sync(kAllLanes, weight, owner, 4);
+    });
+#pragma unroll
+    for (int column = 0; column < kHeadSize; column += 8) {
+      float2 parts[2] = {};
+#pragma unroll
+      for (int key = 0; key < kKeys; ++key) {
+        const auto* chunk = v.chunk(key, column / 4 % 8 + first_column() / 4) + column / 32 * 32;
+        float2 value = *reinterpret_cast<const float2*>(chunk + first_column() % 4);
+        // A masked key's V may hold NaN, and 0 x NaN is NaN.
+        if (kHasTerms && rows[0][key] + rows[1][key] == 0) value = {0, 0};
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          parts[half] = {fmaf(rows[half][key], value.x, parts[half].x), fmaf(rows[half][key], value.y, parts[half].y)};
+        }
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        out.pair(half, column)[0] += parts[half].x;
+        out.pair(half, column)[1] += parts[half].y;
+      }
+    }
+  }
+};
+
+}  // namespace ds_ops

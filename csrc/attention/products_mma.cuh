@@ -1,0 +1,62 @@
+// A warp's two products in half precision, on mma.sync.
+#pragma once
+
+#include "attention/tile.cuh"
+#include "ptx/mma.cuh"
+
+namespace ds_ops {
+
+struct TensorCoreProducts {
+  // scores = q k^T
+  template <int kKeys>
+  __device__ static void score(Fragment<kKeys>& scores, Tile q, Tile k) {
+    scores.clear();
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; chunk += 2) {
+      uint32_t a[4], b[4];
+      ptx::load_matrices(a, operand(q, lane() % 16, chunk, lane() / 16));
+#pragma unroll
+      for (int key = 0; key < kKeys; key += 16) {
+        ptx::load_matrices(b, operand(k.from_row(key), lane() % 8 + lane() / 16 * 8, chunk, lane() / 8 % 2));
+        ptx::mma<Element>(scores.pair(0, key), a, b[0], b[1]);
+        ptx::mma<Element>(scores.pair(0, key + 8), a, b[2], b[3]);
+      }
+    }
+  }
+
+  // out += weights v
+  template <int kKeys>
+  __device__ static void accumulate(Fragment<kHeadSize>& out, Fragment<kKeys>& weights, Tile v) {
+    uint32_t a[kKeys / 4];
+    weights.pack(a);
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 16) {
+      const uint32_t* own = a + key / 4;
+      const uint32_t low = kHasTerms ? weighted_keys(own[0] | own[1]) : ~0u;
+      const uint32_t high = kHasTerms ? weighted_keys(own[2] | own[3]) : ~0u;
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; chunk += 2) {
+        uint32_t b[4];
+        ptx::load_matrices_transposed(b, operand(v.from_row(key), lane() % 16, chunk, lane() / 16));
+        ptx::mma<Element>(out.pair(0, chunk * 8), own, b[0] & low, b[1] & high);
+        ptx::mma<Element>(out.pair(0, chunk * 8 + 8), own, b[2] & low, b[3] & high);
+      }
+    }
+  }
+
+ private:
+  // Chunk `chunk + odd`, written so that the lane's part of the address is one of four and the rest a constant.
+  __device__ static Element* operand(Tile tile, int row, int chunk, int odd) {
+    return tile.chunk(row, chunk % 8 + odd) + chunk / 8 * 8 * kChunkElements;
+  }
+
+  // A masked key's V may hold NaN, and 0 x NaN is NaN. A lane has the same two keys in a register of weights as in a
+  // register of V: this gives the bits of V to keep, those of the keys that any row gives a weight.
+  __device__ static uint32_t weighted_keys(uint32_t weights) {
+#pragma unroll
+    for (int distance = 4; distance < kWarp; distance *= 2) weights |= __shfl_xor_sync(kAllLanes, weights, distance);
+    return (weights & 0xffff ? 0xffff : 0) | (weights >> 16 ? 0xffff0000 : 0);
+  }
+};
+
+}  // namespace ds_ops

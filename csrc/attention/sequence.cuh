@@ -1,0 +1,96 @@
+// Where a sequence's tokens lie. Lengths come from the device, so each is checked before it becomes an address.
+#pragma once
+
+#include "attention/variant.cuh"
+
+namespace ds_ops {
+
+// One head's vectors, by token. Every kernel addresses Q, the cache and the output through this.
+class HeadVectors {
+ public:
+  __device__ HeadVectors(const Vectors& vectors, int batch, int head)
+      : first_(static_cast<Element*>(vectors.data) + batch * vectors.batch + head * vectors.head),
+        stride_(vectors.token) {}
+
+  __device__ Element* operator[](int token) const { return first_ + token * stride_; }
+
+ private:
+  Element* first_;
+  int64_t stride_;
+};
+
+struct Sequence {
+  int batch;
+  int first_query, queries;
+  int first_key, keys;  // the keys include those that this call appends
+  bool broken;          // its lengths are impossible: it has no keys, stores nothing and gives NaN
+
+  __device__ int position(int query) const { return keys - queries + query; }
+};
+
+__host__ __device__ inline int appended_tokens(const Params& p) { return p.new_k.data ? p.queries : 0; }
+
+// Volatile, because decode also reads it as a hint while earlier kernels run, and L1 must not keep that value.
+__device__ inline int stored_keys(const Params& p, int batch) {
+  if (!p.lengths.data) return p.capacity - appended_tokens(p);
+  return *static_cast<const volatile int*>(p.lengths.data + batch * p.lengths.row);
+}
+
+__device__ inline Sequence batched_sequence(const Params& p, int batch, int stored) {
+  const bool broken = stored < 0 || stored > p.capacity - appended_tokens(p);
+  return {batch, 0, p.queries, 0, broken ? 0 : stored + appended_tokens(p), broken};
+}
+
+// The first query of packed sequence `index`. Queries past the last sequence count as one more, which is broken.
+__device__ inline int packed_boundary(const Params& p, int index) {
+  if (index == 0) return 0;
+  if (index > p.batch) return p.queries;
+  return min(max(p.cu_queries.data[index * p.cu_queries.row], 0), p.queries);
+}
+
+__device__ inline Sequence packed_sequence(const Params& p, int index) {
+  const int first = packed_boundary(p, index), end = packed_boundary(p, index + 1);
+  const int batch = min(index, p.batch - 1);
+  const int* queries = p.cu_queries.data + batch * p.cu_queries.row;
+  const int* keys = p.cu_keys.data + batch * p.cu_keys.row;
+  const int first_key = keys[0], end_key = keys[p.cu_keys.row];
+  const bool broken = index == p.batch || queries[0] != first || queries[p.cu_queries.row] != end || first_key < 0 ||
+                      end_key < first_key || end_key > p.capacity;
+  return {batch, first, end - first, broken ? 0 : first_key, broken ? 0 : end_key - first_key, broken};
+}
+
+// kRows adjacent queries of one sequence. Blocks are cut from its end, so that under a causal mask the partial block
+// is the cheapest one. That block's `first` is negative.
+struct QueryBlock {
+  Sequence sequence;
+  int first;
+};
+
+// Packed sequences are numbered without a prefix sum: sequence i starts at block first_query / kRows + i. That leaves
+// gaps, which are blocks with no query.
+template <int kRows>
+__host__ __device__ int query_blocks(const Params& p) {
+  return p.cu_queries.data ? p.queries / kRows + p.batch + 1 : ceil_div(p.queries, kRows);
+}
+
+__host__ __device__ inline int batch_rows(const Params& p) { return p.cu_queries.data ? 1 : p.batch; }
+
+template <int kRows>
+__device__ QueryBlock query_block(const Params& p, int batch_row, int block) {
+  if (!p.cu_queries.data) {
+    return {batched_sequence(p, batch_row, stored_keys(p, batch_row)), p.queries - (block + 1) * kRows};
+  }
+  int low = 0, high = p.batch;
+  while (low < high) {
+    const int middle = (low + high + 1) / 2;
+    if (packed_boundary(p, middle) / kRows + middle <= block) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  const Sequence sequence = packed_sequence(p, low);
+  return {sequence, sequence.queries - (block - (sequence.first_query / kRows + low) + 1) * kRows};
+}
+
+}  // namespace ds_ops

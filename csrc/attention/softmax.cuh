@@ -1,0 +1,89 @@
+// The one online softmax: a running reference and sum for each row, in float32 and base 2.
+#pragma once
+
+#include "attention/fragment.cuh"
+
+namespace ds_ops {
+
+// What to subtract from a row's exponents. A row that has seen no key must not compute -inf + inf.
+__device__ inline float finite_reference(float reference) { return reference == -INFINITY ? 0 : reference; }
+
+// What a row's weighted values are multiplied by in the end: zeros for a row with no key, NaN for a broken sequence.
+__device__ inline float normaliser(float sum, bool broken) {
+  const float inverse = kIsFloat32 ? 1 / sum : __fdividef(1, sum);
+  return broken ? NAN : sum == 0 ? 0 : inverse;
+}
+
+__device__ inline float quad_sum(float value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+
+// A row's reference follows its maximum only once that is ahead by more than kSlack, so that weights stay at or under
+// 2^kSlack. They are floating-point numbers, so this costs no precision, and it spares most rescaling.
+template <int kSlack = 0>
+struct OnlineSoftmax {
+  float reference[2] = {-INFINITY, -INFINITY};
+  float lane_sum[2] = {0, 0};  // this lane's share of the row's sum
+  float correction[2];         // what the last weigh() asks of everything accumulated before it
+
+  // Turns a tile's scores into weights.
+  template <int kKeys>
+  __device__ void weigh(Fragment<kKeys>& scores, float to_log2) {
+    // Two chains a row keep the pipeline full.
+    float top[2][2] = {}, sum[2][2] = {}, shift[2];
+    scores.for_each([&](float& score, int half, int column) {
+      top[half][column % 2] = column < 8 ? score : fmaxf(top[half][column % 2], score);
+    });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float maximum = fmaxf(top[half][0], top[half][1]);
+      maximum = fmaxf(maximum, __shfl_xor_sync(kAllLanes, maximum, 1));
+      maximum = __fmul_rn(fmaxf(maximum, __shfl_xor_sync(kAllLanes, maximum, 2)), to_log2);
+      const bool moves = maximum > reference[half] + kSlack;
+      correction[half] = moves ? ptx::exp2(reference[half] - maximum) : 1;
+      reference[half] = moves ? maximum : reference[half];
+      shift[half] = -finite_reference(reference[half]);
+    }
+    scores.for_each([&](float& score, int half, int column) {
+      score = ptx::exp2(fmaf(score, to_log2, shift[half]));
+      sum[half][column % 2] = column < 8 ? score : sum[half][column % 2] + score;
+    });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      lane_sum[half] = fmaf(lane_sum[half], correction[half], sum[half][0] + sum[half][1]);
+    }
+  }
+
+  __device__ void correct(Fragment<kHeadSize>& out) const {
+    if (__any_sync(kAllLanes, correction[0] != 1 || correction[1] != 1)) {
+      out.for_each([&](float& value, int half, int) { value *= correction[half]; });
+    }
+  }
+};
+
+// Four channels of one row, attended over some of its keys and not yet normalised.
+struct Partial {
+  float4 out = {0, 0, 0, 0};
+  float reference = -INFINITY;
+  float sum = 0;
+
+  // In the order given, so that the bits repeat.
+  template <int kCount>
+  __device__ void absorb(const Partial (&others)[kCount]) {
+    float top = reference;
+#pragma unroll
+    for (const Partial& other : others) top = fmaxf(top, other.reference);
+    const float shift = finite_reference(top), own = ptx::exp2(reference - shift);
+    *this = {{out.x * own, out.y * own, out.z * own, out.w * own}, top, sum * own};
+#pragma unroll
+    for (const Partial& other : others) {
+      const float weight = ptx::exp2(other.reference - shift);
+      out = {fmaf(other.out.x, weight, out.x), fmaf(other.out.y, weight, out.y), fmaf(other.out.z, weight, out.z),
+             fmaf(other.out.w, weight, out.w)};
+      sum = fmaf(other.sum, weight, sum);
+    }
+  }
+};
+
+}  // namespace ds_ops

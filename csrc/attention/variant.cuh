@@ -1,0 +1,37 @@
+// What this library is compiled for. ds_ops/jit/variants.py sets the macros.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cmath>
+#include <type_traits>
+
+#include "params.h"
+
+namespace ds_ops {
+
+using Element = DS_OPS_ELEMENT;
+using MaskElement = DS_OPS_MASK;
+using KeyBiasElement = DS_OPS_KEY_BIAS;
+
+constexpr int kHeadSize = DS_OPS_HEAD_SIZE;  // Params::head_size, rounded up to 16; the extra channels are zeros
+constexpr bool kIsFloat32 = std::is_same_v<Element, float>;
+constexpr bool kSoftcap = DS_OPS_SOFTCAP;
+constexpr bool kAlibi = DS_OPS_ALIBI;
+constexpr bool kHasTerms = !std::is_void_v<MaskElement> || !std::is_void_v<KeyBiasElement>;
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
+
+template <typename Integer>
+__host__ __device__ constexpr Integer ceil_div(Integer count, Integer size) {
+  return (count + size - 1) / size;
+}
+
+__device__ inline int lane() { return threadIdx.x % kWarp; }
+
+// The shuffle tells the compiler that the lanes agree, so that it may use uniform registers.
+__device__ inline int warp() { return __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0); }
+
+}  // namespace ds_ops

@@ -1,0 +1,55 @@
+// One warp attends with 16 query rows, kKeys keys at a time. Decode and the portable prefill both run on this.
+#pragma once
+
+#include "attention/products_float32.cuh"
+#include "attention/products_mma.cuh"
+#include "attention/softmax.cuh"
+
+namespace ds_ops {
+
+template <int kKeys>
+class WarpAttention {
+ public:
+  Fragment<kHeadSize> out;
+  OnlineSoftmax<> softmax;
+
+  __device__ WarpAttention() { out.clear(); }
+
+  // Says which query one of the lane's two rows is. A row that does not exist sees no key.
+  __device__ void set_row(const Params& p, int half, const Sequence& sequence, int head, int query, bool exists) {
+    positions_[half] = sequence.position(query);
+    ranges_[half] = exists ? band(p, sequence.keys, positions_[half], positions_[half]) : KeyRange{0, 0};
+    slopes_[half] = exists ? alibi_slope(p, sequence.batch, head) : 0;
+    terms_[half] = TermRow(p, sequence.batch, head, query);
+  }
+
+  __device__ void attend(const Params& p, Tile q, Tile k, Tile v, int first_key) {
+    // The terms are asked for first, to be on their way during the product.
+    Fragment<kKeys> terms, scores;
+    if constexpr (kHasTerms) {
+      terms.for_each([&](float& term, int half, int column) {
+        term = terms_[half].at(p, first_key + first_column() + column, ranges_[half].end);
+      });
+    }
+    Products::score(scores, q, k);
+    shape_scores(p, scores, slopes_, {positions_[0] - first_key, positions_[1] - first_key});
+    if constexpr (kHasTerms) {
+#pragma unroll
+      for (int i = 0; i < scores.kSize; ++i) scores.values[i] = with_term(p, scores.values[i], terms.values[i]);
+    }
+    hide_outside(scores, {ranges_[0].from(first_key), ranges_[1].from(first_key)});
+    softmax.weigh(scores, p.scoring.to_log2);
+    softmax.correct(out);
+    Products::accumulate(out, scores, v);
+  }
+
+ private:
+  using Products = std::conditional_t<kIsFloat32, Float32Products, TensorCoreProducts>;
+
+  int positions_[2];
+  KeyRange ranges_[2];
+  float slopes_[2];
+  TermRow terms_[2];
+};
+
+}  // namespace ds_ops

@@ -1,0 +1,69 @@
+// What the binding hands to a kernel library. Plain data: kernels know nothing of torch.
+#pragma once
+
+#include <cstdint>
+
+namespace ds_ops {
+
+// Vectors of D adjacent elements, each on a 16-byte boundary. Strides count elements, and are 0 on an axis of size 1.
+struct Vectors {
+  void* data;
+  int64_t batch, head, token;
+};
+
+// Something added to the scores. Keys from `keys` on are hidden.
+struct ScoreTerm {
+  const void* data;
+  int64_t batch, head, query, key;
+  int keys;
+};
+
+// A small input with one or two axes.
+template <typename T>
+struct Table {
+  const T* data;
+  int64_t row, column;
+};
+
+// Kernels keep a score in the unit that needs no multiplication: q.k, or the tanh under a softcap.
+struct Scoring {
+  float to_log2;     // unit -> exponent of 2
+  float from_logit;  // scaled score -> unit
+  float to_tanh;     // q.k -> the softcap's argument
+};
+
+struct Rotary {
+  const float* inv_freq;
+  int pairs;  // 0 for no rotation
+  bool interleaved;
+  float scale;
+  Table<int64_t> positions;  // [B, S]; null means a token's place among the keys
+};
+
+struct Params {
+  Vectors q, k, v, out;
+  Vectors new_k, new_v;  // null unless the call appends
+  int batch, heads, kv_heads, head_size;
+  int group;     // H / Hkv
+  int queries;   // S, or the total of packed sequences
+  int capacity;  // the length of k and v along the tokens
+
+  Table<int> lengths;             // [B] keys stored before this call; null means that k and v end up full
+  Table<int> cu_queries, cu_keys;  // [B + 1]; null unless packed
+
+  int before, after;  // a query at position p sees keys p - before to p + after
+  Scoring scoring;
+  Table<float> slopes;  // [B, H]
+  ScoreTerm mask, key_bias;
+  Rotary rotary;
+
+  void* scratch;
+  int device;
+  void* stream;
+};
+
+// The two symbols of a kernel library. A launch returns null, or the text of its error.
+using LaunchFunction = const char* (*)(const Params*);
+using ScratchFunction = int64_t (*)(int multiprocessors);
+
+}  // namespace ds_ops

@@ -1,0 +1,113 @@
+// The host side that every kernel library shares: errors, the device, the launch.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <climits>
+#include <stdexcept>
+#include <string>
+
+#include "params.h"
+
+#define DS_OPS_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace ds_ops {
+
+inline void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("CUDA error in a ds_ops launch: ") + cudaGetErrorString(status));
+}
+
+inline void check_work_count(int64_t count) {
+  if (count <= INT_MAX / 2) return;
+  throw std::runtime_error("a launch takes " + std::to_string(INT_MAX / 2) + " tiles, and this call needs " +
+                           std::to_string(count) + ": split the batch");
+}
+
+// Fetched at run time, so that nothing links libcuda.
+template <typename Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault));
+#else
+  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault));
+#endif
+  if (!function) throw std::runtime_error(std::string("the CUDA driver lacks ") + name + ": update the driver");
+  return reinterpret_cast<Function*>(function);
+}
+
+inline int device_attribute(cudaDeviceAttr attribute, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, device));
+  return value;
+}
+
+// Restores the thread's context rather than its device number, which would create a context on an unused device.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(int device) {
+    static const auto get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+    static const auto set_context = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+    restore_ = set_context;
+    get_context(&previous_);
+    check(cudaSetDevice(device));
+  }
+  DeviceGuard(const DeviceGuard&) = delete;
+  ~DeviceGuard() { restore_(previous_); }
+
+ private:
+  decltype(cuCtxSetCurrent)* restore_;
+  CUcontext previous_ = nullptr;
+};
+
+// The body of ds_ops_launch: no exception may cross the library's C interface.
+inline const char* run_launcher(void (*launcher)(const Params&), const Params& p) {
+  thread_local std::string message;
+  try {
+    const DeviceGuard guard(p.device);
+    launcher(p);
+    return nullptr;
+  } catch (const std::exception& error) {
+    message = error.what();
+    return message.c_str();
+  }
+}
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+};
+
+// On Hopper the kernel may start while the one before it ends. It must call ptx::wait_for_earlier_kernels() before it
+// writes global memory or relies on what it reads there.
+template <auto kKernel, typename... Arguments>
+void launch(const Grid& grid, const Params& p, const Arguments&... arguments) {
+  check_work_count(grid.blocks);
+  static std::atomic<uint64_t> prepared_devices{0};
+  const uint64_t device_bit = p.device < 64 ? uint64_t(1) << p.device : 0;
+  if (!(prepared_devices & device_bit)) {
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+    prepared_devices |= device_bit;
+  }
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(grid.blocks);
+  config.blockDim = dim3(grid.threads);
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(p.stream);
+  config.attrs = &overlap;
+  config.numAttrs = __CUDA_ARCH_LIST__ >= 900;
+#ifdef TUNE_NO_PDL
+  config.numAttrs = 0;
+#endif
+  check(cudaLaunchKernelEx(&config, kKernel, p, arguments...));
+}
+
+}  // namespace ds_ops

@@ -1,0 +1,188 @@
+"""Chooses a kernel variant for a checked call, and launches it.
+
+Every variant that a call needs is loaded before the first launch, so `jit.Unavailable` leaves nothing half done.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from ds_ops import jit
+from ds_ops.jit import variants
+from ds_ops.options import Options, Rotation
+
+MAX_DECODE_TOKENS = 16
+
+launches: Counter[str] = Counter()  # by `Variant.kernel`, so that a test can prove which kernel ran
+
+_MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
+_portable_only = ContextVar("portable_only", default=False)
+
+
+class _Kernel(NamedTuple):
+    name: str
+    binding: Any
+    scratch_bytes: int
+
+
+@contextmanager
+def portable_only() -> Iterator[None]:
+    """Gives Hopper the prefill kernel of the other GPUs, so that it can be tested there."""
+    token = _portable_only.set(True)
+    try:
+        yield
+    finally:
+        _portable_only.reset(token)
+
+
+def prepare(device: torch.device, dtype: torch.dtype, head_size: int) -> None:
+    """Compiles a model's variants in parallel, where its first calls would compile them one by one."""
+    jit.extension()
+    jit.libraries(variants.model_variants(_arch(device), _name(dtype), head_size), _arch(device))
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None
+) -> Tensor:
+    if cu_seqlens_q is None:
+        return attend_cached(q, k.transpose(1, 2), v.transpose(1, 2), None, None, None, None, options)
+    q, k, v = _aligned(q)[None], _aligned(k).transpose(0, 1)[None], _aligned(v).transpose(0, 1)[None]
+    out = q.new_empty(q.shape)
+    _launch(_prefill(q, k, v, options), out, q, k, v, options, None, None, None, None, cu_seqlens_q, cu_seqlens_k)
+    return out.squeeze_(0)
+
+
+def attend_cached(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    cache_lengths: Tensor | None,
+    rotation: Rotation | None,
+    options: Options,
+) -> Tensor:
+    _, tokens, heads, head_size = shape = q.shape
+    out = q.new_empty(shape)
+    rest = k_cache, v_cache, options, k, v, cache_lengths, rotation, None, None
+    if tokens <= MAX_DECODE_TOKENS and q.dtype != torch.float32:
+        rows = heads // k_cache.shape[1] * tokens
+        launched = _launch(_kernel("decode", q, head_size, rows, options), out, q, *rest)
+    else:
+        # The append kernel leaves the rotated queries in `out`, and the prefill works on them in place.
+        queries = q if rotation is None else out
+        prefill = _prefill(queries, k_cache, v_cache, options)
+        launched = k is None and rotation is None
+        launched = launched or _launch(_load("append", q.device, q.dtype), out, q, *rest)
+        launched = launched and _launch(prefill, out, queries, *rest)
+    if launched:
+        return out
+
+    # The binding has declined a layout. Asking it is cheaper than looking at every stride here first.
+    k_copy, v_copy = _aligned(k_cache), _aligned(v_cache)
+    out = attend_cached(_aligned(q), k_copy, v_copy, _aligned(k), _aligned(v), cache_lengths, rotation, options)
+    for cache, copy in ((k_cache, k_copy), (v_cache, v_copy)):
+        if k is not None and copy is not cache:
+            cache.copy_(copy)
+    return out
+
+
+def softmax(scores: Tensor, options: Options) -> Tensor:
+    out = scores.new_empty(scores.shape)
+    _kernel("softmax", scores, 0, 0, options).binding.softmax(out, scores.contiguous(), options)
+    launches["softmax"] += 1
+    return out
+
+
+def _prefill(q: Tensor, k: Tensor, v: Tensor, options: Options) -> _Kernel:
+    """The Hopper kernel where it serves: TMA cannot describe an empty or expanded tensor, and it takes key masks only."""
+    mask = options.mask
+    on_hopper = (
+        _arch(q.device) == variants.HOPPER
+        and q.dtype != torch.float32
+        and not _portable_only.get()
+        and (mask is None or mask.shape[2] == 1 or mask.stride(2) == 0)
+        and k.shape[2] > 0
+        and not any(map(_is_expanded, (q, k, v)))
+    )
+    return _kernel("prefill_hopper" if on_hopper else "prefill_portable", q, q.shape[3], 0, options)
+
+
+def _launch(kernel: _Kernel, out: Tensor, *arguments: object) -> bool:
+    """False, with nothing launched, if a tensor's head vectors are not dense and aligned."""
+    scratch = out.new_empty(kernel.scratch_bytes // out.itemsize) if kernel.scratch_bytes else None
+    launched: bool = kernel.binding.attend(out, *arguments, scratch)
+    launches[kernel.name] += launched
+    return launched
+
+
+def _kernel(name: str, like: Tensor, head_size: int, rows: int, options: Options) -> _Kernel:
+    _, _, _, softcap, slopes, mask, key_bias = options
+    return _load(
+        name,
+        like.device,
+        like.dtype,
+        head_size,
+        rows,
+        softcap is not None,
+        slopes is not None,
+        None if mask is None else mask.dtype,
+        None if key_bias is None else key_bias.dtype,
+    )
+
+
+@functools.cache
+def _load(
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int = 0,
+    rows: int = 0,
+    softcap: bool = False,
+    alibi: bool = False,
+    mask: torch.dtype | None = None,
+    key_bias: torch.dtype | None = None,
+) -> _Kernel:
+    if rows:
+        tiles = variants.decode_rows(head_size)
+        rows = next((tile for tile in tiles if tile >= rows), tiles[-1])
+    terms = (None if term is None else _name(term) for term in (mask, key_bias))
+    variant = jit.Variant(name, _name(dtype), variants.padded_head_size(head_size), rows, softcap, alibi, *terms)
+    extension = jit.extension()
+    (library,) = jit.libraries([variant], _arch(device))
+    try:
+        binding = extension.Kernel(str(library))
+    except RuntimeError as error:
+        raise jit.Unavailable(f"a kernel does not load ({error}): delete {library.parent} to have it rebuilt") from error
+    return _Kernel(name, binding, binding.scratch_bytes(torch.cuda.get_device_properties(device).multi_processor_count))
+
+
+@functools.cache
+def _arch(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    strides = tensor.stride()
+    return 0 in strides and any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, strides, strict=True))
+
+
+def _aligned(tensor: _MaybeTensor) -> _MaybeTensor:
+    """The tensor itself if its head vectors are dense and start on 16-byte boundaries, else a copy."""
+    if tensor is None:
+        return None
+    *outer, inner = (stride * tensor.itemsize for stride in tensor.stride())
+    offsets = (stride for stride, size in zip(outer, tensor.shape, strict=False) if size > 1)
+    if inner == tensor.itemsize and all(offset % 16 == 0 for offset in (tensor.data_ptr(), *offsets)):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
