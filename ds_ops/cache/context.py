@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ds_ops.cache import static_shapes
 from ds_ops.cache.ledger import Ledger
-from ds_ops.cache.workspace import KeysAndValues, Workspace
+from ds_ops.cache.workspace import KeysAndValues, Workspace, check_sizes
 from ds_ops.ops import Rotary
 
 
@@ -56,9 +56,7 @@ class InferenceContext:
         A layer takes its memory at its first call, which also gives Hkv and D. So the arguments that describe the
         model, the rank and the prompt change nothing, and a model with an `external_cache` never takes any.
         """
-        for name, size in (("num_layers", num_layers), ("batch_size", batch_size), ("max_out_tokens", max_out_tokens)):
-            if size < 1:
-                raise ValueError(f"{name} must be at least 1, and is {size}")
+        check_sizes(num_layers=num_layers, batch_size=batch_size, max_out_tokens=max_out_tokens)
         if max_out_tokens < min_out_tokens:
             raise ValueError(
                 f"max_out_tokens must be at least min_out_tokens, {min_out_tokens}, and is {max_out_tokens}"
@@ -152,7 +150,7 @@ class InferenceContext:
         if not 0 <= layer_id < num_layers:
             raise ValueError(f"layer_id must be at least 0 and below num_layers, {num_layers}, and is {layer_id}")
         if self._dtype is not None and k.dtype != self._dtype:
-            raise ValueError(
+            raise TypeError(
                 f"the KV workspace was allocated for {self._dtype}, and this call brings {k.dtype}: "
                 "give WorkspaceOp a config of the same dtype"
             )

@@ -1,5 +1,8 @@
 """Which slots of a workspace hold tokens."""
 
+import copy
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,7 +11,8 @@ class Ledger:
     """Counts the tokens that have passed every layer, and knows how much of each layer was written.
 
     A pass takes new tokens through the layers: `record` after each layer, `advance` after the last. Where a pass
-    ends at a `token_idx`, the count stays on the device, and is read only by whoever asks for `tokens`.
+    ends at a `token_idx`, the count stays on the device, and is read only by whoever asks for `tokens`. The host
+    cannot see a CUDA graph's replays, so they are counted only while the last call that it made had a `token_idx`.
     """
 
     def __init__(self) -> None:
@@ -74,6 +78,13 @@ class Ledger:
             end = self.tokens + 1
         self._tokens = end if isinstance(end, int) else self._copy_on_device(end)
         self._pass_end, self._in_prompt = None, False
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Ledger":
+        twin = Ledger()
+        # A count copied under torch.inference_mode could not be written outside it.
+        with torch.inference_mode(False):
+            vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def _copy_on_device(self, token_idx: Tensor) -> Tensor:
         # Always the same tensor, so that each replay of a captured step updates the count.

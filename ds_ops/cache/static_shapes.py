@@ -9,12 +9,13 @@ import math
 import torch
 from torch import Tensor
 
+from ds_ops.ops.checks import check_is_tensor
+
 
 def check_token_idx(token_idx: Tensor, k: Tensor, capacity: int, is_prompt: bool) -> None:
-    if not isinstance(token_idx, Tensor):
-        raise TypeError(f"token_idx must be a tensor or None, and is {type(token_idx).__name__}")
+    check_is_tensor("token_idx", token_idx)
     if token_idx.dtype not in (torch.int32, torch.int64):
-        raise ValueError(f"token_idx must be torch.int32 or torch.int64, and is {token_idx.dtype}")
+        raise TypeError(f"token_idx must be torch.int32 or torch.int64, and is {token_idx.dtype}")
     if token_idx.numel() != 1:
         raise ValueError(f"token_idx must hold 1 count for the whole batch, and holds {token_idx.numel()}")
     if token_idx.device != k.device:

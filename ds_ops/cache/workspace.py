@@ -1,12 +1,21 @@
 """The only owner of KV memory."""
 
 import copy
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
 KeysAndValues = tuple[Tensor, Tensor]
+
+
+def check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, Integral):
+            raise TypeError(f"{name} must be an int, and is {size!r}")
+        if size < 1:
+            raise ValueError(f"{name} must be at least 1, and is {size}")
 
 
 class Workspace:
@@ -17,14 +26,13 @@ class Workspace:
     """
 
     def __init__(self, layers: int, batch: int, capacity: int, *, grows: bool = False) -> None:
-        for name, size in (("layers", layers), ("batch", batch), ("capacity", capacity)):
-            if size < 1:
-                raise ValueError(f"{name} must be at least 1, and is {size}")
+        check_sizes(layers=layers, batch=batch, capacity=capacity)
         self.layers = layers
         self.batch = batch
         self.capacity = capacity
         self.grows = grows
         self._stored: dict[int, KeysAndValues] = {}
+        self._kinds: dict[int, tuple[int, int, torch.dtype, torch.device]] = {}  # quicker to read than the tensors
 
     def reserve(self, batch: int, tokens: int, layers: int = 0) -> None:
         """Makes sure that a call of this size fits, by growing or by raising. A failure changes nothing."""
@@ -44,23 +52,17 @@ class Workspace:
         if layer < 0:
             raise ValueError(f"layer must be at least 0, and is {layer}")
         self.reserve(batch, tokens, layer + 1)
-        stored = self._stored.get(layer)
-        if stored is None:
+        kind = (kv_heads, head_size, like.dtype, like.device)
+        if layer not in self._stored:
             shape = (self.batch, kv_heads, self.capacity, head_size)
-            stored = self._stored[layer] = _zeros(shape, like), _zeros(shape, like)
-        keys, values = stored
-        _, stored_heads, _, stored_size = keys.shape
-        if (
-            kv_heads != stored_heads
-            or head_size != stored_size
-            or like.dtype != keys.dtype
-            or like.device != keys.device
-        ):
+            self._stored[layer] = _zeros(shape, like), _zeros(shape, like)
+            self._kinds[layer] = kind
+        elif kind != self._kinds[layer]:
             raise ValueError(
-                f"layer {layer} of the KV workspace holds {_describe_heads(stored_heads, stored_size, keys)}, and this "
-                f"call brings {_describe_heads(kv_heads, head_size, like)}: "
-                "check num_kv and the input, or allocate the workspace again"
+                f"layer {layer} of the KV workspace holds {_describe(*self._kinds[layer])}, and this call brings "
+                f"{_describe(*kind)}: check num_kv and the input, or allocate the workspace again"
             )
+        keys, values = self._stored[layer]
         # Each decode call passes here, and as_strided takes half the time of slicing.
         size, strides = (batch, kv_heads, tokens, head_size), keys.stride()
         return keys.as_strided(size, strides), values.as_strided(size, strides)
@@ -93,7 +95,7 @@ class Workspace:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Workspace":
         # The default copy, made under torch.inference_mode, could not be written outside it.
         twin = copy.copy(self)
-        twin._stored = self._copies(self.batch, self.capacity)
+        twin._stored, twin._kinds = self._copies(self.batch, self.capacity), dict(self._kinds)
         return twin
 
     def _copies(self, batch: int, capacity: int) -> dict[int, KeysAndValues]:
@@ -118,5 +120,5 @@ def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
         return torch.zeros(shape, dtype=like.dtype, device=like.device)
 
 
-def _describe_heads(kv_heads: int, head_size: int, tensor: Tensor) -> str:
-    return f"{kv_heads} KV heads of size {head_size} in {tensor.dtype} on {tensor.device}"
+def _describe(kv_heads: int, head_size: int, dtype: torch.dtype, device: torch.device) -> str:
+    return f"{kv_heads} KV heads of size {head_size} in {dtype} on {device}"

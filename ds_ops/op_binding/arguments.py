@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ds_ops import ops
 from ds_ops.cache import InferenceContext
+from ds_ops.ops.checks import check_is_tensor
 from ds_ops.options import Rotation
 
 _logger = logging.getLogger("ds_ops")
@@ -16,11 +18,12 @@ _logger = logging.getLogger("ds_ops")
 
 def split_heads(query_key_value: Tensor, heads: int, num_kv: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
     """Views of Q [B, S, H, D], and of K and V [B, S, Hkv, D]."""
+    check_is_tensor("query_key_value", query_key_value)
     shape = query_key_value.shape
     if len(shape) != 3 or 0 in shape:
         raise ValueError(f"query_key_value must be [B, S, (H + 2 * Hkv) * D] and not empty, and is {list(shape)}")
     if query_key_value.dtype != dtype:
-        raise ValueError(f"query_key_value must be {dtype}, as config.dtype says, and is {query_key_value.dtype}")
+        raise TypeError(f"query_key_value must be {dtype}, as config.dtype says, and is {query_key_value.dtype}")
     if heads < 1:
         raise ValueError(f"heads must be at least 1, and is {heads}")
     kv_heads = num_kv if num_kv > 0 else heads
@@ -35,6 +38,13 @@ def split_heads(query_key_value: Tensor, heads: int, num_kv: int, dtype: torch.d
         )
     by_head = query_key_value.view(batch, tokens, all_heads, width // all_heads)
     return by_head.split_with_sizes((heads, kv_heads, kv_heads), 2)
+
+
+def scale_of(norm_factor: float) -> float:
+    scale = float(norm_factor * norm_factor)
+    if not 0 < scale < math.inf:
+        raise ValueError(f"norm_factor must be finite and not 0, and is {norm_factor}")
+    return scale
 
 
 def window_of(local_attention: bool, window_size: int) -> int | None:
@@ -71,13 +81,14 @@ def key_bias_of(
     if len(shape) != 3 or shape[:2] != (batch * heads, 1) or shape[2] > keys or (shape[2] < keys and not may_be_short):
         raise ValueError(f"alibi must be [B * H, 1, T] = {[batch * heads, 1, keys]}, and is {list(shape)}")
     if not alibi.is_floating_point():
-        raise ValueError(f"alibi must hold floating-point terms, and is {alibi.dtype}")
+        raise TypeError(f"alibi must hold floating-point terms, and is {alibi.dtype}")
     return ops.as_mask(alibi.view(batch, heads, 1, shape[2]))
 
 
 def rows_of_this_rank(alibi: Tensor, rows: int, mp_size: int) -> Tensor:
     """Cuts a tensor that holds `rows` rows for every rank. One of any other size is left as it is."""
-    if len(alibi) == rows:
+    check_is_tensor("alibi", alibi)
+    if alibi.dim() != 3 or alibi.shape[0] == rows:
         return alibi
     rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     for ranks in (world_size, mp_size):
@@ -102,8 +113,10 @@ def rotation_of(
         return None
     if rotary_dim > q.shape[3]:
         raise ValueError(f"rotary_dim must be at most the head size, {q.shape[3]}, and is {rotary_dim}")
-    if position_ids is not None and position_ids.dtype == torch.int32:
-        position_ids = position_ids.long()
+    if position_ids is not None:
+        check_is_tensor("position_ids", position_ids)
+        if position_ids.dtype == torch.int32:
+            position_ids = position_ids.long()
     return Rotation(context.get_rotary(rotary_dim, rope_theta, q.device).inv_freq, not rotate_half, 1.0, position_ids)
 
 
@@ -114,8 +127,7 @@ def _warn_of_unpaired_rotary() -> None:
 
 def _is_placeholder(name: str, tensor: Tensor, like: Tensor) -> bool:
     """DeepSpeed's callers pass a 1-D tensor, on any device, for "none"."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor or None, and is {type(tensor).__name__}")
+    check_is_tensor(name, tensor)
     if tensor.dim() == 1:
         return True
     if tensor.device != like.device:

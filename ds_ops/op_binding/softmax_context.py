@@ -56,7 +56,7 @@ def _entry_point(name: str, kernel_dtype: torch.dtype | None) -> Callable[..., C
             if is_prompt:
                 mask = static_shapes.hide_padding(mask, token_idx, tokens)
         window = arguments.window_of(local_attention, window_size)
-        options = Options(norm_factor * norm_factor, bool(triangular_masking), window, None, None, mask, key_bias)
+        options = Options(arguments.scale_of(norm_factor), bool(triangular_masking), window, None, None, mask, key_bias)
         rotation = arguments.rotation_of(
             context, q, rotary_dim, rotate_half, rotate_every_two, rope_theta, position_ids
         )
@@ -141,7 +141,7 @@ class SoftmaxContextOp(ContextOp):
         position_ids: [B or 1, S] rotary positions; by default, the tokens' places in the cache.
         """
         config = self.config
-        if isinstance(alibi, Tensor) and alibi.dim() == 3:
+        if alibi is not None:
             alibi = arguments.rows_of_this_rank(alibi, query_key_value.shape[0] * heads, config.mp_size)
         return self.softmax_context_func(
             query_key_value,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ds_ops.cache import InferenceContext
+from ds_ops.cache.workspace import check_sizes
 from ds_ops.op_binding.base import ContextOp, activation_dtype
 
 if TYPE_CHECKING:
@@ -69,9 +70,7 @@ class WorkspaceOp(ContextOp):
 
     def repeat_kv_cache(self, source_batch_size: int, repeats: int) -> list[Tensor]:
         """Repeats each of the first rows in place, as `repeat_interleave` does. Returns views [k0, v0, k1, v1, ...]."""
-        for name, count in (("source_batch_size", source_batch_size), ("repeats", repeats)):
-            if count < 1:
-                raise ValueError(f"{name} must be at least 1, and is {count}")
+        check_sizes(source_batch_size=source_batch_size, repeats=repeats)
         context = self.inference_context
         workspace, rows, tokens = context.require_workspace(), source_batch_size * repeats, context.tokens
         layers = context.ledger.written_layers()
