@@ -16,10 +16,16 @@ FAMILIES = ["llama", "gpt2", "gpt_neox"]
 
 # A head size of 64 throughout, since each other size costs a GPU more kernels to compile.
 _SHAPES = {
-    "llama": {"hidden_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "intermediate_size": 80},
+    "llama": {
+        "hidden_size": 96,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "intermediate_size": 80,
+    },
     "gpt2": {"n_embd": 128, "n_head": 2},
     "gpt_neox": {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 80},
-}  # fmt: skip
+}
 
 
 def random_model(family, seed=0, auto_class=AutoModelForCausalLM, **options):

@@ -1,0 +1,109 @@
+"""A real checkpoint is right, half precision is as accurate as transformers' own, and on a GPU our kernels run."""
+
+import copy
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.models.twins import (
+    CHECKPOINT,
+    FAMILIES,
+    assert_ran_on_ds_ops,
+    inject,
+    left_padded,
+    random_model,
+    stepwise_logits,
+)
+
+PROMPTS = [
+    "The lighthouse keeper climbed the stairs every evening, lit the lamp, wrote the weather in his book, and then "
+    "sat by the window to watch the fishing boats come home. One night in November, when the wind had been rising "
+    "since noon, he counted them twice and found that one was missing, so he put on his coat and went down to the",
+    "Water boils at a lower temperature on a mountain than it does by the sea, because the air above it presses less "
+    "hard. That is why it takes longer to cook an egg there, and why climbers carry a",
+]
+DECODE_STEPS = 24
+
+
+@pytest.fixture(scope="module")
+def checkpoint():
+    tokenizer = AutoTokenizer.from_pretrained(CHECKPOINT, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    inputs = tokenizer(PROMPTS, padding=True, return_token_type_ids=False, return_tensors="pt")
+    return AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32), dict(inputs)
+
+
+def on(device, checkpoint):
+    model, inputs = checkpoint
+    return copy.deepcopy(model).to(device), {name: tensor.to(device) for name, tensor in inputs.items()}
+
+
+def with_weights_in(dtype, model):
+    """The model as `from_pretrained(dtype=dtype)` gives it: unlike `to`, that leaves the rotary frequencies exact."""
+    model = copy.deepcopy(model)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return model
+
+
+def assert_as_accurate_as_transformers(model, inputs, dtype, padded):
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    if not padded:
+        ids, mask = ids[mask.all(1)], mask[mask.all(1)]
+    engine, prompt = inject(copy.deepcopy(model), ids.device, dtype), ids.shape[1] - DECODE_STEPS
+    exact, ours, theirs = (
+        stepwise_logits(each, ids, [prompt] + [1] * DECODE_STEPS, mask).float()
+        for each in (model, engine, with_weights_in(dtype, model))
+    )
+    assert_ran_on_ds_ops(engine)
+    for phase, span in (("prefill", slice(prompt)), ("decode", slice(prompt, None))):
+        our_error, their_error = ((logits - exact)[:, span][mask[:, span].bool()].abs() for logits in (ours, theirs))
+        for measure in (torch.max, torch.mean):
+            errors = measure(our_error).item(), measure(their_error).item()
+            print(f"{dtype} {phase}, {measure.__name__} error: ds_ops {errors[0]:.5f}, transformers {errors[1]:.5f}")
+            assert errors[0] <= 2 * errors[1]
+
+
+def test_a_checkpoint_generates_the_untouched_tokens_in_a_padded_batch(device, checkpoint):
+    untouched, inputs = on(device, checkpoint)
+    engine = inject(copy.deepcopy(untouched), device)
+    ours, theirs = (model.generate(**inputs, do_sample=False, max_new_tokens=32) for model in (engine, untouched))
+    assert ours.tolist() == theirs.tolist()
+    assert_ran_on_ds_ops(engine)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_checkpoint_in_half_precision_errs_at_most_twice_as_much_as_transformers(device, checkpoint, dtype, padded):
+    assert_as_accurate_as_transformers(*on(device, checkpoint), dtype, padded)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_family_in_half_precision_errs_at_most_twice_as_much_as_transformers(device, family, dtype):
+    inputs = left_padded([30, 64, 50], device)
+    assert_as_accurate_as_transformers(random_model(family).to(device), inputs, dtype, padded=True)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_profile_of_generate_shows_our_kernels_and_no_other_attention(checkpoint, monkeypatch):
+    monkeypatch.setenv("DS_OPS_BACKEND", "cuda")
+    model, inputs = on(torch.device("cuda"), checkpoint)
+    engine, tokens = inject(model, torch.device("cuda"), torch.bfloat16), 4
+    request = {**inputs, "do_sample": False, "min_new_tokens": tokens, "max_new_tokens": tokens}
+    engine.generate(**request)
+    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
+        engine.generate(**request)
+        torch.cuda.synchronize()
+    events = profiler.events()
+    ours = [event.name for event in events if event.device_type.name == "CUDA" and "ds_ops::" in event.name]
+    print(*sorted(set(ours)), sep="\n")
+    layers = model.config.num_hidden_layers
+    assert sum("prefill" in name for name in ours) == layers
+    assert sum("decode" in name for name in ours) == layers * (tokens - 1)
+    others = {event.name.lower() for event in events} - {name.lower() for name in ours}
+    foreign = ("scaled_dot_product", "sdpa", "flash", "fmha", "cudnn", "softmax", "aten::bmm")
+    assert [name for name in others if any(word in name for word in foreign)] == []
+    assert_ran_on_ds_ops(engine)
