@@ -93,7 +93,7 @@ lint() {
   ruff format --check . || status=1
   find csrc -type f \( -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h' \) \
     -exec clang-format --dry-run --Werror {} + || status=1
-  lint-imports || status=1
+  lint-imports --no-logo || status=1
   mypy || status=1
   return $status
 }
