@@ -2,15 +2,18 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
-# Seeded, and with no deadline, because an example may have to compile a kernel.
+# Seeded, and with no deadline, because an example may have to compile a kernel. For the same reason a failure on a
+# GPU is reported as found: shrinking it could compile for minutes.
 settings.register_profile(
     "ds_ops",
     derandomize=True,
     database=None,
     deadline=None,
     print_blob=False,
+    report_multiple_bugs=False,
+    phases=[Phase.explicit, Phase.generate, *([] if torch.cuda.is_available() else [Phase.shrink])],
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("ds_ops")

@@ -72,7 +72,7 @@ def attend_ragged(
     if rotation is not None:
         q, k = rotate(q, k, slots if rotation.positions is None else rotation.positions, rotation)
     if k is not None and v is not None:
-        for cache, new in ((k_cache, transform_0213(k)), (v_cache, transform_0213(v))):
-            index = slots[:, None, :, None].expand(new.shape)
-            cache.scatter_(2, index, torch.where(misfits, cache.gather(2, index), new))
+        index = torch.arange(len(q), device=q.device)[:, None], slots
+        for cache, new in ((transform_0213(k_cache), k), (transform_0213(v_cache), v)):
+            cache[index] = torch.where(misfits, cache[index], new)
     return attend_in_chunks(q, k_cache, v_cache, fitting_counts, options).masked_fill_(misfits, torch.nan)

@@ -44,6 +44,7 @@ def attention(
     check_rank("q", q, *(("total, H, D", 3) if packed else ("B, S, H, D", 4)))
     check_rank("k", k, *(("total, Hkv, D", 3) if packed else ("B, T, Hkv, D", 4)))
     check_is_tensor("v", v)
+    _check_optional_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     if mask is not None:
         if packed:
             refuse_packed_mask()
@@ -87,6 +88,7 @@ def attention_with_cache(
     check_rank("k_cache", k_cache, "B, Hkv, capacity, D", 4)
     check_is_tensor("v_cache", v_cache)
     check_is_tensor("cache_lengths", cache_lengths)
+    _check_optional_tensors(k=k, v=v)
     if block_table is not None:
         raise NotImplementedError("block_table is not supported yet: give caches of [B, Hkv, capacity, D] without it")
 
@@ -102,6 +104,12 @@ def attention_with_cache(
         mask = broadcast_mask(mask, k_cache.shape[2], may_be_short=True)
     options = Options(_scale(scale, q), causal, window, softcap, _slopes(alibi_slopes), mask)
     return routing.attend_cached(q, k_cache, v_cache, k, v, cache_lengths, rotation, options)
+
+
+def _check_optional_tensors(**arguments: Tensor | None) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            check_is_tensor(name, value)
 
 
 def _scale(scale: float | None, q: Tensor) -> float:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ds_ops.ops import eager, library
+from ds_ops.ops import eager, library, no_backward
 from ds_ops.options import Options, Rotation
 
 
@@ -18,7 +18,7 @@ def attend(
     """Attends q [B, S, H, D] to k and v [B, T, Hkv, D]; with `cu_seqlens`, [total, H, D] to [total, Hkv, D]."""
     if _unwatched(q, k, v, cu_seqlens_q, cu_seqlens_k, options.alibi_slopes, options.mask, options.key_bias):
         return eager.attend(q, k, v, options, cu_seqlens_q, cu_seqlens_k)
-    return library.attend(q, k, v, cu_seqlens_q, cu_seqlens_k, *eager.without_endless_window(options))
+    return no_backward.call(library.attend, q, k, v, cu_seqlens_q, cu_seqlens_k, *eager.without_endless_window(options))
 
 
 def attend_cached(
@@ -43,14 +43,16 @@ def attend_cached(
     if _unwatched(q, k_cache, v_cache, k, v, cache_lengths, inv_freq, positions, *terms):
         return eager.attend_cached(q, k_cache, v_cache, k, v, cache_lengths, rotation, options, force_fallback)
     options = eager.without_endless_window(options)
-    return library.attend_cached(q, k_cache, v_cache, k, v, cache_lengths, force_fallback, *rotation_fields, *options)
+    return no_backward.call(
+        library.attend_cached, q, k_cache, v_cache, k, v, cache_lengths, force_fallback, *rotation_fields, *options
+    )
 
 
 def softmax(scores: Tensor, options: Options, *, force_fallback: bool = False) -> Tensor:
     """The weights of unscaled scores [B, H, S, T], computed in float32, in the scores' dtype."""
     if _unwatched(scores, options.alibi_slopes, options.mask, options.key_bias):
         return eager.softmax(scores, options, force_fallback)
-    return library.softmax(scores, force_fallback, *eager.without_endless_window(options))
+    return no_backward.call(library.softmax, scores, force_fallback, *eager.without_endless_window(options))
 
 
 def _unwatched(*tensors: Tensor | None) -> bool:
