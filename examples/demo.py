@@ -13,7 +13,7 @@ import transformers
 
 import ds_ops
 
-ROUNDS = 3
+ROUNDS = 2
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -67,9 +67,10 @@ def demonstrate(name: str, prompt: str, tokens: int) -> None:
 
     print(f"{tokens} tokens in {dtype} on {engine.device}, the best of {ROUNDS} runs each:", flush=True)
     untouched.to(engine.device)
-    # In turns, so that a busy moment of the machine does not fall on one of them. The first round warms up.
-    rounds = [[tokens_a_second(each, request, tokens) for each in (engine, untouched)] for _ in range(1 + ROUNDS)]
-    ours, theirs = map(max, zip(*rounds[1:], strict=True))
+    untouched.generate(**request, max_new_tokens=tokens)  # its warm-up; the answer above was the engine's
+    # In turns, so that a busy moment of the machine does not fall on one of them.
+    rounds = [[tokens_a_second(each, request, tokens) for each in (engine, untouched)] for _ in range(ROUNDS)]
+    ours, theirs = map(max, zip(*rounds, strict=True))
     print(f"  ds_ops:    {ours:7.1f} tokens a second ({ours / theirs:.2f}x)")
     print(f"  untouched: {theirs:7.1f} tokens a second")
 

@@ -20,12 +20,15 @@ _stock_init = InferenceEngine.__init__
 
 
 class InjectedEngine(InferenceEngine):
-    """What `init_inference` returns for an injected model."""
+    """An engine that also has its model's public attributes, such as `device`, so that it can stand in for it."""
 
-    @property
-    def device(self) -> torch.device:
-        """Where the inputs belong."""
-        return self.module.device
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "module":
+                raise
+            return getattr(self.module, name)
 
 
 def install() -> None:

@@ -18,10 +18,16 @@ def restore_frequencies(rotary: Any) -> None:
         exact = type(rotary)(rotary.config).inv_freq
         for name, buffer in list(rotary.named_buffers(remove_duplicate=False)):
             held = buffer.to("cpu", torch.float32)
-            # The bounds are bfloat16's precision and float16's smallest step. Further off, the values were set
-            # on purpose: by the user, or by dynamic scaling.
-            rounded = held.shape == exact.shape and torch.allclose(held, exact, rtol=2**-7, atol=2**-24)
-            setattr(rotary, name, (exact if rounded else held).to(buffer.device, copy=True))
+            setattr(rotary, name, (exact if _is_rounded(held, exact) else held).to(buffer.device, copy=True))
+
+
+def _is_rounded(held: Tensor, exact: Tensor) -> bool:
+    """Whether `held` is `exact` in half precision, and not values that the user or dynamic scaling has set."""
+    return (
+        held.shape == exact.shape
+        and any(torch.equal(held, held.to(dtype).float()) for dtype in (torch.float16, torch.bfloat16))
+        and torch.allclose(held, exact, rtol=2**-7, atol=2**-24)  # bfloat16's precision, float16's smallest step
+    )
 
 
 def rotation(rotary: Any, hidden: Tensor, past: int, positions: Tensor | None) -> Rotation | None:

@@ -67,6 +67,16 @@ def test_a_weight_given_new_data_and_resized_embeddings_are_used(device):
     assert_ran_on_ds_ops(engine)
 
 
+def test_weights_that_are_cut_short_where_they_lie_are_used(device):
+    engine, untouched = twins("llama", device)
+    for model in (engine.module, untouched):
+        mlp = model.model.layers[0].mlp
+        for weight, axis in ((mlp.gate_proj.weight, 0), (mlp.up_proj.weight, 0), (mlp.down_proj.weight, 1)):
+            weight.data = weight.data.narrow(axis, 0, 40)
+    assert_same_model(engine, untouched)
+    assert_ran_on_ds_ops(engine)
+
+
 def test_a_cast_after_injection_frees_the_old_weights_and_is_followed(device):
     engine, untouched = twins("llama", device)
     old = weakref.ref(engine.module.model.layers[0].mlp.up_proj.weight.untyped_storage())
