@@ -159,7 +159,9 @@ def _load(
     try:
         binding = extension.Kernel(str(library))
     except RuntimeError as error:
-        raise jit.Unavailable(f"a kernel does not load ({error}): delete {library.parent} to have it rebuilt") from error
+        raise jit.Unavailable(
+            f"a kernel does not load ({error}): delete {library.parent} to have it rebuilt"
+        ) from error
     return _Kernel(name, binding, binding.scratch_bytes(torch.cuda.get_device_properties(device).multi_processor_count))
 
 
@@ -181,8 +183,7 @@ def _aligned(tensor: _MaybeTensor) -> _MaybeTensor:
     """The tensor itself if its head vectors are dense and start on 16-byte boundaries, else a copy."""
     if tensor is None:
         return None
-    *outer, inner = (stride * tensor.itemsize for stride in tensor.stride())
-    offsets = (stride for stride, size in zip(outer, tensor.shape, strict=False) if size > 1)
-    if inner == tensor.itemsize and all(offset % 16 == 0 for offset in (tensor.data_ptr(), *offsets)):
+    steps = [tensor.stride(axis) * tensor.itemsize for axis in range(tensor.dim() - 1) if tensor.shape[axis] > 1]
+    if tensor.stride(-1) == 1 and all(offset % 16 == 0 for offset in (tensor.data_ptr(), *steps)):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,130 @@
+"""Times ds_ops beside torch flash, cuDNN and FlashAttention-3 on a GPU, after checking each output.
+
+Prints the tables, and writes them with the JSON and the plots to a folder. docs/performance.md has the method.
+"""
+
+import argparse
+import functools
+import json
+import os
+import subprocess
+import sys
+import warnings
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))  # so that it also runs as a plain script
+
+from benchmarks import overheads, plots, tables, timing  # noqa: E402
+from benchmarks.contenders import CONTENDERS, OURS, TOLERANCE, Problem, missing_peers  # noqa: E402
+from benchmarks.workloads import COMPARISONS, GRIDS, Comparison, Workload  # noqa: E402
+
+PARTS = [*GRIDS, "features", "overheads"]
+
+
+def time_calls(entries: Mapping[str, tuple[Problem, str]]) -> dict[str, dict[str, Any]]:
+    """The error and the time of a call for each (problem, contender), or why a peer has none."""
+    results: dict[str, dict[str, Any]] = {}
+    graphs = {}
+    for key, (problem, name) in entries.items():
+        try:
+            with warnings.catch_warnings(action="ignore"):  # torch warns, at length, before it refuses a shape
+                error = problem.error(name)
+        except RuntimeError as refusal:
+            if name == OURS:
+                raise
+            results[key] = {"skipped": str(refusal).splitlines()[0]}
+            continue
+        if error < TOLERANCE:
+            results[key] = {"error": error}
+            graphs[key] = timing.capture([functools.partial(CONTENDERS[name], problem, x) for x in problem.inputs])
+        elif name == OURS:
+            raise SystemExit(f"{OURS} is wrong on {problem.workload}: its error is {error:.3g}")
+        else:
+            results[key] = {"skipped": f"its error is {error:.3g}"}
+    for key, microseconds in timing.median_microseconds({key: graph.replay for key, graph in graphs.items()}).items():
+        results[key]["us"] = microseconds / len(entries[key][0].inputs)
+    return results
+
+
+def grid_row(workload: Workload, peers: list[str], limits: dict[str, float]) -> dict[str, Any]:
+    problem = Problem(workload)
+    results = time_calls({name: (problem, name) for name in (OURS, *peers)})
+    ours = results[OURS]["us"]
+    if workload.new_tokens:
+        work, least = {"mb": workload.kv_bytes / 1e6}, workload.kv_bytes / limits["read_tb_per_s"] / 1e6
+    else:
+        work, least = {"gflop": workload.flops / 1e9}, workload.flops / limits["matmul_tflop_per_s"] / 1e6
+    fastest_peer = min((results[name]["us"] for name in peers if "us" in results[name]), default=None)
+    ratio = fastest_peer and fastest_peer / ours
+    return {"label": workload.label, **work, "contenders": results, "ratio": ratio, "share_of_limit": least / ours}
+
+
+def feature_row(comparison: Comparison) -> dict[str, Any]:
+    results = time_calls({part: (Problem(getattr(comparison, part)), OURS) for part in ("workload", "baseline")})
+    return {"label": comparison.label, **results, "ratio": results["baseline"]["us"] / results["workload"]["us"]}
+
+
+def environment(commit: str | None) -> dict[str, Any]:
+    versions = {"torch": torch.__version__, "CUDA": torch.version.cuda, "cuDNN": torch.backends.cudnn.version()}
+    if not missing_peers():
+        versions["fa3-fwd"] = next((found.version for found in metadata.distributions(name="fa3-fwd")), "unknown")
+    return {"device": torch.cuda.get_device_name(), "versions": versions, "commit": commit or _checked_out_commit()}
+
+
+def _checked_out_commit() -> str:
+    try:
+        described = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=ROOT, capture_output=True, text=True)
+    except OSError:
+        return "unknown"
+    return described.stdout.strip() or "unknown"
+
+
+def measure(parts: list[str], commit: str | None) -> dict[str, Any]:
+    missing = missing_peers()
+    for name, cure in missing.items():
+        print(f"{name} is not installed, and is skipped: {cure}", file=sys.stderr)
+    peers = [name for name in CONTENDERS if name != OURS and name not in missing]
+    limits = timing.hardware_limits()
+    rows = {name: [functools.partial(grid_row, row, peers, limits) for row in grid] for name, grid in GRIDS.items()}
+    rows["features"] = [functools.partial(feature_row, comparison) for comparison in COMPARISONS]
+    rows["overheads"] = overheads.ROWS
+
+    measured: dict[str, list[dict[str, Any]]] = {part: [] for part in parts}
+    progress = tqdm([(part, row) for part in measured for row in rows[part]], unit="row")
+    for part, row in progress:
+        progress.set_description(part, refresh=False)
+        measured[part].append(row())
+    return {**environment(commit), "limits": limits, "missing_peers": list(missing), "parts": measured}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./build.sh bench", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run (default: all)")
+    parser.add_argument("--out", type=Path, default=ROOT / "build" / "bench", help="the folder (default: build/bench)")
+    parser.add_argument("--commit", help="the commit to record, where the sources are not a git checkout")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        raise SystemExit("the benchmark times CUDA kernels, and torch finds no GPU: run it on a machine with one")
+    try:
+        arguments.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SystemExit(f"--out {arguments.out} cannot be made ({error.strerror}): name another folder") from None
+    os.environ["DS_OPS_BACKEND"] = "cuda"  # a fallback must never be timed under our name
+
+    results = measure(arguments.only, arguments.commit)
+    (arguments.out / "attention.json").write_text(json.dumps(results, indent=1) + "\n")
+    text = tables.render(results)
+    (arguments.out / "attention.md").write_text(text, encoding="utf-8")
+    plots.draw(results, arguments.out)
+    print(f"{text}\nThe JSON, these tables and the plots are in {arguments.out}")
+
+
+if __name__ == "__main__":
+    main()

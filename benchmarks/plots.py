@@ -1,0 +1,41 @@
+"""Draws a run's grids: each contender's speed, as a share of the hardware's limit."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from benchmarks.contenders import CONTENDERS, OURS
+from benchmarks.workloads import GRIDS
+
+COLOURS = dict(zip(CONTENDERS, ("#d1495b", "#c5ccd3", "#30638e", "#7aa6c2"), strict=True))
+
+
+def draw(results: dict[str, Any], folder: Path) -> None:
+    for part, rows in results["parts"].items():
+        if part in GRIDS:
+            _grid(rows, f"{part} on {results['device']}: higher is faster").savefig(folder / f"{part}.png", dpi=100)
+
+
+def _grid(rows: list[dict[str, Any]], title: str) -> Figure:
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    axes = figure.subplots()
+    names = list(rows[0]["contenders"])
+    width = 0.8 / len(names)
+    for place, name in enumerate(names):
+        offset = (place - (len(names) - 1) / 2) * width
+        shares = [_share(row, name) for row in rows]
+        axes.bar([index + offset for index in range(len(rows))], shares, width, label=name, color=COLOURS[name])
+    axes.set_xticks(range(len(rows)), [row["label"] for row in rows], rotation=35, ha="right", fontsize=9)
+    axes.set_ylabel("share of the read rate" if "mb" in rows[0] else "share of the matrix-product rate")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_title(title, loc="left")
+    figure.legend(loc="outside upper right", ncols=len(names), frameon=False)
+    return figure
+
+
+def _share(row: dict[str, Any], name: str) -> float:
+    times = row["contenders"]
+    return row["share_of_limit"] * times[OURS]["us"] / times[name]["us"] if "us" in times[name] else 0

@@ -1,0 +1,67 @@
+"""A run's results as Markdown."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+Row = dict[str, Any]
+
+
+def render(results: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    limits = results["limits"]
+    sections = [
+        f"{results['device']}; {versions}; commit {results['commit']}.\n"
+        f"Limits: reads {limits['read_tb_per_s']:.2f} TB/s, matrix products {limits['matmul_tflop_per_s']:.0f} TFLOP/s."
+    ]
+    for part, rows in results["parts"].items():
+        table = {"features": _features, "overheads": _overheads}.get(part, _grid)
+        sections.append(f"### {part}\n{table(rows)}")
+    return "\n\n".join(sections) + "\n"
+
+
+def _grid(rows: list[Row]) -> str:
+    names = list(rows[0]["contenders"])
+    is_decode = "mb" in rows[0]
+
+    def figure(row: Row, name: str) -> str:
+        microseconds = row["contenders"][name].get("us")
+        if microseconds is None:
+            return "skipped"
+        return f"{microseconds:.1f}" if is_decode else f"{1e3 * row['gflop'] / microseconds:.0f}"
+
+    table = _table(
+        [f"heads, {'B x T (µs)' if is_decode else 'B x S (TFLOP/s)'}", *names, "ratio", "of the limit"],
+        (
+            [
+                row["label"],
+                *(figure(row, name) for name in names),
+                f"{row['ratio']:.2f}" if row["ratio"] else "",
+                f"{row['share_of_limit']:.0%}",
+            ]
+            for row in rows
+        ),
+    )
+    ratios = [row["ratio"] for row in rows if row["ratio"]]
+    if not ratios:
+        return table
+    return f"{table}\n\nGeometric mean {statistics.geometric_mean(ratios):.2f}, worst row {min(ratios):.2f}."
+
+
+def _features(rows: list[Row]) -> str:
+    return _table(
+        ["call", "µs", "the other call, µs", "ratio"],
+        (
+            [row["label"], f"{row['workload']['us']:.1f}", f"{row['baseline']['us']:.1f}", f"{row['ratio']:.2f}"]
+            for row in rows
+        ),
+    )
+
+
+def _overheads(rows: list[Row]) -> str:
+    return _table(["cost", "measured"], ([row["label"], f"{row['value']:.1f} {row['unit']}"] for row in rows))
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    rule = ["---", *["--:"] * (len(header) - 1)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))

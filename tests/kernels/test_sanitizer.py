@@ -1,0 +1,37 @@
+"""compute-sanitizer finds nothing in a small case of each kernel."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from ds_ops.jit import recipes
+from ds_ops.jit.variants import HOPPER
+
+pytestmark = pytest.mark.skipif(
+    not (torch.cuda.is_available() and shutil.which("compute-sanitizer")), reason="needs a GPU and compute-sanitizer"
+)
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_the_sanitizer_is_clean_on_every_kernel(tool):
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=ds_ops"]
+    run = subprocess.run(
+        [*sanitizer, sys.executable, "-m", "tests.kernels.small_cases"],
+        cwd=Path(__file__).parents[2],
+        # Without torch's pool each tensor is an allocation of its own, whose bounds memcheck knows.
+        env={**os.environ, "DS_OPS_BACKEND": "cuda", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=600,
+    )
+    assert run.returncode == 0, run.stdout[:8000]
+    expected = {source.stem for source in recipes.SOURCES.rglob("*.cu")}
+    if torch.cuda.get_device_capability() != HOPPER:
+        expected.remove("prefill_hopper")
+    assert f"launched: {' '.join(sorted(expected))}\n" in run.stdout
