@@ -33,4 +33,4 @@ def activation_dtype(config: "DeepSpeedInferenceConfig") -> torch.dtype:
 
 
 def has_kernels() -> bool:
-    return ops.path("cuda" if torch.cuda.is_available() else "cpu").name == "cuda"
+    return ops.has_extension("cuda" if torch.cuda.is_available() else "cpu")

@@ -1,6 +1,6 @@
 """Stateless attention ops: check, then kernel or fallback."""
 
-from ds_ops.ops.choice import MAX_HEAD_SIZE, Path, path, prepare
+from ds_ops.ops.choice import MAX_HEAD_SIZE, Path, has_extension, path, prepare
 from ds_ops.ops.functional import attention, attention_with_cache
 from ds_ops.ops.masks import as_mask
 from ds_ops.ops.rotary import Rotary
@@ -15,6 +15,7 @@ __all__ = [
     "attend_cached",
     "attention",
     "attention_with_cache",
+    "has_extension",
     "path",
     "prepare",
     "softmax",

@@ -15,7 +15,7 @@ MAX_HEAD_SIZE = 256
 _Result = TypeVar("_Result")
 _logger = logging.getLogger("ds_ops")
 _warned: set[str] = set()
-_missing: dict[torch.device, dict[str, None]] = {}  # why kernels could not be had at run time, as an ordered set
+_missing: dict[tuple[torch.device, int | None, str], None] = {}  # an ordered set of device, head size and cause
 
 
 class Path(NamedTuple):
@@ -26,19 +26,26 @@ class Path(NamedTuple):
 
 
 def path(device: torch.device | str, head_size: int | None = None) -> Path:
-    """What calls on a device run on. A kernel that a call has found missing makes the answer "fallback".
+    """What calls on a device run on. It is "fallback" once a call of this head size (or any) has missed a kernel.
 
     Under DS_OPS_BACKEND=cuda it raises `jit.Unavailable` in place of that answer, as the calls would.
+    The answer is for reports: each call still runs on its own kernel, if that one exists.
     """
     device = _indexed(device)
     cause = _obstacle(device, head_size)
     if cause is None:
         run(jit.extension, lambda: None, device, head_size)
-        if device not in _missing:
+        causes = [why for where, size, why in list(_missing) if where == device and head_size in (None, size)]
+        if not causes:
             return Path("cuda", f"the CUDA kernels run on {torch.cuda.get_device_name(device)}")
-        cause = "; ".join(_missing[device])
+        cause = "; ".join(dict.fromkeys(causes))
     _refuse_if_forbidden(cause)
     return Path("fallback", cause)
+
+
+def has_extension(device: torch.device | str) -> bool:
+    """Whether calls on a device try the kernels, whichever variants are missing. It raises as `path` does."""
+    return run(jit.extension, lambda: None, _indexed(device), None) is not None
 
 
 def prepare(device: torch.device | str, dtype: torch.dtype, head_size: int) -> None:
@@ -63,7 +70,7 @@ def run(
             if jit.backend() == "cuda":
                 raise
             cause = str(error)
-            _missing.setdefault(device, {})[cause] = None
+            _missing[device, head_size, cause] = None
             _warn_once(cause)
     else:
         _refuse_if_forbidden(cause)

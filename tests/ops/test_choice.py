@@ -1,5 +1,6 @@
 """The choice between kernel and fallback, and what it tells the user."""
 
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -89,6 +90,20 @@ def test_a_missing_variant_warns_once_is_remembered_and_leaves_other_variants_ru
     assert [record.message[-13:] for record in caplog.records] == ["no nvcc for a", "no nvcc for b"]
     assert ops.path("cuda") == ("fallback", "no nvcc for a; no nvcc for b")
     assert run() == "kernel"
+
+
+def test_a_missing_variant_leaves_the_path_of_other_head_sizes(pretend_gpu):
+    run(Mock(side_effect=jit.Unavailable("no nvcc")), head_size=64)
+    assert ops.path(GPU, 64) == ("fallback", "no nvcc")
+    assert ops.path(GPU, 128).name == "cuda"
+
+
+def test_an_op_tries_the_kernels_unless_the_extension_itself_is_missing(pretend_gpu):
+    config = SimpleNamespace(dtype=torch.bfloat16)
+    run(Mock(side_effect=jit.Unavailable("no nvcc for one variant")))
+    assert ds_ops.SoftmaxContextOp(config).softmax_context_func.__name__ == "softmax_context_bf16"
+    jit.extension.side_effect = jit.Unavailable("no compiler")
+    assert ds_ops.SoftmaxContextOp(config).softmax_context_func.__name__ == "softmax_context_fallback"
 
 
 def test_path_finds_a_missing_extension_before_any_call(pretend_gpu):
