@@ -22,10 +22,19 @@ Vectors tokens_first(const Tensor& t) { return {t.data(), t.stride(0), t.stride(
 // [B, heads, tokens, D]
 Vectors heads_first(const Tensor& t) { return {t.data(), t.stride(0), t.stride(1), t.stride(2)}; }
 
+// The heads of [B, tokens, heads * D], from head `first` on.
+Vectors fused_heads(const Tensor& t, int first, int count, int head_size) {
+  char* data = static_cast<char*>(t.data()) + int64_t(first) * head_size * t.element_bytes();
+  return {data, t.stride(0), count > 1 ? head_size : 0, t.stride(1)};
+}
+
+// The last axis must be dense, and every other must step by a multiple of 16 bytes.
 bool has_aligned_vectors(const Tensor& t) {
   if (!t.data()) return true;
-  const int64_t strides = (t.stride(0) | t.stride(1) | t.stride(2)) * t.element_bytes();
-  return t.stride(3) == 1 && (reinterpret_cast<intptr_t>(t.data()) | strides) % 16 == 0;
+  const int last = t.axes() - 1;
+  int64_t offsets = reinterpret_cast<intptr_t>(t.data());
+  for (int axis = 0; axis < last; ++axis) offsets |= t.stride(axis) * t.element_bytes();
+  return t.stride(last) == 1 && offsets % 16 == 0;
 }
 
 template <typename T>
@@ -33,7 +42,9 @@ Table<T> table(const Tensor& t) {
   return {static_cast<const T*>(t.data()), t.stride(0), t.stride(1)};
 }
 
+// [B, H, S, T] or [B, T]
 ScoreTerm score_term(const Tensor& t, int capacity) {
+  if (t.axes() == 2) return {t.data(), t.stride(0), 0, 0, t.stride(1), int(std::min<int64_t>(t.size(1), capacity))};
   const int keys = std::min<int64_t>(t.size(3), capacity);
   return {t.data(), t.stride(0), t.stride(1), t.stride(2), t.stride(3), keys};
 }
@@ -106,6 +117,39 @@ class Kernel {
     return true;
   }
 
+  // `attend` for a fused projection, which spares Python the views. The tensors that change from call to call come
+  // apart from `options` and `rotation`, so that those are built once.
+  bool attend_fused(py::handle out_object, py::handle qkv_object, py::handle k_object, py::handle v_object,
+                    const py::tuple& options, py::handle rotation, py::handle mask, py::handle key_bias,
+                    py::handle positions, py::handle scratch) const {
+    const Tensor qkv(qkv_object), k(k_object), v(v_object);
+    for (const Tensor* t : {&qkv, &k, &v}) {
+      if (!has_aligned_vectors(*t)) return false;
+    }
+    Params p{};
+    p.batch = qkv.size(0);
+    p.kv_heads = k.size(1);
+    p.head_size = k.size(3);
+    p.heads = qkv.size(2) / p.head_size - 2 * p.kv_heads;
+    p.group = p.heads / p.kv_heads;
+    p.queries = qkv.size(1);
+    p.capacity = k.size(2);
+    p.q = fused_heads(qkv, 0, p.heads, p.head_size);
+    p.k = heads_first(k);
+    p.v = heads_first(v);
+    p.out = fused_heads(Tensor(out_object), 0, p.heads, p.head_size);
+    p.new_k = fused_heads(qkv, p.heads, p.kv_heads, p.head_size);
+    p.new_v = fused_heads(qkv, p.heads + p.kv_heads, p.kv_heads, p.head_size);
+    read_options(options, p);
+    p.mask = score_term(Tensor(mask), p.capacity);
+    p.key_bias = score_term(Tensor(key_bias), p.capacity);
+    if (!rotation.is_none()) p.rotary = read_rotation(rotation.cast<py::tuple>());
+    p.rotary.positions = table<int64_t>(Tensor(positions));
+    p.scratch = Tensor(scratch).data();
+    launch(p, qkv);
+    return true;
+  }
+
   void softmax(py::handle out, py::handle scores_object, const py::tuple& options) const {
     const Tensor scores(scores_object);
     Params p{};
@@ -144,5 +188,8 @@ PYBIND11_MODULE(ds_ops_binding, module) {
       .def("attend", &Kernel::attend,
            "attend(out, q, k, v, options, new_k, new_v, lengths, rotation, cu_queries, cu_keys, scratch), with k and v "
            "as [B, Hkv, T, D]. False, and no launch, unless every head vector is dense and 16-byte aligned.")
+      .def("attend_fused", &Kernel::attend_fused,
+           "attend_fused(out, qkv, k, v, options, rotation, mask, key_bias, positions, scratch), with qkv as "
+           "[B, S, (H + 2 * Hkv) * D] and out as [B, S, H * D]. False as for attend.")
       .def("softmax", &Kernel::softmax, "softmax(out, scores, options), both [B, H, S, T] and contiguous.");
 }

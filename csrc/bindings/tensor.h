@@ -23,6 +23,7 @@ class Tensor {
   }
 
   void* data() const { return static_cast<char*>(view_.data) + view_.byte_offset; }
+  int axes() const { return view_.ndim; }
   int64_t size(int axis) const { return axis < view_.ndim ? view_.shape[axis] : 0; }
   // 0 on an axis of size 1, which then broadcasts.
   int64_t stride(int axis) const { return size(axis) > 1 ? view_.strides[axis] : 0; }

@@ -1,13 +1,15 @@
 """DeepSpeed's InferenceContext: a workspace and the count of its tokens."""
 
 import operator
+from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ds_ops.cache import static_shapes
 from ds_ops.cache.ledger import Ledger
-from ds_ops.cache.workspace import KeysAndValues, Workspace, check_sizes
+from ds_ops.cache.workspace import KeysAndValues, Layout, Workspace, check_sizes
 from ds_ops.ops import Rotary
 
 
@@ -21,6 +23,7 @@ class InferenceContext:
     def __init__(self, workspace: Workspace | None = None) -> None:
         self.workspace = workspace
         self.ledger = Ledger()
+        self.plans: dict[Hashable, Any] = {}  # what the op classes have worked out for calls of each signature
         self._dtype: torch.dtype | None = None
         self._rotaries: dict[tuple[int, float, torch.device | str | None], Rotary] = {}
 
@@ -142,7 +145,7 @@ class InferenceContext:
         return views
 
     def make_room(
-        self, layer_id: int, num_layers: int, k: Tensor, is_prompt: bool, token_idx: Tensor | None
+        self, layer_id: int, num_layers: int, k: Tensor | Layout, is_prompt: bool, token_idx: Tensor | None
     ) -> tuple[Workspace, int]:
         """Checks that new keys `k` [B, S, Hkv, D] may be stored, and gives the workspace and T. For the op classes."""
         workspace = self.require_workspace()
@@ -169,6 +172,10 @@ class InferenceContext:
         if self.workspace is None:
             raise RuntimeError("there is no KV workspace: call WorkspaceOp.allocate_workspace first")
         return self.workspace
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A plan holds a loaded kernel, which cannot be copied.
+        return vars(self) | {"plans": {}}
 
 
 _GLOBAL_CONTEXT = InferenceContext()

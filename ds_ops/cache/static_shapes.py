@@ -9,10 +9,11 @@ import math
 import torch
 from torch import Tensor
 
+from ds_ops.cache.workspace import Layout
 from ds_ops.ops.checks import check_is_tensor
 
 
-def check_token_idx(token_idx: Tensor, k: Tensor, capacity: int, is_prompt: bool) -> None:
+def check_token_idx(token_idx: Tensor, k: Tensor | Layout, capacity: int, is_prompt: bool) -> None:
     check_is_tensor("token_idx", token_idx)
     if token_idx.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"token_idx must be torch.int32 or torch.int64, and is {token_idx.dtype}")

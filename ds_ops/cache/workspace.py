@@ -2,12 +2,20 @@
 
 import copy
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 KeysAndValues = tuple[Tensor, Tensor]
+
+
+class Layout(NamedTuple):
+    """Stands in for new keys [B, S, Hkv, D], where a view of them would cost too much."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
 
 
 def check_sizes(**sizes: int) -> None:
@@ -46,7 +54,7 @@ class Workspace:
             self._stored = self._copies(batch, capacity)
         self.batch, self.capacity, self.layers = batch, capacity, max(layers, self.layers)
 
-    def views(self, layer: int, tokens: int, like: Tensor) -> KeysAndValues:
+    def views(self, layer: int, tokens: int, like: Tensor | Layout) -> KeysAndValues:
         """The layer's first `tokens` slots, [B, Hkv, tokens, D], for new keys `like` of shape [B, S, Hkv, D]."""
         batch, _, kv_heads, head_size = like.shape
         if layer < 0:
@@ -114,7 +122,7 @@ class Workspace:
         return f"the KV workspace holds {self.layers} layers, and this call needs {layers}: raise num_layers"
 
 
-def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
+def _zeros(shape: tuple[int, ...], like: Tensor | Layout) -> Tensor:
     # An ordinary tensor can be written both inside and outside inference mode.
     with torch.inference_mode(False):
         return torch.zeros(shape, dtype=like.dtype, device=like.device)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ds_ops import fallback, ops
 from ds_ops.cache import InferenceContext, static_shapes
-from ds_ops.op_binding import arguments
+from ds_ops.op_binding import arguments, decode
 from ds_ops.op_binding.base import ContextOp, activation_dtype, has_kernels
 from ds_ops.options import Options
 
@@ -44,11 +44,24 @@ def _entry_point(name: str, kernel_dtype: torch.dtype | None) -> Callable[..., C
         position_ids: Tensor | None,
     ) -> ContextKeysValues:
         context = self.inference_context
+        mask = None if no_masking else attn_mask
+        signature = None
+        if kernel_dtype is not None and not is_prompt and token_idx is None:
+            # The types count too, because 8.0 equals 8 and is refused.
+            sizes = heads, num_kv, window_size, type(heads), type(num_kv), type(window_size)
+            rotary = rotary_dim, rotate_half, rotate_every_two, rope_theta
+            settings = kernel_dtype, arguments.scale_of(norm_factor), triangular_masking, local_attention, sizes, rotary
+            signature = decode.signature_of(query_key_value, mask, alibi, position_ids, settings)
+            if signature is not None and (plan := context.plans.get(signature)):
+                results = decode.repeat(plan, context, query_key_value, mask, alibi, position_ids, layer_id, num_layers)
+                if results is not None:
+                    return results
+
         q, k, v = arguments.split_heads(query_key_value, heads, num_kv, kernel_dtype or activation_dtype(self.config))
         batch, tokens, _, head_size = q.shape
         workspace, slots = context.make_room(layer_id, num_layers, k, is_prompt, token_idx)
 
-        mask = None if no_masking else arguments.mask_of(attn_mask, batch, heads, tokens, slots, q)
+        mask = arguments.mask_of(mask, batch, heads, tokens, slots, q)
         key_bias = arguments.key_bias_of(alibi, batch, heads, slots, q, may_be_short=token_idx is not None)
         lengths = None
         if token_idx is not None:
@@ -72,6 +85,8 @@ def _entry_point(name: str, kernel_dtype: torch.dtype | None) -> Callable[..., C
             if first_use:
                 workspace.release(layer_id)
             raise
+        if signature is not None:
+            decode.remember(context, signature, q, k, rotation, options)
         context.ledger.record(layer_id, batch, slots, is_prompt, token_idx)
         if layer_id == num_layers - 1:
             context.ledger.advance()

@@ -1,6 +1,7 @@
 """Stateless attention ops: check, then kernel or fallback."""
 
 from ds_ops.ops.choice import MAX_HEAD_SIZE, Path, has_extension, path, prepare
+from ds_ops.ops.eager import fused_decode
 from ds_ops.ops.functional import attention, attention_with_cache
 from ds_ops.ops.masks import as_mask
 from ds_ops.ops.rotary import Rotary
@@ -15,6 +16,7 @@ __all__ = [
     "attend_cached",
     "attention",
     "attention_with_cache",
+    "fused_decode",
     "has_extension",
     "path",
     "prepare",

@@ -44,6 +44,12 @@ def attend_cached(
     return choice.run(kernels.attend_cached, fallback.attend_cached, q.device, q.shape[3], *arguments)
 
 
+def fused_decode(q: Tensor, k: Tensor, rotation: Rotation | None, options: Options) -> kernels.FusedDecode | None:
+    """The decode kernel for calls like one that `attend_cached` has served, or None if they run on anything else."""
+    arguments = q, k, rotation, without_endless_window(options)
+    return choice.run(kernels.fused_decode, lambda *_: None, q.device, q.shape[3], *arguments)
+
+
 def softmax(scores: Tensor, options: Options, force_fallback: bool) -> Tensor:
     checks.check_softmax(scores, options)
     options = without_endless_window(options)

@@ -31,6 +31,37 @@ class _Kernel(NamedTuple):
     scratch_bytes: int
 
 
+class FusedDecode(NamedTuple):
+    """The decode kernel, set up for one kind of call. It checks nothing, and keeps no tensor of the caller's."""
+
+    binding: Any
+    out_shape: tuple[int, int, int]
+    scratch_elements: int
+    options: Options
+    rotation: Rotation | None
+
+    def attend(
+        self,
+        qkv: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        mask: Tensor | None,
+        key_bias: Tensor | None,
+        positions: Tensor | None,
+    ) -> Tensor | None:
+        """`attend_cached` from [B, S, (H + 2 * Hkv) * D] to [B, S, H * D], with caches that are exactly T long.
+
+        The mask may be [B or 1, T] too. None, with nothing launched, if the head vectors are not dense and aligned.
+        """
+        binding, out_shape, scratch_elements, options, rotation = self
+        out = qkv.new_empty(*out_shape)
+        scratch = qkv.new_empty(scratch_elements) if scratch_elements else None
+        if not binding.attend_fused(out, qkv, k_cache, v_cache, options, rotation, mask, key_bias, positions, scratch):
+            return None
+        launches["decode"] += 1
+        return out
+
+
 @contextmanager
 def portable_only() -> Iterator[None]:
     """Gives Hopper the prefill kernel of the other GPUs, so that it can be tested there."""
@@ -68,12 +99,10 @@ def attend_cached(
     rotation: Rotation | None,
     options: Options,
 ) -> Tensor:
-    _, tokens, heads, head_size = shape = q.shape
-    out = q.new_empty(shape)
+    out = q.new_empty(*q.shape)  # torch parses separate ints faster than a Size
     rest = k_cache, v_cache, options, k, v, cache_lengths, rotation, None, None
-    if tokens <= MAX_DECODE_TOKENS and q.dtype != torch.float32:
-        rows = heads // k_cache.shape[1] * tokens
-        launched = _launch(_kernel("decode", q, head_size, rows, options), out, q, *rest)
+    if decode := _decode(q, k_cache.shape[1], options):
+        launched = _launch(decode, out, q, *rest)
     else:
         # The append kernel leaves the rotated queries in `out`, and the prefill works on them in place.
         queries = q if rotation is None else out
@@ -93,6 +122,20 @@ def attend_cached(
     return out
 
 
+def fused_decode(q: Tensor, k: Tensor, rotation: Rotation | None, options: Options) -> FusedDecode | None:
+    kernel = _decode(q, k.shape[2], options)
+    if kernel is None:
+        return None
+    batch, tokens, heads, head_size = q.shape
+    return FusedDecode(
+        kernel.binding,
+        (batch, tokens, heads * head_size),
+        kernel.scratch_bytes // q.itemsize,
+        options._replace(mask=None, key_bias=None),
+        rotation and rotation._replace(positions=None),
+    )
+
+
 def softmax(scores: Tensor, options: Options) -> Tensor:
     out = scores.new_empty(scores.shape)
     _kernel("softmax", scores, 0, 0, options).binding.softmax(out, scores.contiguous(), options)
@@ -100,8 +143,16 @@ def softmax(scores: Tensor, options: Options) -> Tensor:
     return out
 
 
+def _decode(q: Tensor, kv_heads: int, options: Options) -> _Kernel | None:
+    """The decode kernel where it serves."""
+    _, tokens, heads, head_size = q.shape
+    if tokens > MAX_DECODE_TOKENS or q.dtype is torch.float32:
+        return None
+    return _kernel("decode", q, head_size, heads // kv_heads * tokens, options)
+
+
 def _prefill(q: Tensor, k: Tensor, v: Tensor, options: Options) -> _Kernel:
-    """The Hopper kernel where it serves: TMA cannot describe an empty or expanded tensor, and it takes key masks only."""
+    """The Hopper kernel where it serves: TMA cannot describe an empty or expanded tensor; it takes key masks only."""
     mask = options.mask
     on_hopper = (
         _arch(q.device) == variants.HOPPER
@@ -183,7 +234,8 @@ def _aligned(tensor: _MaybeTensor) -> _MaybeTensor:
     """The tensor itself if its head vectors are dense and start on 16-byte boundaries, else a copy."""
     if tensor is None:
         return None
-    steps = [tensor.stride(axis) * tensor.itemsize for axis in range(tensor.dim() - 1) if tensor.shape[axis] > 1]
+    axes: list[int] = [axis for axis in range(tensor.dim() - 1) if tensor.shape[axis] > 1]
+    steps: list[int] = [tensor.stride(axis) * tensor.itemsize for axis in axes]
     if tensor.stride(-1) == 1 and all(offset % 16 == 0 for offset in (tensor.data_ptr(), *steps)):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -16,7 +16,7 @@ def attend(
     cu_seqlens_k: Tensor | None = None,
 ) -> Tensor:
     """Attends q [B, S, H, D] to k and v [B, T, Hkv, D]; with `cu_seqlens`, [total, H, D] to [total, Hkv, D]."""
-    if _unwatched(q, k, v, cu_seqlens_q, cu_seqlens_k, options.alibi_slopes, options.mask, options.key_bias):
+    if unwatched(q, k, v, cu_seqlens_q, cu_seqlens_k, options.alibi_slopes, options.mask, options.key_bias):
         return eager.attend(q, k, v, options, cu_seqlens_q, cu_seqlens_k)
     return no_backward.call(library.attend, q, k, v, cu_seqlens_q, cu_seqlens_k, *eager.without_endless_window(options))
 
@@ -40,7 +40,7 @@ def attend_cached(
     """
     inv_freq, _, _, positions = rotation_fields = rotation or library.NO_ROTATION
     terms = options.alibi_slopes, options.mask, options.key_bias
-    if _unwatched(q, k_cache, v_cache, k, v, cache_lengths, inv_freq, positions, *terms):
+    if unwatched(q, k_cache, v_cache, k, v, cache_lengths, inv_freq, positions, *terms):
         return eager.attend_cached(q, k_cache, v_cache, k, v, cache_lengths, rotation, options, force_fallback)
     options = eager.without_endless_window(options)
     return no_backward.call(
@@ -50,12 +50,12 @@ def attend_cached(
 
 def softmax(scores: Tensor, options: Options, *, force_fallback: bool = False) -> Tensor:
     """The weights of unscaled scores [B, H, S, T], computed in float32, in the scores' dtype."""
-    if _unwatched(scores, options.alibi_slopes, options.mask, options.key_bias):
+    if unwatched(scores, options.alibi_slopes, options.mask, options.key_bias):
         return eager.softmax(scores, options, force_fallback)
     return no_backward.call(library.softmax, scores, force_fallback, *eager.without_endless_window(options))
 
 
-def _unwatched(*tensors: Tensor | None) -> bool:
+def unwatched(*tensors: Tensor | None) -> bool:
     """Whether no compiler, tracer, dispatch mode, tensor subclass or autograd needs to see the call."""
     if (
         torch.compiler.is_compiling()

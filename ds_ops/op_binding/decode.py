@@ -1,0 +1,92 @@
+"""Decode calls that are like an earlier one.
+
+The host pays for a decode call in every layer, and most of that goes to splitting the input and to checks that
+give the same answer each time. So a context keeps a plan for each signature that has passed them. What changes
+from call to call, the workspace and the terms that grow with T, is still checked each time.
+"""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ds_ops import jit, ops
+from ds_ops.cache import InferenceContext
+from ds_ops.cache.workspace import Layout
+from ds_ops.op_binding import arguments
+from ds_ops.ops.checks import TOKEN_LIMIT
+from ds_ops.ops.kernels import FusedDecode
+from ds_ops.ops.routing import unwatched
+from ds_ops.options import Options, Rotation
+
+_MAX_PLANS = 1024  # bounds the memory of a caller whose settings never repeat
+
+
+class Plan(NamedTuple):
+    kernel: FusedDecode
+    k: Layout
+    heads: int
+    has_mask: bool
+    has_alibi: bool
+    has_positions: bool
+
+
+def signature_of(
+    qkv: Tensor, mask: Tensor | None, alibi: Tensor | None, positions: Tensor | None, settings: tuple[object, ...]
+) -> Hashable | None:
+    """All that a plan depends on, or None for a call that must go through the ops."""
+    if qkv is None or not unwatched(qkv, mask, alibi, positions):
+        return None
+    return (
+        settings,
+        jit.backend(),
+        qkv.shape,
+        qkv.dtype,
+        qkv.device,
+        None if mask is None else (mask.dim(), mask.dtype),
+        None if alibi is None else (alibi.dim(), alibi.dtype),
+        None if positions is None else (positions.shape, positions.dtype, positions.device),
+    )
+
+
+def remember(
+    context: InferenceContext, signature: Hashable, q: Tensor, k: Tensor, rotation: Rotation | None, options: Options
+) -> None:
+    """Makes the plan from a call that the ops have served. It is None where the decode kernel does not run."""
+    if signature in context.plans:
+        return
+    if len(context.plans) >= _MAX_PLANS:
+        context.plans.clear()
+    kernel = ops.fused_decode(q, k, rotation, options)
+    has_positions = rotation is not None and rotation.positions is not None
+    given = options.mask is not None, options.key_bias is not None, has_positions
+    context.plans[signature] = kernel and Plan(kernel, Layout(k.shape, k.dtype, k.device), q.shape[2], *given)
+
+
+def repeat(
+    plan: Plan,
+    context: InferenceContext,
+    qkv: Tensor,
+    mask: Tensor | None,
+    alibi: Tensor | None,
+    positions: Tensor | None,
+    layer_id: int,
+    num_layers: int,
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The op's results. None, with nothing written, if the call must go through the ops after all."""
+    kernel, k, heads, has_mask, has_alibi, has_positions = plan
+    batch, tokens, _, _ = k.shape
+    workspace, slots = context.make_room(layer_id, num_layers, k, False, None)
+    mask = arguments.checked_mask(mask, batch, heads, tokens, slots, qkv) if has_mask else None
+    key_bias = arguments.key_bias_of(alibi, batch, heads, slots, qkv) if has_alibi else None
+    positions = arguments.positions_of(positions) if has_positions else None
+    keys, values = workspace.views(layer_id, slots, k)
+    if slots >= TOKEN_LIMIT or type(keys) is not Tensor or keys.requires_grad or values.requires_grad:
+        return None
+    output = kernel.attend(qkv, keys, values, mask, key_bias, positions)
+    if output is None:
+        return None
+    context.ledger.record(layer_id, batch, slots, False, None)
+    if layer_id == num_layers - 1:
+        context.ledger.advance()
+    return output, keys, values

@@ -1,0 +1,140 @@
+"""A decode call that is like an earlier one takes a shorter way, with the same results and the same errors."""
+
+import copy
+from contextlib import nullcontext
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from ds_ops import fallback, jit, ops
+from ds_ops.op_binding import decode
+from ds_ops.ops import choice, kernels
+from tests.op_binding.bad_calls import NAMES, assert_refused
+from tests.op_binding.rig import LAYERS, Rig
+
+
+class PretendBinding:
+    def attend_fused(self, out, qkv, k_cache, v_cache, options, rotation, mask, key_bias, positions, scratch):
+        if qkv.stride(2) != 1:
+            return False
+        _, kv_heads, _, size = k_cache.shape
+        q, k, v = qkv.unflatten(2, (-1, size)).split([out.shape[2] // size, kv_heads, kv_heads], 2)
+        if mask is not None and mask.dim() == 2:
+            mask = mask[:, None, None]
+        options = options._replace(mask=mask, key_bias=key_bias)
+        rotation = rotation and rotation._replace(positions=positions)
+        out.copy_(fallback.attend_cached(q, k_cache, v_cache, k, v, None, rotation, options).flatten(2))
+        return True
+
+    def __reduce__(self):
+        raise TypeError("a loaded kernel cannot be copied")
+
+
+@pytest.fixture
+def rig(device, monkeypatch):
+    """Past its first decode step. On a CPU, the fallback plays the kernels."""
+    if device.type == "cpu":
+        monkeypatch.setenv("DS_OPS_BACKEND", "auto")
+        monkeypatch.setattr(jit, "extension", Mock())
+        monkeypatch.setattr(choice, "_hardware_obstacle", lambda *_: None)
+        monkeypatch.setattr(kernels, "attend_cached", fallback.attend_cached)
+        monkeypatch.setattr(kernels, "_load", lambda name, *_: kernels._Kernel(name, PretendBinding(), 0))
+        monkeypatch.setattr("tests.op_binding.rig.on_the_kernels", nullcontext)
+    rig = Rig(device, dtype=torch.bfloat16, rotary_dim=64)
+    rig.prompt(2, 5)
+    rig.append()
+    return rig
+
+
+@pytest.fixture
+def long_way(rig, monkeypatch):
+    """Counts the calls that go through the ops."""
+    monkeypatch.setattr(ops, "attend_cached", Mock(wraps=ops.attend_cached))
+    return ops.attend_cached
+
+
+def test_only_the_first_call_of_a_signature_goes_through_the_ops(rig, long_way):
+    rig.append()
+    assert long_way.call_count == 0
+    for _ in range(2):
+        rig.append(3)
+        rig.append(norm_factor=0.25)
+    assert long_way.call_count == 2
+
+
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.int64])
+@pytest.mark.parametrize("positions_dtype", [torch.int64, torch.int32])
+def test_each_call_brings_its_own_mask_and_positions(rig, long_way, mask_dtype, positions_dtype):
+    for _ in range(3):
+        keep = torch.rand(2, rig.tokens + 1, device=rig.device) < 0.7
+        positions = torch.randint(100, (2, 1), device=rig.device, dtype=positions_dtype)
+        rig.append(attn_mask=keep.to(mask_dtype), position_ids=positions, rules={"mask": keep[:, None, None]})
+    assert long_way.call_count == 1
+
+
+def test_a_placeholder_is_not_taken_for_a_mask_or_alibi_of_its_dtype(rig):
+    for _ in range(2):
+        rig.append(attn_mask=rig.noise(1), alibi=rig.noise(1))
+        mask, alibi = rig.noise(2, 1, 1, rig.tokens + 1), rig.noise(2 * rig.heads, 1, rig.tokens + 1)
+        terms = mask.float() + alibi.view(2, rig.heads, 1, -1).float()
+        rig.append(attn_mask=mask, alibi=alibi, rules={"mask": terms})
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_bad_argument_is_refused_after_good_calls_like_it(rig, name):
+    rig.append(attn_mask=torch.ones(2, 7, dtype=torch.bool, device=rig.device))
+    rig.append(attn_mask=torch.ones(2, 1, 1, 8, dtype=torch.bool, device=rig.device))
+    rig.append(alibi=torch.zeros(2 * rig.heads, 1, 9, dtype=rig.dtype, device=rig.device))
+    rig.append(position_ids=torch.full((2, 1), 9, device=rig.device))
+    assert_refused(rig, name, 2, is_prompt=False)
+    rig.append()
+
+
+def test_the_workspace_is_checked_at_every_call(rig):
+    rig.prompt(2, rig.capacity)
+    with rig.refuses("holds 40 tokens, and this call needs 41"):
+        rig.call(rig.qkv(2, 1))
+    rig.prompt(1, 3)
+    with rig.refuses("holds 1 sequences, and this call goes on with 2"):
+        rig.call(rig.qkv(2, 1))
+
+
+def test_a_changed_setting_or_backend_takes_effect_at_once(rig, long_way, monkeypatch):
+    rig.config.local_attention, rig.config.window_size = True, 3
+    rig.append()
+    rig.config.window_size = 3.0
+    with rig.refuses("window must be an int"):
+        rig.call(rig.qkv(2, 1))
+    rig.config.window_size = 3
+    monkeypatch.setenv("DS_OPS_BACKEND", "fallback")
+    before = kernels.launches.total()
+    for layer in range(LAYERS):
+        rig.call(rig.qkv(2, 1), layer_id=layer)
+    assert kernels.launches.total() == before
+
+
+def test_an_input_that_the_kernel_cannot_address_gives_the_same_result(rig):
+    qkv = rig.qkv(2, 1)
+    expected, _, _ = rig.call(qkv)
+    context, _, _ = rig.call(torch.stack([qkv, qkv], 3)[..., 0])
+    assert torch.equal(context, expected)
+
+
+def test_a_backward_is_still_refused(rig):
+    context, _, _ = rig.call(rig.qkv(2, 1).requires_grad_())
+    with pytest.raises(RuntimeError, match="no backward"):
+        context.sum().backward()
+
+
+def test_a_copy_of_the_op_goes_on_by_itself(rig):
+    rig.op = copy.deepcopy(rig.op)
+    rig.context = rig.op.inference_context
+    rig.append()
+
+
+def test_the_plans_are_bounded(rig, monkeypatch):
+    monkeypatch.setattr(decode, "_MAX_PLANS", 2)
+    for norm_factor in (0.2, 0.25, 0.3):
+        rig.append(norm_factor=norm_factor)
+        assert len(rig.context.plans) <= 2
