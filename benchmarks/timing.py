@@ -1,5 +1,6 @@
 """Times GPU work by replaying CUDA graphs, and measures the two limits of the hardware."""
 
+import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 
@@ -18,20 +19,22 @@ def capture(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
 
 
 def median_microseconds(runs: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    """The runs take turns, and a different one leads each round, so that all meet the same clocks and power limit."""
-    names = list(runs)
-    events: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {name: [] for name in names}
-    for round_ in range(-2, ROUNDS):
-        lead = round_ % len(names)
-        for name in names[lead:] + names[:lead]:
+    """The runs take turns in a new order each round: under a power limit a run inherits the clock of the one before.
+
+    An untimed run goes before each timed one, so that the GPU does not wait for the host inside the timing.
+    """
+    names, order = list(runs), random.Random(0)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for _ in range(ROUNDS):
+        for name in order.sample(names, len(names)):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            runs[name]()
             start.record()
             runs[name]()
             end.record()
             end.synchronize()
-            if round_ >= 0:
-                events[name].append((start, end))
-    return {name: 1e3 * statistics.median(start.elapsed_time(end) for start, end in events[name]) for name in names}
+            times[name].append(1e3 * start.elapsed_time(end))
+    return {name: statistics.median(times[name]) for name in names}
 
 
 def hardware_limits() -> dict[str, float]:
