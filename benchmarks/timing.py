@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 ROUNDS = 15
+FLUSHED_BYTES = 2**28
 
 
 def capture(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
@@ -21,14 +22,17 @@ def capture(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
 def median_microseconds(runs: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     """The runs take turns in a new order each round: under a power limit a run inherits the clock of the one before.
 
-    An untimed run goes before each timed one, so that the GPU does not wait for the host inside the timing.
+    Before each timed run come an untimed one, which sets the clock, and a read of other memory, which empties L2 of
+    whatever a cache hint would keep there. The GPU is still busy with them when the timed run is queued.
     """
     names, order = list(runs), random.Random(0)
+    other_memory = torch.zeros(FLUSHED_BYTES // 4, device="cuda")
     times: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(ROUNDS):
         for name in order.sample(names, len(names)):
             start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             runs[name]()
+            other_memory.sum()
             start.record()
             runs[name]()
             end.record()
