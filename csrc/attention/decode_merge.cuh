@@ -11,6 +11,7 @@
 
 namespace ds_ops {
 
+constexpr int kThreads = 256;
 constexpr int kQuads = kHeadSize / 4;  // a Partial holds four channels
 
 // Of a block's run only the first and the last segment can be part of an item, and there are two rounds.
@@ -23,40 +24,46 @@ struct PartialSlot {
 };
 
 // Where one segment's rows go. A cell is a row's quad: row * kQuads + quad.
-template <int kRows, int kThreads, int kBarrier>
+template <int kRows>
 class SegmentMerge {
  public:
-  __device__ SegmentMerge(const Params& p, const Segment& segment, int rows)
-      : p_(p), segment_(segment), cells_(rows * kQuads), part_(blockIdx.x - segment.first_block) {}
+  __device__ SegmentMerge(const Params& p, const Segment& segment)
+      : p_(p), segment_(segment), cells_(segment.rows * kQuads), part_(blockIdx.x - segment.first_block) {
+    const int parts = segment.parts;
+    width_ = parts <= kMergeWidth * 3 / 2 ? parts : int(ceilf(sqrtf(parts)));
+    first_ = width_ == parts ? 0 : part_ / width_ * width_;
+  }
 
   // Takes this block's result for a cell.
   __device__ void put(int cell, const Partial& partial) const {
     deliver(segment_.parts == 1, slot(0, part_), cell, partial);
   }
 
-  // Called by all kThreads threads once every cell is put.
+  // One thread counts the block in, after a barrier behind every put(). True if the block has to finish().
+  __device__ bool arrives_last(unsigned* counters) const {
+    return segment_.parts > 1 && ptx::arrives_last(counters + slot(0, first_), min(width_, segment_.parts - first_));
+  }
+
+  // Called by the whole block.
   __device__ void finish(unsigned* counters) const {
     const int parts = segment_.parts;
-    if (parts == 1) return;
-    const int width = parts <= kMergeWidth * 3 / 2 ? parts : int(ceilf(sqrtf(parts)));
-    int first = width == parts ? 0 : part_ / width * width, count = min(width, parts - first), step = 1;
+    int first = first_, count = min(width_, parts - first), step = 1;
 #pragma unroll 1
-    for (int round = 0; round < 2; ++round) {
-      ptx::sync(kBarrier, kThreads);
-      const bool is_last = threadIdx.x == 0 && ptx::arrives_last(counters + slot(round, first), count);
-      if (!ptx::sync_any(kBarrier, kThreads, is_last)) return;
-      const bool is_final = round == 1 || width == parts;
+    for (int round = 0;; ++round) {
+      const bool is_final = round == 1 || width_ == parts;
       merge(round, first, step, count, is_final);
       if (is_final) return;
-      first = 0, count = ceil_div(parts, width), step = width;
+      first = 0, count = ceil_div(parts, width_), step = width_;
+      __syncthreads();
+      if (!__syncthreads_or(threadIdx.x == 0 && ptx::arrives_last(counters + slot(1, 0), count))) return;
     }
   }
 
  private:
   using Slot = PartialSlot<kRows>;
 
-  // A thread has kMergeWidth loads in flight: many segments of one cell for few rows, many cells for many rows.
-  static constexpr int kCellsAtOnce = kRows / 16 * kRows / 16 > 8 ? 8 : kRows / 16 * kRows / 16;
+  // A thread has kMergeWidth loads in flight: many segments of one cell for few rows, several cells for many rows.
+  static constexpr int kCellsAtOnce = kRows == 16 ? 1 : 2;
   static constexpr int kPartsAtOnce = kMergeWidth / kCellsAtOnce;
 
   __device__ int slot(int round, int part) const {
@@ -108,6 +115,7 @@ class SegmentMerge {
   const Params& p_;
   const Segment& segment_;
   const int cells_, part_;
+  int width_, first_;  // how many segments meet in the first round, and the first of those that this one meets
 };
 
 }  // namespace ds_ops

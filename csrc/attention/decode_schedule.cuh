@@ -12,6 +12,9 @@ namespace ds_ops {
 #ifndef TUNE_MERGE_TILES
 #define TUNE_MERGE_TILES 3
 #endif
+#ifndef TUNE_IDLE
+#define TUNE_IDLE 8
+#endif
 // Merging an item's segments takes about as long as this many tiles.
 constexpr int kMergeTiles = TUNE_MERGE_TILES;
 // One block merges this many segments in one round of loads.
@@ -25,7 +28,9 @@ struct Segment {
   Sequence sequence;
   int kv_head;
   int first_row;     // among the KV head's query rows, which are ordered by token, then by head
+  int rows;
   KeyRange keys;     // it has a tile even when this is empty
+  int new_tokens;    // how many of the last of those keys this call appends
   int first_block;   // the item's segments fall to this block and the next ones
   int parts;         // how many segments the item has
   bool starts_late;  // the item is not the first in first_block's run
@@ -42,7 +47,11 @@ class DecodeSchedule {
  public:
   __host__ __device__ static int row_groups(const Params& p) { return ceil_div(p.group * p.queries, kRows); }
 
-  __device__ explicit DecodeSchedule(const Params& p) : p_(p), items_(p.kv_heads * row_groups(p)) {
+  __device__ explicit DecodeSchedule(const Params& p) : p_(p), items_(p.kv_heads * row_groups(p)) {}
+
+  // Reads the lengths, and finds this block's run.
+  __device__ void start() {
+    const Params& p = p_;
     load_lengths(0);
     int total = lane() < p.batch ? tiles(stored_) : 0, longest = total;
 #pragma unroll 4
@@ -58,6 +67,12 @@ class DecodeSchedule {
     if (has_next()) find_first_sequence();
   }
 
+  // Whether start() would read the same lengths now. A warp remembers no more than one to a lane.
+  __device__ bool is_current() const {
+    if (p_.batch > kWarp) return false;
+    return __all_sync(kAllLanes, lane() >= p_.batch || stored_keys(p_, lane()) == stored_);
+  }
+
   __device__ bool has_next() const { return next_ < end_; }
 
   __device__ Segment next() {
@@ -71,9 +86,11 @@ class DecodeSchedule {
     segment.sequence = batched_sequence(p_, batch_, stored);
     segment.kv_head = groups == 1 ? item : item / groups;
     segment.first_row = (item - segment.kv_head * groups) * kRows;
+    segment.rows = min(p_.group * p_.queries - segment.first_row, kRows);
     const KeyRange all = keys_of(segment.sequence);
-    segment.keys.begin = all.begin + tile * kKeys;
-    segment.keys.end = min(segment.keys.begin + taken * kKeys, all.end);
+    segment.keys.end = all.end - tile * kKeys;
+    segment.keys.begin = max(segment.keys.end - taken * kKeys, all.begin);
+    segment.new_tokens = tile == 0 && !segment.sequence.broken ? appended_tokens(p_) : 0;
     segment.first_block = item_start / unsigned(run_);
     segment.parts = (item_start + count - 1) / unsigned(run_) - segment.first_block + 1;
     segment.starts_late = item_start != segment.first_block * run_;
@@ -91,7 +108,7 @@ class DecodeSchedule {
   __device__ static int run_length(unsigned total, unsigned longest) {
     const unsigned share = ceil_div(total, gridDim.x);
     const unsigned whole_items = ceil_div(share, longest) * longest;
-    if (whole_items <= share + kMergeTiles) return whole_items;
+    if (whole_items <= share + share / TUNE_IDLE + kMergeTiles) return whole_items;
     const unsigned one_round = ceil_div<unsigned>(longest, kMergeWidth);
     return one_round <= share + kMergeTiles ? max(share, one_round) : share;
   }

@@ -23,8 +23,8 @@ namespace ds_ops {
 #ifndef TUNE_QREGS
 #define TUNE_QREGS 0
 #endif
-#ifndef TUNE_SLACK
-#define TUNE_SLACK 8
+#ifndef TUNE_SPARE
+#define TUNE_SPARE 0
 #endif
 #ifndef TUNE_PINGPONG
 #define TUNE_PINGPONG 1
@@ -58,7 +58,7 @@ struct alignas(1024) Panels {
 
 // One tile of keys for one block of queries. The producer decides what comes, and the consumers only follow.
 struct alignas(16) Step {
-  enum Flags { kStartsBlock = 1, kAddsTerms = 2, kStop = 4 };
+  enum Flags { kStartsBlock = 1, kAddsTerms = 2, kOnEdge = 4, kStop = 8 };
   int flags;
   int position;  // of the block's first row, counted from the tile's first key
   int keys;      // how many of the tile's keys the block may see; can exceed kKeys

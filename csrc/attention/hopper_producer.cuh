@@ -47,6 +47,7 @@ class Producer {
 
     const int position = sequence.position(block.first);
     const KeyRange keys = band(p_, sequence.keys, sequence.position(max(block.first, 0)), position + kRows - 1);
+    const KeyRange seen_by_all = band(p_, sequence.keys, position + kRows - 1, position);
     const float slope = alibi_slope(p_, sequence.batch, head);
     const int kv_head = unsigned(head) / p_.group;
     if (lane() == 0) {
@@ -65,8 +66,9 @@ class Producer {
 
       const Place place = {sequence.first_key + first, kv_head, batch_row};
       if (lane() == 0) {
-        shared_.steps[k_at_.stage] = {starts_block | (terms.changes_any ? Step::kAddsTerms : 0), position - first,
-                                      sequence.keys - first, slope};
+        const bool on_edge = first < seen_by_all.begin || first + kKeys > seen_by_all.end;
+        const int flags = starts_block | (terms.changes_any ? Step::kAddsTerms : 0) | (on_edge ? Step::kOnEdge : 0);
+        shared_.steps[k_at_.stage] = {flags, position - first, sequence.keys - first, slope};
         load(shared_.k[k_at_.stage], plan_.k, shared_.k_ring.full[k_at_.stage], place);
       }
       k_at_.advance(kStages);

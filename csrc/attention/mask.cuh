@@ -63,7 +63,7 @@ class TermRow {
       return -0.f;
     } else {
       const T* address = static_cast<const T*>(term.data) + row + key * term.key;
-      const bool exists = key < min(end, term.keys);
+      const bool exists = unsigned(key) < unsigned(max(min(end, term.keys), 0));
       if constexpr (std::is_same_v<T, bool>) {
         const uint8_t keep = exists ? *reinterpret_cast<const uint8_t*>(address) : 0;
         return keep ? 0.f : kHidden;

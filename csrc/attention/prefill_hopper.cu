@@ -17,9 +17,6 @@
 
 namespace ds_ops {
 
-// Weights up to 2^8 fit float16 with room to spare.
-using Softmax = OnlineSoftmax<TUNE_SLACK>;
-
 class Consumer {
  public:
   __device__ Consumer(const Params& p, Shared& shared, int warp)
@@ -35,8 +32,8 @@ class Consumer {
     start_scores();
     pass_turn();
     ptx::wait_for_products<0>();
-    weigh(step);
-    scores_.pack(weights_);
+    shape(step);
+    weigh();
 
     step = next_step();
     while (!(step.flags & Step::kStop)) {
@@ -51,30 +48,43 @@ class Consumer {
       pass_turn();
 
       ptx::wait_for_products<1>();
-      const float finished_sums[2] = {softmax_.lane_sum[0], softmax_.lane_sum[1]};
-      if (starts_block) softmax_ = {};
-      weigh(step);
-      // This wait is a loop, which ptxas moves nothing across. Without it, it puts the wait for P V before the softmax.
-#ifndef TUNE_EARLY_WAIT
+      shape(step);
+#if TUNE_SPARE
+      uint32_t spare[kKeys / 4];
+      const bool done = !starts_block && softmax_.try_weigh(scores_, p_.scoring.to_log2, spare);
       step = next_step();
       finish_values();
+      if (done) {
+#pragma unroll
+        for (int i = 0; i < kKeys / 4; ++i) weights_[i] = spare[i];
+        continue;
+      }
+      if (starts_block) {
+        store_block();
+        out_.clear();
+        softmax_ = {};
+      }
+      weigh();
+      if (!starts_block) softmax_.correct(out_);
 #else
       finish_values();
+      if (starts_block) {
+        store_block();
+        out_.clear();
+        softmax_ = {};
+      }
+      if (starts_block || !softmax_.try_weigh(scores_, p_.scoring.to_log2, weights_)) {
+        weigh();
+        if (!starts_block) softmax_.correct(out_);
+      }
       step = next_step();
 #endif
-      scores_.pack(weights_);
-      if (starts_block) {
-        store_block(finished_sums);
-        out_.clear();
-      } else {
-        softmax_.correct(out_);
-      }
     }
 
     if (group_ == 0) wait_for_turn();  // leaves no barrier half arrived
     start_values();
     finish_values();
-    store_block(softmax_.lane_sum);
+    store_block();
   }
 
  private:
@@ -149,7 +159,7 @@ class Consumer {
     release(shared_.v_ring, v_at_);
   }
 
-  __device__ void weigh(const Step& step) {
+  __device__ void shape(const Step& step) {
     ptx::pin(scores_.values);
     if constexpr (!kHasTerms) release(shared_.k_ring, k_at_);
     const int positions[2] = {step.position + first_row_ + fragment_row(0), step.position + first_row_ + fragment_row(1)};
@@ -161,18 +171,23 @@ class Consumer {
       }
       release(shared_.k_ring, k_at_);
     }
-    hide_outside(scores_, {band(p_, step.keys, positions[0], positions[0]), band(p_, step.keys, positions[1], positions[1])});
-    softmax_.weigh(scores_, p_.scoring.to_log2);
-    ptx::pin(scores_.values);
+    if (step.flags & Step::kOnEdge) {
+      hide_outside(scores_, {band(p_, step.keys, positions[0], positions[0]), band(p_, step.keys, positions[1], positions[1])});
+    }
   }
 
-  __device__ void store_block(const float (&lane_sums)[2]) {
+  __device__ void weigh() {
+    softmax_.weigh(scores_, p_.scoring.to_log2);
+    scores_.pack(weights_);
+  }
+
+  __device__ void store_block() {
     const BlockOutput output = shared_.outputs[blocks_stored_++ % kOutputs];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row_ + fragment_row(half);
       store_row(output.first_row + row * p_.out.token, row >= output.skipped_rows, out_, half,
-                normaliser(quad_sum(lane_sums[half]), output.broken), p_.head_size);
+                normaliser(quad_sum(softmax_.lane_sum[half]), output.broken), p_.head_size);
     }
   }
 
@@ -181,7 +196,7 @@ class Consumer {
   const int group_, first_row_;
   Cursor q_at_, k_at_, v_at_;
   unsigned blocks_stored_ = 0;
-  Softmax softmax_;
+  OnlineSoftmax<15> softmax_;  // float16 holds weights up to 2^15
   Fragment<kKeys> scores_;
   uint32_t weights_[kKeys / 4];  // the scores of the step before, packed
   Fragment<kHeadSize> out_;

@@ -22,7 +22,9 @@ __device__ inline int partner_of(const Rotary& rotary, int channel) {
   return channel < rotary.pairs ? channel + rotary.pairs : channel - rotary.pairs;
 }
 
-__device__ inline PairedOctet load_paired(const Rotary& rotary, Element* vector, int first) {
+// `vector + channel` is a channel's address.
+template <typename Vector>
+__device__ PairedOctet load_paired(const Rotary& rotary, Vector vector, int first) {
   PairedOctet octet{octet_at(vector + first), {}};
   if (first >= 2 * rotary.pairs) return octet;
   if (!rotary.interleaved && rotary.pairs % 8 == 0) {
@@ -30,7 +32,7 @@ __device__ inline PairedOctet load_paired(const Rotary& rotary, Element* vector,
   } else {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (first + i < 2 * rotary.pairs) octet.partners.channels[i] = vector[partner_of(rotary, first + i)];
+      if (first + i < 2 * rotary.pairs) octet.partners.channels[i] = *(vector + partner_of(rotary, first + i));
     }
   }
   return octet;

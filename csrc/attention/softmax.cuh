@@ -19,8 +19,8 @@ __device__ inline float quad_sum(float value) {
   return value + __shfl_xor_sync(kAllLanes, value, 2);
 }
 
-// A row's reference follows its maximum only once that is ahead by more than kSlack, so that weights stay at or under
-// 2^kSlack. They are floating-point numbers, so this costs no precision, and it spares most rescaling.
+// A row's reference follows its maximum only once that is ahead by more than kSlack, so weights reach 2^kSlack. They
+// are floating-point numbers, so this costs no precision.
 template <int kSlack = 0>
 struct OnlineSoftmax {
   float reference[2] = {-INFINITY, -INFINITY};
@@ -30,8 +30,7 @@ struct OnlineSoftmax {
   // Turns a tile's scores into weights.
   template <int kKeys>
   __device__ void weigh(Fragment<kKeys>& scores, float to_log2) {
-    // Two chains a row keep the pipeline full.
-    float top[2][2] = {}, sum[2][2] = {}, shift[2];
+    float top[2][2] = {}, shifts[2];  // two chains a row keep the pipeline full
     scores.for_each([&](float& score, int half, int column) {
       top[half][column % 2] = column < 8 ? score : fmaxf(top[half][column % 2], score);
     });
@@ -43,22 +42,41 @@ struct OnlineSoftmax {
       const bool moves = maximum > reference[half] + kSlack;
       correction[half] = moves ? ptx::exp2(reference[half] - maximum) : 1;
       reference[half] = moves ? maximum : reference[half];
-      shift[half] = -finite_reference(reference[half]);
+      shifts[half] = finite_reference(reference[half]);
     }
-    scores.for_each([&](float& score, int half, int column) {
-      score = ptx::exp2(fmaf(score, to_log2, shift[half]));
-      sum[half][column % 2] = column < 8 ? score : sum[half][column % 2] + score;
-    });
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      lane_sum[half] = fmaf(lane_sum[half], correction[half], sum[half][0] + sum[half][1]);
-    }
+    const float2 sums = exponentiate(scores, to_log2, shifts);
+    lane_sum[0] = fmaf(lane_sum[0], correction[0], sums.x);
+    lane_sum[1] = fmaf(lane_sum[1], correction[1], sums.y);
+  }
+
+  // What weigh() gives where no reference has to move, to the bit, without the cost of finding the maxima: small sums
+  // prove that the weights are small. Returns false, and leaves the tile to weigh(), unless all the warp's sums are.
+  template <int kKeys>
+  __device__ bool try_weigh(Fragment<kKeys> scores, float to_log2, uint32_t (&weights)[kKeys / 4]) {
+    const float2 sums = exponentiate(scores, to_log2, reference);
+    scores.pack(weights);
+    if (!__all_sync(kAllLanes, sums.x + sums.y <= (1 << kSlack) / 2)) return false;
+    lane_sum[0] += sums.x;
+    lane_sum[1] += sums.y;
+    return true;
   }
 
   __device__ void correct(Fragment<kHeadSize>& out) const {
     if (__any_sync(kAllLanes, correction[0] != 1 || correction[1] != 1)) {
       out.for_each([&](float& value, int half, int) { value *= correction[half]; });
     }
+  }
+
+ private:
+  // Returns the lane's sums for its two rows.
+  template <int kKeys>
+  __device__ static float2 exponentiate(Fragment<kKeys>& scores, float to_log2, const float (&shifts)[2]) {
+    float sums[2][2] = {};
+    scores.for_each([&](float& score, int half, int column) {
+      score = ptx::exp2(fmaf(score, to_log2, -shifts[half]));
+      sums[half][column % 2] = column < 8 ? score : sums[half][column % 2] + score;
+    });
+    return {sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]};
   }
 };
 

@@ -23,11 +23,20 @@ struct Tile {
   __device__ Tile from_row(int row) const { return {start + row * kRowBytes}; }
 };
 
+struct TileRow {
+  Tile tile;
+  int row;
+
+  __device__ Element* operator+(int channel) const {
+    return tile.chunk(row, unsigned(channel) / kChunkElements) + unsigned(channel) % kChunkElements;
+  }
+};
+
 // Starts copying tokens first, first + 1, ... into a tile. Rows outside `present` become zeros, so that no stray NaN
-// meets a zero weight. Rows in `skipped` are left to the caller. Both ranges count rows.
+// meets a zero weight. Rows from `rows` on are left alone.
 template <int kRows, int kThreads>
 __device__ void copy_tile(Tile tile, const HeadVectors& source, int first, int head_size, KeyRange present,
-                          KeyRange skipped = {0, 0}) {
+                          int rows = kRows) {
   constexpr int kRowsAtOnce = kThreads / 8;
   static_assert(kRows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
   const int own_row = threadIdx.x % kThreads / 8, own_chunk = threadIdx.x % 8;
@@ -39,7 +48,7 @@ __device__ void copy_tile(Tile tile, const HeadVectors& source, int first, int h
     for (int group = 0; group < kChunks; group += 8) {
       const int chunk = group + own_chunk;
       const bool is_channel = (group + 8) * kChunkElements <= kHeadSize - 8 || chunk * kChunkElements < head_size;
-      if (chunk < kChunks && !skipped.contains(row)) {
+      if (chunk < kChunks && row < rows) {
         ptx::copy_async(tile.from_row(base).chunk(own_row, own_chunk) + group * kChunkElements,
                         vector + group * kChunkElements, is_channel && present.contains(row));
       }

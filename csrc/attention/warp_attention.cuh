@@ -23,14 +23,19 @@ class WarpAttention {
     terms_[half] = TermRow(p, sequence.batch, head, query);
   }
 
-  __device__ void attend(const Params& p, Tile q, Tile k, Tile v, int first_key) {
-    // The terms are asked for first, to be on their way during the product.
-    Fragment<kKeys> terms, scores;
+  // Apart from attend(), so that a tile's terms can be on their way while the warp waits for its keys.
+  __device__ Fragment<kKeys> terms_from(const Params& p, int first_key) const {
+    Fragment<kKeys> terms{};
     if constexpr (kHasTerms) {
       terms.for_each([&](float& term, int half, int column) {
         term = terms_[half].at(p, first_key + first_column() + column, ranges_[half].end);
       });
     }
+    return terms;
+  }
+
+  __device__ void attend(const Params& p, Tile q, Tile k, Tile v, int first_key, const Fragment<kKeys>& terms) {
+    Fragment<kKeys> scores;
     Products::score(scores, q, k);
     shape_scores(p, scores, slopes_, {positions_[0] - first_key, positions_[1] - first_key});
     if constexpr (kHasTerms) {
