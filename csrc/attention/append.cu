@@ -11,6 +11,74 @@ namespace ds_ops {
 constexpr int kThreads = 256;
 constexpr int kHeadsAtOnce = 4;
 
+struct alignas(16) Octet {
+  Element channels[8];
+};
+
+__device__ inline Octet& octet_at(Element* address) { return *reinterpret_cast<Octet*>(address); }
+
+// Eight channels, and the channel that each is paired with.
+struct PairedOctet {
+  Octet own, partners;
+};
+
+__device__ inline int pair_of(const Rotary& rotary, int channel) {
+  return rotary.interleaved ? channel / 2 : channel < rotary.pairs ? channel : channel - rotary.pairs;
+}
+
+__device__ inline bool is_first(const Rotary& rotary, int channel) {
+  return channel == first_channel(rotary, pair_of(rotary, channel));
+}
+
+__device__ inline int partner_of(const Rotary& rotary, int channel) {
+  return channel + (is_first(rotary, channel) ? 1 : -1) * partner_distance(rotary);
+}
+
+__device__ inline PairedOctet load_paired(const Rotary& rotary, Element* vector, int first) {
+  PairedOctet octet{octet_at(vector + first), {}};
+  if (first >= 2 * rotary.pairs) return octet;
+  if (!rotary.interleaved && rotary.pairs % 8 == 0) {
+    octet.partners = octet_at(vector + partner_of(rotary, first));
+  } else {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (first + i < 2 * rotary.pairs) octet.partners.channels[i] = vector[partner_of(rotary, first + i)];
+    }
+  }
+  return octet;
+}
+
+// The turns of channels first to first + 7 for one token.
+class OctetTurn {
+ public:
+  __device__ OctetTurn(const Rotary& rotary, const Sequence& sequence, int query, int first)
+      : rotary_(rotary), first_(first), turned_(2 * rotary.pairs - first) {
+    if (turned_ <= 0) return;
+    const Table<int64_t>& given = rotary.positions;
+    const float position =
+        given.data ? given.data[sequence.batch * given.row + query * given.column] : sequence.position(query);
+    float frequencies[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) frequencies[i] = i < turned_ ? rotary.inv_freq[pair_of(rotary, first + i)] : 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) turns_[i] = Turn(position, frequencies[i], rotary.scale);
+  }
+
+  __device__ Octet operator()(const PairedOctet& octet) const {
+    Octet result = octet.own;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (i < turned_) result.channels[i] = turns_[i](octet.own.channels[i], octet.partners.channels[i], is_first(rotary_, first_ + i));
+    }
+    return result;
+  }
+
+ private:
+  const Rotary& rotary_;
+  const int first_, turned_;  // turned_ of the eight channels rotate
+  Turn turns_[8];
+};
+
 // Groups of Q's heads come first, then K's, then V's.
 struct HeadGroups {
   int of_q, of_k;

@@ -7,84 +7,88 @@
 
 #include "attention/decode_schedule.cuh"
 #include "attention/softmax.cuh"
-#include "ptx/sync.cuh"
 
 namespace ds_ops {
 
-constexpr int kThreads = 256;
 constexpr int kQuads = kHeadSize / 4;  // a Partial holds four channels
 
 // Of a block's run only the first and the last segment can be part of an item, and there are two rounds.
 constexpr int kSlotsPerBlock = 4;
 
-template <int kRows>
 struct PartialSlot {
   float4 out[kRows * kQuads];
   float2 totals[kRows];  // reference and sum
 };
 
+// The blocks whose results one of them will merge.
+struct Meeting {
+  int counter;  // negative where there is nothing to merge
+  int blocks;
+
+  // One thread counts its block in, after a barrier behind the block's writes.
+  __device__ bool is_last(unsigned* counters) const { return counter >= 0 && ptx::arrives_last(counters + counter, blocks); }
+};
+
 // Where one segment's rows go. A cell is a row's quad: row * kQuads + quad.
-template <int kRows>
 class SegmentMerge {
  public:
   __device__ SegmentMerge(const Params& p, const Segment& segment)
       : p_(p), segment_(segment), cells_(segment.rows * kQuads), part_(blockIdx.x - segment.first_block) {
-    const int parts = segment.parts;
-    width_ = parts <= kMergeWidth * 3 / 2 ? parts : int(ceilf(sqrtf(parts)));
-    first_ = width_ == parts ? 0 : part_ / width_ * width_;
+    width_ = segment.parts <= kMergeWidth ? kMergeWidth : int(ceilf(segment.parts * rsqrtf(segment.parts)));
+    group_ = small_quotient(part_, width_);
+    count_ = min(width_, segment.parts - group_ * width_);
   }
 
   // Takes this block's result for a cell.
   __device__ void put(int cell, const Partial& partial) const {
-    deliver(segment_.parts == 1, slot(0, part_), cell, partial);
+    deliver(segment_.parts == 1, slots() + slot(0, part_), cell, partial);
   }
 
-  // One thread counts the block in, after a barrier behind every put(). True if the block has to finish().
-  __device__ bool arrives_last(unsigned* counters) const {
-    return segment_.parts > 1 && ptx::arrives_last(counters + slot(0, first_), min(width_, segment_.parts - first_));
-  }
+  __device__ Meeting meeting() const { return {segment_.parts > 1 ? slot(0, group_ * width_) : -1, count_}; }
 
-  // Called by the whole block.
+  // Called by the whole block that came last to meeting().
   __device__ void finish(unsigned* counters) const {
-    const int parts = segment_.parts;
-    int first = first_, count = min(width_, parts - first), step = 1;
+    int first = group_ * width_, count = count_;
 #pragma unroll 1
     for (int round = 0;; ++round) {
-      const bool is_final = round == 1 || width_ == parts;
-      merge(round, first, step, count, is_final);
+      const bool is_final = round == 1 || segment_.parts <= width_;
+      merge(round, first, count, is_final);
       if (is_final) return;
-      first = 0, count = ceil_div(parts, width_), step = width_;
+      first = 0, count = small_quotient(segment_.parts + width_ - 1, width_);
       __syncthreads();
-      if (!__syncthreads_or(threadIdx.x == 0 && ptx::arrives_last(counters + slot(1, 0), count))) return;
+      if (!__syncthreads_or(threadIdx.x == 0 && Meeting{slot(1, 0), count}.is_last(counters))) return;
     }
   }
 
  private:
-  using Slot = PartialSlot<kRows>;
+  // A thread has many loads in flight: of many segments for few rows, and of several cells for many rows.
+  static constexpr int kCellsAtOnce = kRows == 16 ? 1 : 4;
+  static constexpr int kPartsAtOnce = kRows == 16 ? kMergeWidth : 6;
 
-  // A thread has kMergeWidth loads in flight: many segments of one cell for few rows, several cells for many rows.
-  static constexpr int kCellsAtOnce = kRows == 16 ? 1 : 2;
-  static constexpr int kPartsAtOnce = kMergeWidth / kCellsAtOnce;
+  __device__ PartialSlot* slots() const { return static_cast<PartialSlot*>(p_.scratch); }
 
   __device__ int slot(int round, int part) const {
     return (segment_.first_block + part) * kSlotsPerBlock + 2 * round + (part == 0 && segment_.starts_late);
   }
 
-  __device__ void merge(int round, int first, int step, int count, bool is_final) const {
-    for (int base = threadIdx.x; base < cells_; base += kCellsAtOnce * kThreads) {
+  __device__ void merge(int round, int first, int count, bool is_final) const {
+#pragma unroll 1
+    for (unsigned base = threadIdx.x; base < cells_; base += kCellsAtOnce * kThreads) {
       Partial merged[kCellsAtOnce];
+#pragma unroll 1
       for (int done = 0; done < count; done += kPartsAtOnce) {
+        const PartialSlot *head = slots() + slot(round, first + done), *tail = slots() + slot(round, first + done + 1);
         Partial loaded[kCellsAtOnce][kPartsAtOnce];
 #pragma unroll
-        for (int i = 0; i < kPartsAtOnce; ++i) {
-          const Slot& source = static_cast<const Slot*>(p_.scratch)[slot(round, first + (done + i) * step)];
+        for (int j = 0; j < kCellsAtOnce; ++j) {
+          const unsigned cell = base + j * kThreads;
 #pragma unroll
-          for (int j = 0; j < kCellsAtOnce; ++j) {
-            const int cell = base + j * kThreads;
-            if (done + i < count && cell < cells_) {
-              const float2 totals = __ldcg(source.totals + cell / kQuads);
-              loaded[j][i] = {__ldcg(source.out + cell), totals.x, totals.y};
-            }
+          for (int i = 0; i < kPartsAtOnce; ++i) {
+            const PartialSlot* source = i == 0 ? head : tail + (i - 1) * kSlotsPerBlock;
+            const bool exists = done + i < count && (j == 0 || cell < cells_);
+            Partial& partial = loaded[j][i];
+            ptx::load_if(exists, source->totals + cell / kQuads, partial.reference, partial.sum);
+            ptx::load_if(exists, source->out + cell, partial.out);
           }
         }
 #pragma unroll
@@ -92,30 +96,29 @@ class SegmentMerge {
       }
 #pragma unroll
       for (int j = 0; j < kCellsAtOnce; ++j) {
-        if (base + j * kThreads < cells_) deliver(is_final, slot(1, first), base + j * kThreads, merged[j]);
+        if (base + j * kThreads < cells_) deliver(is_final, slots() + slot(1, group_), base + j * kThreads, merged[j]);
       }
     }
   }
 
-  __device__ void deliver(bool is_final, int slot_index, int cell, const Partial& partial) const {
+  __device__ void deliver(bool is_final, PartialSlot* target, unsigned cell, const Partial& partial) const {
     const int row = cell / kQuads, channel = cell % kQuads * 4;
-    if (!is_final) {
-      Slot& target = static_cast<Slot*>(p_.scratch)[slot_index];
-      __stcg(target.out + cell, partial.out);
-      if (channel == 0) __stcg(target.totals + row, {partial.reference, partial.sum});
-    } else if (channel < p_.head_size) {
-      const QueryRow at = segment_.query_row(p_, row);
+    if (is_final) {
       const float factor = normaliser(partial.sum, segment_.sequence.broken);
-      *reinterpret_cast<uint2*>(HeadVectors(p_.out, segment_.sequence.batch, at.head)[at.query] + channel) = {
-          ptx::pack<Element>(partial.out.x * factor, partial.out.y * factor),
-          ptx::pack<Element>(partial.out.z * factor, partial.out.w * factor)};
+      ptx::store_if(channel < p_.head_size, segment_.out_vector(p_, row) + channel,
+                    ptx::pack<Element>(partial.out.x * factor, partial.out.y * factor),
+                    ptx::pack<Element>(partial.out.z * factor, partial.out.w * factor));
+    } else {
+      __stcg(target->out + cell, partial.out);
+      ptx::store_if(channel == 0, target->totals + row, __float_as_uint(partial.reference), __float_as_uint(partial.sum));
     }
   }
 
   const Params& p_;
   const Segment& segment_;
-  const int cells_, part_;
-  int width_, first_;  // how many segments meet in the first round, and the first of those that this one meets
+  const unsigned cells_;
+  const int part_;
+  int width_, group_, count_;  // in the first round: the size of the groups, this segment's, and its size
 };
 
 }  // namespace ds_ops

@@ -3,9 +3,11 @@
 // An item is one KV head of one sequence, with up to kRows of its query rows. The key tiles of all items are laid end
 // to end, and each block takes an equal run of them. So a ragged batch is as balanced as an even one, and a large
 // cache costs nothing extra. The part of an item that falls to one block is a segment.
+//
+// An item's tiles count back from its last key, so the first of them holds all the new tokens.
 #pragma once
 
-#include "attention/mask.cuh"
+#include "attention/decode_plan.cuh"
 
 namespace ds_ops {
 
@@ -20,43 +22,68 @@ constexpr int kMergeTiles = TUNE_MERGE_TILES;
 // One block merges this many segments in one round of loads.
 constexpr int kMergeWidth = 16;
 
+// A short call's time goes to chains of instructions, and an integer division is a long one. For a small dividend the
+// half keeps the float quotient further from a whole number than its error.
+constexpr int kSmallDividends = 1 << 20;
+
+__device__ inline int small_quotient(int dividend, int divisor) {
+  return __float2int_rz((dividend + 0.5f) * ptx::reciprocal(divisor));
+}
+
+__device__ inline int quotient(unsigned dividend, unsigned divisor) { return dividend / divisor; }
+
 struct QueryRow {
-  int head, query;
+  int head, query;  // the head counts within its group
 };
 
 struct Segment {
   Sequence sequence;
-  int kv_head;
-  int first_row;     // among the KV head's query rows, which are ordered by token, then by head
-  int rows;
-  KeyRange keys;     // it has a tile even when this is empty
-  int new_tokens;    // how many of the last of those keys this call appends
+  int first_head;       // of the KV head's group
+  int first_row, rows;  // among the group's query rows, which are ordered by token, then by head
+  KeyRange keys;        // it has a tile even when this is empty
+  int new_tokens;       // how many of the last of those keys this call appends
+  HeadVectors q, out;   // of the first head
+  HeadVectors k, v, new_k, new_v;
+
   int first_block;   // the item's segments fall to this block and the next ones
   int parts;         // how many segments the item has
   bool starts_late;  // the item is not the first in first_block's run
 
   __device__ QueryRow query_row(const Params& p, int row) const {
-    const int query = p.queries == 1 ? 0 : unsigned(first_row + row) / p.group;
-    return {(kv_head - query) * p.group + first_row + row, query};
+    const int query = small_quotient(first_row + row, p.group);
+    return {first_row + row - query * p.group, query};
+  }
+
+  __device__ Element* query_vector(const Params& p, int row) const {
+    const QueryRow at = query_row(p, row);
+    return q[at.query] + at.head * p.q.head;
+  }
+
+  __device__ Element* out_vector(const Params& p, int row) const {
+    const QueryRow at = query_row(p, row);
+    return out[at.query] + at.head * p.out.head;
   }
 };
 
-// Every warp builds its own copy, and all lanes call every method together.
-template <int kRows, int kKeys>
-class DecodeSchedule {
+// Every warp keeps its own copy, and the whole block calls start() and is_outdated() together.
+class Schedule {
  public:
   __host__ __device__ static int row_groups(const Params& p) { return ceil_div(p.group * p.queries, kRows); }
 
-  __device__ explicit DecodeSchedule(const Params& p) : p_(p), items_(p.kv_heads * row_groups(p)) {}
+  __device__ Schedule(const Params& p, Shared& shared)
+      : p_(p), lengths_(shared.lengths), items_(p.kv_heads * row_groups(p)) {}
 
   // Reads the lengths, and finds this block's run.
   __device__ void start() {
-    const Params& p = p_;
-    load_lengths(0);
-    int total = lane() < p.batch ? tiles(stored_) : 0, longest = total;
-#pragma unroll 4
-    for (int batch = kWarp + lane(); batch < p.batch; batch += kWarp) {
-      const int count = tiles(stored_keys(p, batch));
+#pragma unroll 1
+    for (int batch = threadIdx.x; batch < min(p_.batch, kRememberedLengths); batch += kThreads) {
+      lengths_[batch] = stored_keys(p_, batch);
+    }
+    __syncthreads();
+    int total = 0, longest = 0;
+#pragma unroll 1
+    for (int batch = lane(); batch < p_.batch; batch += kWarp) {
+      const int count = tiles(sequence(batch));
       total += count;
       longest = max(longest, count);
     }
@@ -64,35 +91,44 @@ class DecodeSchedule {
     run_ = run_length(total, __reduce_max_sync(kAllLanes, longest));
     next_ = blockIdx.x * run_;
     end_ = min(next_ + run_, total);
-    if (has_next()) find_first_sequence();
+    batch_ = sequence_start_ = 0;
+    if (has_next() && p_.batch > 1) find_first_sequence();
   }
 
-  // Whether start() would read the same lengths now. A warp remembers no more than one to a lane.
-  __device__ bool is_current() const {
-    if (p_.batch > kWarp) return false;
-    return __all_sync(kAllLanes, lane() >= p_.batch || stored_keys(p_, lane()) == stored_);
+  // Whether start() might read other lengths now.
+  __device__ bool is_outdated() const {
+    bool differs = p_.batch > kRememberedLengths;
+#pragma unroll 1
+    for (int batch = threadIdx.x; batch < min(p_.batch, kRememberedLengths); batch += kThreads) {
+      differs |= lengths_[batch] != stored_keys(p_, batch);
+    }
+    return __syncthreads_or(differs);
   }
 
   __device__ bool has_next() const { return next_ < end_; }
 
   __device__ Segment next() {
-    if (batch_ == loaded_from_ + kWarp) load_lengths(batch_);
-    const int stored = __shfl_sync(kAllLanes, stored_, batch_ - loaded_from_);
-    const unsigned count = tiles(stored), offset = next_ - sequence_start_, groups = row_groups(p_);
-    const unsigned item = offset / count, tile = offset - item * count, item_start = next_ - tile;
-    const int taken = min(int(count - tile), end_ - next_);
-
     Segment segment;
-    segment.sequence = batched_sequence(p_, batch_, stored);
-    segment.kv_head = groups == 1 ? item : item / groups;
-    segment.first_row = (item - segment.kv_head * groups) * kRows;
+    segment.sequence = sequence(batch_);
+    const int count = tiles(segment.sequence), item = quotient(next_ - sequence_start_, count);
+    const int item_start = sequence_start_ + item * count, tile = next_ - item_start;
+    const int taken = min(count - tile, end_ - next_), kv_head = small_quotient(item, row_groups(p_));
+
+    segment.first_head = kv_head * p_.group;
+    segment.first_row = (item - kv_head * row_groups(p_)) * kRows;
     segment.rows = min(p_.group * p_.queries - segment.first_row, kRows);
     const KeyRange all = keys_of(segment.sequence);
     segment.keys.end = all.end - tile * kKeys;
     segment.keys.begin = max(segment.keys.end - taken * kKeys, all.begin);
     segment.new_tokens = tile == 0 && !segment.sequence.broken ? appended_tokens(p_) : 0;
-    segment.first_block = item_start / unsigned(run_);
-    segment.parts = (item_start + count - 1) / unsigned(run_) - segment.first_block + 1;
+    segment.q = {p_.q, batch_, segment.first_head};
+    segment.out = {p_.out, batch_, segment.first_head};
+    segment.k = {p_.k, batch_, kv_head};
+    segment.v = {p_.v, batch_, kv_head};
+    segment.new_k = {p_.new_k, batch_, kv_head};
+    segment.new_v = {p_.new_v, batch_, kv_head};
+    segment.first_block = quotient(item_start, run_);
+    segment.parts = quotient(item_start + count - 1, run_) - segment.first_block + 1;
     segment.starts_late = item_start != segment.first_block * run_;
 
     next_ += taken;
@@ -105,31 +141,32 @@ class DecodeSchedule {
 
  private:
   // An equal share, made longer where that spares a merge, or its second round, for less than the merge would cost.
-  __device__ static int run_length(unsigned total, unsigned longest) {
-    const unsigned share = ceil_div(total, gridDim.x);
-    const unsigned whole_items = ceil_div(share, longest) * longest;
+  // An eighth of the SMs may idle for that, since the rest still draw all that the memory gives.
+  __device__ static int run_length(int total, int longest) {
+    const int share = quotient(total + gridDim.x - 1, gridDim.x);
+    const int whole_items = quotient(share + longest - 1, longest) * longest;
     if (whole_items <= share + share / TUNE_IDLE + kMergeTiles) return whole_items;
-    const unsigned one_round = ceil_div<unsigned>(longest, kMergeWidth);
+    const int one_round = ceil_div<unsigned>(longest, kMergeWidth);
     return one_round <= share + kMergeTiles ? max(share, one_round) : share;
+  }
+
+  __device__ Sequence sequence(int batch) const {
+    return batched_sequence(p_, batch, batch < kRememberedLengths ? lengths_[batch] : stored_keys(p_, batch));
   }
 
   __device__ KeyRange keys_of(const Sequence& sequence) const {
     return band(p_, sequence.keys, sequence.position(0), sequence.position(sequence.queries - 1));
   }
 
-  __device__ int tiles(int stored) const {
-    const KeyRange keys = keys_of(batched_sequence(p_, 0, stored));
-    return max(ceil_div(keys.end - keys.begin, kKeys), 1);
+  __device__ int tiles(const Sequence& sequence) const {
+    const KeyRange keys = keys_of(sequence);
+    return ceil_div<unsigned>(max(keys.end - keys.begin, 1), kKeys);
   }
 
-  __device__ void load_lengths(int first) {
-    loaded_from_ = first;
-    stored_ = first + lane() < p_.batch ? stored_keys(p_, first + lane()) : 0;
-  }
-
+  // It stays within the batch even if a length changes meanwhile.
   __device__ void find_first_sequence() {
-    for (int passed = 0;; load_lengths(loaded_from_ + kWarp)) {
-      const int own = tiles(stored_) * items_;
+    for (int base = 0, passed = 0; base < p_.batch; base += kWarp) {
+      const int own = base + lane() < p_.batch ? tiles(sequence(base + lane())) * items_ : 0;
       int end = own;
 #pragma unroll
       for (int distance = 1; distance < kWarp; distance *= 2) {
@@ -139,7 +176,7 @@ class DecodeSchedule {
       end += passed;
       if (const unsigned reaching = __ballot_sync(kAllLanes, end > next_)) {
         const int found = __ffs(reaching) - 1;
-        batch_ = loaded_from_ + found;
+        batch_ = base + found;
         sequence_start_ = __shfl_sync(kAllLanes, end - own, found);
         return;
       }
@@ -148,10 +185,10 @@ class DecodeSchedule {
   }
 
   const Params& p_;
+  int* const lengths_;
   const int items_;             // of one sequence
   int run_, next_, end_;        // in tiles
   int batch_, sequence_start_;  // the sequence that holds tile next_, and its first tile
-  int loaded_from_, stored_;    // lane i holds the length of sequence loaded_from_ + i
 };
 
 }  // namespace ds_ops

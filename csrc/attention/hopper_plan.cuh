@@ -8,41 +8,14 @@
 
 namespace ds_ops {
 
-#ifndef TUNE_GROUPS
-#define TUNE_GROUPS (kHeadSize <= 64 ? 3 : 2)
-#endif
-#ifndef TUNE_KEYS
-#define TUNE_KEYS (kHeadSize <= 128 ? 128 : kHeadSize <= 192 ? 96 : 80)
-#endif
-#ifndef TUNE_STAGES
-#define TUNE_STAGES (kHeadSize <= 64 ? 4 : 2)
-#endif
-#ifndef TUNE_QSTAGES
-#define TUNE_QSTAGES (kHeadSize <= 128 ? 2 : 1)
-#endif
-#ifndef TUNE_QREGS
-#define TUNE_QREGS 0
-#endif
-#ifndef TUNE_SPARE
-#define TUNE_SPARE 0
-#endif
-#ifndef TUNE_PINGPONG
-#define TUNE_PINGPONG 1
-#endif
-#ifndef TUNE_L2_MB
-#define TUNE_L2_MB 16
-#endif
-#ifndef TUNE_PREGS
-#define TUNE_PREGS (kGroups == 3 ? 32 : 40)
-#endif
 // Consumer warpgroups, of 64 queries each. At small head sizes the softmax takes as long as the products, and a
 // third group keeps the tensor cores busy.
-constexpr int kGroups = TUNE_GROUPS;
+constexpr int kGroups = kHeadSize <= 64 ? 3 : 2;
 // Keys a step: as many as the registers and two stages of shared memory allow.
-constexpr int kKeys = TUNE_KEYS;
-constexpr int kStages = TUNE_STAGES;
-constexpr int kQueryStages = TUNE_QSTAGES;
-constexpr int kProducerRegisters = TUNE_PREGS;
+constexpr int kKeys = kHeadSize <= 128 ? 128 : kHeadSize <= 192 ? 96 : kHasTerms ? 64 : 80;
+constexpr int kStages = kHeadSize <= 64 ? 4 : 2;
+constexpr int kQueryStages = kHeadSize <= 128 ? 2 : 1;
+constexpr int kProducerRegisters = kGroups == 3 ? 32 : kKeys == 80 ? 24 : 40;
 constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kGroups / 8 * 8;
 
 constexpr int kGroupThreads = 4 * kWarp;

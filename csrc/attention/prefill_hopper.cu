@@ -2,7 +2,7 @@
 //
 // One block stays on each SM. Its producer warp (hopper_producer.cuh) turns the work into a stream of steps, each a
 // tile of keys for kRows queries of one head. Its consumer warpgroups take 64 of those queries each. In a step a
-// consumer starts Q K^T for this tile and P V for the one before, and computes this tile's softmax while P V runs.
+// consumer starts Q K^T for this tile and P V for the one before, then turns this tile's scores into the next P.
 // The stream does not pause between blocks of queries: a block's last P V runs beside the next block's first Q K^T.
 //
 // Shared memory and its three rings are in hopper_plan.cuh. The consumers also take turns at the tensor cores,
@@ -11,7 +11,6 @@
 
 #include "attention/hopper_producer.cuh"
 #include "attention/softmax.cuh"
-#include "ptx/mma.cuh"
 #include "ptx/wgmma.cuh"
 #include "runtime/counters.cuh"
 
@@ -27,7 +26,7 @@ class Consumer {
     if (step.flags & Step::kStop) return;
     if (group_ == kGroups - 1) pass_turn();
     out_.clear();
-    take_queries();
+    shared_.q_ring.wait_until_full(q_at_);
     wait_for_turn();
     start_scores();
     pass_turn();
@@ -39,8 +38,8 @@ class Consumer {
     while (!(step.flags & Step::kStop)) {
       const bool starts_block = step.flags & Step::kStartsBlock;
       if (starts_block) {
-        if (!TUNE_QREGS) release(shared_.q_ring, q_at_);
-        take_queries();
+        release(shared_.q_ring, q_at_);
+        shared_.q_ring.wait_until_full(q_at_);
       }
       wait_for_turn();
       start_scores();
@@ -49,24 +48,6 @@ class Consumer {
 
       ptx::wait_for_products<1>();
       shape(step);
-#if TUNE_SPARE
-      uint32_t spare[kKeys / 4];
-      const bool done = !starts_block && softmax_.try_weigh(scores_, p_.scoring.to_log2, spare);
-      step = next_step();
-      finish_values();
-      if (done) {
-#pragma unroll
-        for (int i = 0; i < kKeys / 4; ++i) weights_[i] = spare[i];
-        continue;
-      }
-      if (starts_block) {
-        store_block();
-        out_.clear();
-        softmax_ = {};
-      }
-      weigh();
-      if (!starts_block) softmax_.correct(out_);
-#else
       finish_values();
       if (starts_block) {
         store_block();
@@ -78,7 +59,6 @@ class Consumer {
         if (!starts_block) softmax_.correct(out_);
       }
       step = next_step();
-#endif
     }
 
     if (group_ == 0) wait_for_turn();  // leaves no barrier half arrived
@@ -90,9 +70,9 @@ class Consumer {
  private:
   static constexpr int kFirstTurnBarrier = 1;
 
-  __device__ void wait_for_turn() const { if (TUNE_PINGPONG) ptx::sync(kFirstTurnBarrier + group_, 2 * kGroupThreads); }
+  __device__ void wait_for_turn() const { ptx::sync(kFirstTurnBarrier + group_, 2 * kGroupThreads); }
   __device__ void pass_turn() const {
-    if (TUNE_PINGPONG) ptx::arrive(kFirstTurnBarrier + (group_ == kGroups - 1 ? 0 : group_ + 1), 2 * kGroupThreads);
+    ptx::arrive(kFirstTurnBarrier + (group_ == kGroups - 1 ? 0 : group_ + 1), 2 * kGroupThreads);
   }
 
   template <int kRingStages>
@@ -102,24 +82,18 @@ class Consumer {
     at.advance(kRingStages);
   }
 
+  // Every thread has read the step, so every thread arrives. The other rings are read by the tensor cores alone.
+  __device__ void release_keys() {
+#if TUNE_ONE
+    release(shared_.k_ring, k_at_); return;
+#endif
+    shared_.k_ring.empty[k_at_.stage].arrive();
+    k_at_.advance(kStages);
+  }
+
   __device__ Step next_step() {
     shared_.k_ring.wait_until_full(k_at_);
     return shared_.steps[k_at_.stage];
-  }
-
-  __device__ void take_queries() {
-    shared_.q_ring.wait_until_full(q_at_);
-#if TUNE_QREGS
-    const int row = first_row_ + lane() % 16;
-#pragma unroll
-    for (int channel = 0; channel < kHeadSize; channel += 16) {
-      const int chunk = channel % kPanelChannels / 8 + lane() / 16;
-      ptx::load_matrices(queries_[channel / 16], &shared_.q[q_at_.stage].panels[channel / kPanelChannels][row][(chunk ^ row % 8) * 8]);
-    }
-#pragma unroll
-    for (auto& four : queries_) ptx::pin(four);
-    release(shared_.q_ring, q_at_);
-#endif
   }
 
   __device__ void start_scores() {
@@ -129,11 +103,7 @@ class Consumer {
 #pragma unroll
     for (int channel = 0; channel < kHeadSize; channel += 16) {
       const int panel = channel / kPanelChannels, within = channel % kPanelChannels * sizeof(Element);
-#if TUNE_QREGS
-      ptx::wgmma<Element>(scores_.values, queries_[channel / 16],
-#else
       ptx::wgmma<Element>(scores_.values, q.descriptor(panel * Panels<kRows>::kPanelBytes + within),
-#endif
                           k.descriptor(panel * Panels<kKeys>::kPanelBytes + within), channel > 0);
     }
     ptx::commit_products();
@@ -161,7 +131,7 @@ class Consumer {
 
   __device__ void shape(const Step& step) {
     ptx::pin(scores_.values);
-    if constexpr (!kHasTerms) release(shared_.k_ring, k_at_);
+    if constexpr (!kHasTerms) release_keys();
     const int positions[2] = {step.position + first_row_ + fragment_row(0), step.position + first_row_ + fragment_row(1)};
     shape_scores(p_, scores_, {step.slope, step.slope}, positions);
     if constexpr (kHasTerms) {
@@ -169,7 +139,7 @@ class Consumer {
         const float* terms = shared_.terms[k_at_.stage] + first_column();
         scores_.for_each([&](float& score, int, int column) { score = with_term(p_, score, terms[column]); });
       }
-      release(shared_.k_ring, k_at_);
+      release_keys();
     }
     if (step.flags & Step::kOnEdge) {
       hide_outside(scores_, {band(p_, step.keys, positions[0], positions[0]), band(p_, step.keys, positions[1], positions[1])});
@@ -200,9 +170,6 @@ class Consumer {
   Fragment<kKeys> scores_;
   uint32_t weights_[kKeys / 4];  // the scores of the step before, packed
   Fragment<kHeadSize> out_;
-#if TUNE_QREGS
-  uint32_t queries_[kHeadSize / 16][4];
-#endif
 };
 
 __global__ void __launch_bounds__((1 + kGroups) * kGroupThreads, 1)
@@ -215,7 +182,11 @@ __global__ void __launch_bounds__((1 + kGroups) * kGroupThreads, 1)
     ptx::prefetch_tensor_map(plan.k);
     ptx::prefetch_tensor_map(plan.v);
     shared.q_ring.init(1, 4 * kGroups);
+#if TUNE_ONE
     shared.k_ring.init(1, 4 * kGroups);
+#else
+    shared.k_ring.init(1, kGroups * kGroupThreads);
+#endif
     shared.v_ring.init(1, 4 * kGroups);
     shared.v_landed.init(1);
     ptx::fence_async_proxy();
@@ -252,7 +223,7 @@ CUtensorMap tensor_map(const Params& p, const Vectors& vectors, int tokens, int 
 // The heads whose K and V fit a third of L2, which is in two halves that may each hold a copy. Sections are made
 // equal, since a small last one would start its long blocks too late.
 int section_heads(const Params& p) {
-  const int64_t room = int64_t(TUNE_L2_MB) << 20;
+  const int64_t room = 16 << 20;
   const int64_t fitting = std::max<int64_t>(room / (2 * sizeof(Element) * p.capacity * p.head_size), 1);
   const int64_t kv_heads = int64_t(batch_rows(p)) * p.kv_heads;
   return ceil_div(kv_heads, ceil_div(kv_heads, fitting)) * p.group;

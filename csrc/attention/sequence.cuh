@@ -8,11 +8,13 @@ namespace ds_ops {
 // One head's vectors, by token. Every kernel addresses Q, the cache and the output through this.
 class HeadVectors {
  public:
+  HeadVectors() = default;
   __device__ HeadVectors(const Vectors& vectors, int batch, int head)
       : first_(static_cast<Element*>(vectors.data) + batch * vectors.batch + head * vectors.head),
         stride_(vectors.token) {}
 
   __device__ Element* operator[](int token) const { return first_ + token * stride_; }
+  __device__ int64_t stride() const { return stride_; }
 
  private:
   Element* first_;

@@ -10,7 +10,7 @@ __device__ inline float finite_reference(float reference) { return reference == 
 
 // What a row's weighted values are multiplied by in the end: zeros for a row with no key, NaN for a broken sequence.
 __device__ inline float normaliser(float sum, bool broken) {
-  const float inverse = kIsFloat32 ? 1 / sum : __fdividef(1, sum);
+  const float inverse = kIsFloat32 ? 1 / sum : ptx::reciprocal(sum);
   return broken ? NAN : sum == 0 ? 0 : inverse;
 }
 

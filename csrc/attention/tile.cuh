@@ -19,17 +19,12 @@ struct Tile {
     return reinterpret_cast<Element*>(start + row * kRowBytes + (index & ~7) * 16 + ((index ^ row) & 7) * 16);
   }
 
+  __device__ Element* element(int row, unsigned channel) const {
+    return reinterpret_cast<Element*>(start + row * kRowBytes + (channel * int(sizeof(Element)) ^ (row & 7) * 16));
+  }
+
   // `row` is a multiple of 8.
   __device__ Tile from_row(int row) const { return {start + row * kRowBytes}; }
-};
-
-struct TileRow {
-  Tile tile;
-  int row;
-
-  __device__ Element* operator+(int channel) const {
-    return tile.chunk(row, unsigned(channel) / kChunkElements) + unsigned(channel) % kChunkElements;
-  }
 };
 
 // Starts copying tokens first, first + 1, ... into a tile. Rows outside `present` become zeros, so that no stray NaN
@@ -40,18 +35,17 @@ __device__ void copy_tile(Tile tile, const HeadVectors& source, int first, int h
   constexpr int kRowsAtOnce = kThreads / 8;
   static_assert(kRows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
   const int own_row = threadIdx.x % kThreads / 8, own_chunk = threadIdx.x % 8;
+  const Element* vector = source[first + own_row] + own_chunk * kChunkElements;
+  Element* const target = tile.chunk(own_row, own_chunk);
 #pragma unroll
-  for (int base = 0; base < kRows; base += kRowsAtOnce) {
+  for (int base = 0; base < kRows; base += kRowsAtOnce, vector += kRowsAtOnce * source.stride()) {
     const int row = base + own_row;
-    const Element* vector = source[first + row] + own_chunk * kChunkElements;
 #pragma unroll
     for (int group = 0; group < kChunks; group += 8) {
-      const int chunk = group + own_chunk;
+      const int chunk = group + own_chunk, channel = group * kChunkElements;
       const bool is_channel = (group + 8) * kChunkElements <= kHeadSize - 8 || chunk * kChunkElements < head_size;
-      if (chunk < kChunks && row < rows) {
-        ptx::copy_async(tile.from_row(base).chunk(own_row, own_chunk) + group * kChunkElements,
-                        vector + group * kChunkElements, is_channel && present.contains(row));
-      }
+      ptx::copy_async(chunk < kChunks && row < rows, target + base * kRowBytes / sizeof(Element) + channel,
+                      vector + channel, is_channel && present.contains(row));
     }
   }
 }

@@ -15,6 +15,12 @@ __device__ inline float exp2(float x) {
   return x;
 }
 
+// Within 1 float32 ulp.
+__device__ inline float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Relative error 2^-11: for half precision only.
 __device__ inline float tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));

@@ -15,10 +15,9 @@ class Mbarrier {
 
   __device__ void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
 
-  // The phase also waits for this thread's earlier cp.async copies.
+  // Arrives once this thread's earlier cp.async copies have landed.
   __device__ void arrive_with_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
-    arrive();
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
 
   // The phase also waits for this many bytes of TMA loads.
