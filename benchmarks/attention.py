@@ -26,12 +26,15 @@ from benchmarks.contenders import CONTENDERS, OURS, TOLERANCE, Problem, missing_
 from benchmarks.workloads import COMPARISONS, GRIDS, Comparison, Workload  # noqa: E402
 
 PARTS = [*GRIDS, "features", "overheads"]
+SPACER = "the kernel between spaced calls"
 
 
 def time_calls(entries: Mapping[str, tuple[Problem, str]]) -> dict[str, dict[str, Any]]:
     """The error and the time of a call for each (problem, contender), or why a peer has none."""
     results: dict[str, dict[str, Any]] = {}
-    graphs = {}
+    graphs, spacings = {}, {}
+    spacer = torch.zeros(1, device="cuda").neg_
+    spacer()
     for key, (problem, name) in entries.items():
         try:
             with warnings.catch_warnings(action="ignore"):  # torch warns, at length, before it refuses a shape
@@ -43,13 +46,18 @@ def time_calls(entries: Mapping[str, tuple[Problem, str]]) -> dict[str, dict[str
             continue
         if error < TOLERANCE:
             results[key] = {"error": error}
-            graphs[key] = timing.capture([functools.partial(CONTENDERS[name], problem, x) for x in problem.inputs])
+            calls = [functools.partial(CONTENDERS[name], problem, x) for x in problem.inputs]
+            if problem.workload.spaced:
+                spacings[SPACER] = timing.capture([spacer] * len(calls))
+                calls = [step for call in calls for step in (spacer, call)]
+            graphs[key] = timing.capture(calls)
         elif name == OURS:
             raise SystemExit(f"{OURS} is wrong on {problem.workload}: its error is {error:.3g}")
         else:
             results[key] = {"skipped": f"its error is {error:.3g}"}
-    for key, microseconds in timing.median_microseconds({key: graph.replay for key, graph in graphs.items()}).items():
-        results[key]["us"] = microseconds / len(entries[key][0].inputs)
+    times = timing.median_microseconds({key: graph.replay for key, graph in (graphs | spacings).items()})
+    for key in graphs:
+        results[key]["us"] = (times[key] - times.get(SPACER, 0)) / len(entries[key][0].inputs)
     return results
 
 

@@ -1,6 +1,7 @@
 """What a call costs beside its kernel's time: the host's time, and memory."""
 
 import functools
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -51,6 +52,7 @@ def extra_memory(tokens: int, keys: int) -> dict[str, Any]:
     caches = [random(1, kv_heads, keys, size) for _ in range(2)]
     lengths = torch.tensor([keys - tokens], device="cuda", dtype=torch.int32)
     rotary = ds_ops.Rotary(500000.0 ** -(torch.arange(0, size, 2, device="cuda") / size))
+    gc.collect()  # or earlier rows could free memory during the call
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     out = ds_ops.attention_with_cache(q, *caches, k, v, cache_lengths=lengths, rotary=rotary)

@@ -40,6 +40,7 @@ class Workload:
     padded: bool = False  # sequence i of B has (i + 1) / B of an eighth of its keys masked, on the left
     other_keys: int | None = None  # the length of every sequence but the first
     capacity: int | None = None  # of the cache, where that is more than `keys`
+    spaced: bool = False  # a torch kernel runs between the calls, so that none can start while the last one ends
 
     @property
     def label(self) -> str:
@@ -91,6 +92,7 @@ GRIDS = {
     ),
 }
 # fmt: on
+GRIDS["decode-spaced"] = [replace(row, spaced=True) for row in GRIDS["decode"]]
 
 
 class Comparison(NamedTuple):

@@ -48,7 +48,7 @@ struct Params {
   int queries;   // S, or the total of packed sequences
   int capacity;  // the length of k and v along the tokens
 
-  Table<int> lengths;             // [B] keys stored before this call; null means that k and v end up full
+  Table<int> lengths;              // [B] keys stored before this call; null means that k and v end up full
   Table<int> cu_queries, cu_keys;  // [B + 1]; null unless packed
 
   int before, after;  // a query at position p sees keys p - before to p + after

@@ -68,7 +68,9 @@ class OctetTurn {
     Octet result = octet.own;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (i < turned_) result.channels[i] = turns_[i](octet.own.channels[i], octet.partners.channels[i], is_first(rotary_, first_ + i));
+      if (i < turned_)
+        result.channels[i] =
+            turns_[i](octet.own.channels[i], octet.partners.channels[i], is_first(rotary_, first_ + i));
     }
     return result;
   }

@@ -39,16 +39,12 @@ class MathWarp {
     }
     Header& header = shared_.headers[header_at_.stage];
     shared_.header_ring.wait_until_full(header_at_);
-    MARK(4);
     rotate_and_append(segment, header);
     meet();
-    MARK(5);
 
     for (int first = segment.keys.end - kKeys;; first -= kKeys) {
       const Fragment<kWarpKeys> terms = attention.terms_from(p_, first + first_key_);
       shared_.tile_ring.wait_until_full(tile_at_);
-      if (first == segment.keys.end - kKeys) MARK(6);
-      MARK(7);
       attention.attend(p_, Tile{header.q}.from_row(first_row_), shared_.k(tile_at_.stage).from_row(first_key_),
                        shared_.v(tile_at_.stage).from_row(first_key_), first + first_key_, terms);
       if (first <= segment.keys.begin) break;
@@ -56,14 +52,12 @@ class MathWarp {
     }
 
     meet();
-    MARK(9);
     pool(attention, segment.rows);
     meet();
     join_pooled(segment);
     release_tile();
     shared_.header_ring.empty[header_at_.stage].arrive();
     header_at_.advance(2);
-    MARK(10);
   }
 
  private:
@@ -159,16 +153,13 @@ class MathWarp {
   Cursor header_at_, tile_at_;
 };
 
-__global__ void __launch_bounds__(kThreads, 1) decode(const __grid_constant__ Params p, int stages, unsigned* counters) {
+__global__ void __launch_bounds__(kThreads, 1)
+    decode(const __grid_constant__ Params p, int stages, unsigned* counters) {
   extern __shared__ __align__(128) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int own_warp = warp();
   const bool is_loader = own_warp >= kRoleWarps;
   ptx::let_next_kernel_start();
-#ifdef TUNE_TRACE
-  if (threadIdx.x == 0) for (int i = 0; i < 16; ++i) marks[i] = 0;
-#endif
-  if (!is_loader) MARK(0);
   if (threadIdx.x == kThreads - 1) {
     shared.header_ring.init(kRoleThreads, kRoleThreads);
     shared.tile_ring.init(kRoleThreads, kRoleThreads);
@@ -179,19 +170,18 @@ __global__ void __launch_bounds__(kThreads, 1) decode(const __grid_constant__ Pa
   Loader loader(p, shared, stages);
   Segment first;
   bool has_work;
+  const bool plans_early = p.batch <= kRememberedLengths;
+  if (!plans_early) ptx::wait_for_earlier_kernels();
 #pragma unroll 1
-  for (bool is_early = true;; is_early = false) {
+  for (bool is_early = plans_early;; is_early = false) {
     schedule.start();
     if ((has_work = schedule.has_next())) first = schedule.next();
     if (!is_early) break;
-    if (has_work && is_loader && TUNE_PREFETCH) loader.prefetch(first);
-    if (is_loader) MARK(1);
+    if (has_work && is_loader) loader.prefetch(first);
     ptx::wait_for_earlier_kernels();
-    if (is_loader) MARK(2);
     if (!schedule.is_outdated()) break;
   }
   if (!has_work) return;
-  if (is_loader) MARK(3);
 
   Segment last = first;
   const bool has_two_ends = schedule.has_next();
@@ -200,7 +190,6 @@ __global__ void __launch_bounds__(kThreads, 1) decode(const __grid_constant__ Pa
       loader.load(last);
       if (!schedule.has_next()) break;
     }
-    MARK(14);
     ptx::wait_for_copies();
   } else {
     for (MathWarp math(p, shared, stages, own_warp);; last = schedule.next()) {
@@ -209,26 +198,7 @@ __global__ void __launch_bounds__(kThreads, 1) decode(const __grid_constant__ Pa
     }
   }
 
-  if (last.parts > 1 || (has_two_ends && first.parts > 1)) {
-    // Two loaders count the run's ends in, side by side. They have had the time to work out where.
-    const SegmentMerge of_last(p, last), of_first(p, first);
-    const int end = threadIdx.x - kRoleThreads;
-    const Meeting meeting = end == 0 ? of_last.meeting() : of_first.meeting();
-    __syncthreads();
-    if (!is_loader) MARK(11);
-    if (end == 0 || end == 1) shared.merges[end] = (end == 0 || has_two_ends) && meeting.is_last(counters);
-    __syncthreads();
-    if (!is_loader) MARK(12);
-    if (shared.merges[0]) of_last.finish(counters);
-    if (shared.merges[1]) of_first.finish(counters);
-  }
-#ifdef TUNE_TRACE
-  if (!is_loader) MARK(13);
-  if (threadIdx.x == 0) {
-    const unsigned at = (reinterpret_cast<uint64_t>(p.lengths.data) / 4) % 64;
-    for (int i = 0; i < 16; ++i) trace[at][blockIdx.x][i] = marks[i];
-  }
-#endif
+  merge_ends(p, shared, first, last, has_two_ends, counters);
 }
 
 void launch_decode(const Params& p) {
@@ -236,10 +206,12 @@ void launch_decode(const Params& p) {
   const int64_t most_tiles = p.batch * items * std::max(ceil_div(p.capacity, kKeys), 1);
   check_work_count(most_tiles);
   if (p.queries > kMostTokens || int64_t(p.heads) * p.queries >= kSmallDividends) {
-    throw std::runtime_error("a decode step takes " + std::to_string(kMostTokens) + " tokens and under " + std::to_string(kSmallDividends) + " query rows a sequence, not " + std::to_string(p.queries) + " tokens of " + std::to_string(p.heads) + " heads");
+    throw std::runtime_error("a decode step takes up to " + std::to_string(kMostTokens) +
+                             " tokens, and tokens x heads under " + std::to_string(kSmallDividends) + ", not " +
+                             std::to_string(p.queries) + " x " + std::to_string(p.heads) + ": split the heads");
   }
-  const int blocks = std::min(device_attribute(cudaDevAttrMultiProcessorCount, p.device), kCounters / kSlotsPerBlock);
-  const int room = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, p.device) - sizeof(Shared);
+  const int blocks = std::min(device_attribute<cudaDevAttrMultiProcessorCount>(p.device), kCounters / kSlotsPerBlock);
+  const int room = device_attribute<cudaDevAttrMaxSharedMemoryPerBlockOptin>(p.device) - sizeof(Shared);
   const int stages = std::min(room / kStageBytes, kMostStages);
   launch<decode>({std::min<int64_t>(blocks, most_tiles), kThreads, int(sizeof(Shared)) + stages * kStageBytes}, p,
                  stages, CounterPool::counters_for(p));
@@ -252,6 +224,3 @@ DS_OPS_EXPORT const char* ds_ops_launch(const ds_ops::Params* p) { return run_la
 DS_OPS_EXPORT int64_t ds_ops_scratch_bytes(int multiprocessors) {
   return multiprocessors * ds_ops::kSlotsPerBlock * sizeof(ds_ops::PartialSlot);
 }
-#ifdef TUNE_TRACE
-DS_OPS_EXPORT void read_trace(void* host) { cudaMemcpyFromSymbol(host, ds_ops::trace, sizeof(ds_ops::trace)); void* a; cudaGetSymbolAddress(&a, ds_ops::trace); cudaMemset(a, 0, sizeof(ds_ops::trace)); }
-#endif

@@ -7,9 +7,6 @@
 
 namespace ds_ops {
 
-#ifndef TUNE_PREFETCH
-#define TUNE_PREFETCH 2
-#endif
 class Loader {
  public:
   __device__ Loader(const Params& p, Shared& shared, int stages) : p_(p), shared_(shared), stages_(stages) {}
@@ -17,7 +14,7 @@ class Loader {
   // For the time in which the kernel before this one ends. What it writes there is not final yet, so only L2 may
   // take it, which stays coherent.
   __device__ void prefetch(const Segment& segment) const {
-    constexpr int kPrefetchedKeys = TUNE_PREFETCH * kKeys;
+    constexpr int kPrefetchedKeys = 2 * kKeys;
     const int first = max(segment.keys.end - kPrefetchedKeys, segment.keys.begin);
     const bool is_dense = p_.k.token == p_.head_size && p_.v.token == p_.head_size;
     if (index() == kRoleThreads - 1 && is_dense && first < segment.keys.end) {
@@ -38,7 +35,6 @@ class Loader {
     load_header(segment);
     shared_.header_ring.full[header_at_.stage].arrive_with_copies();
     header_at_.advance(2);
-    MARK(8);
 
     int first = segment.keys.end - kKeys, stored_rows = kKeys - segment.new_tokens;
     while (true) {
@@ -83,7 +79,8 @@ class Loader {
 
   __device__ void copy_row(bool wanted, Tile tile, int row, const Element* vector) const {
     const int channel = own_chunk() * kChunkElements;
-    ptx::copy_async(wanted && channel < kHeadSize, tile.chunk(row, own_chunk()), vector + channel, channel < p_.head_size);
+    ptx::copy_async(wanted && channel < kHeadSize, tile.chunk(row, own_chunk()), vector + channel,
+                    channel < p_.head_size);
   }
 
   const Params& p_;

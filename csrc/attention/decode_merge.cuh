@@ -26,7 +26,9 @@ struct Meeting {
   int blocks;
 
   // One thread counts its block in, after a barrier behind the block's writes.
-  __device__ bool is_last(unsigned* counters) const { return counter >= 0 && ptx::arrives_last(counters + counter, blocks); }
+  __device__ bool is_last(unsigned* counters) const {
+    return counter >= 0 && ptx::arrives_last(counters + counter, blocks);
+  }
 };
 
 // Where one segment's rows go. A cell is a row's quad: row * kQuads + quad.
@@ -110,7 +112,8 @@ class SegmentMerge {
                     ptx::pack<Element>(partial.out.z * factor, partial.out.w * factor));
     } else {
       __stcg(target->out + cell, partial.out);
-      ptx::store_if(channel == 0, target->totals + row, __float_as_uint(partial.reference), __float_as_uint(partial.sum));
+      ptx::store_if(channel == 0, target->totals + row, __float_as_uint(partial.reference),
+                    __float_as_uint(partial.sum));
     }
   }
 
@@ -120,5 +123,20 @@ class SegmentMerge {
   const int part_;
   int width_, group_, count_;  // in the first round: the size of the groups, this segment's, and its size
 };
+
+// The whole block calls this when its run is done.
+__device__ inline void merge_ends(const Params& p, Shared& shared, const Segment& first, const Segment& last,
+                                  bool are_two, unsigned* counters) {
+  if (last.parts == 1 && first.parts == 1) return;
+  // Two loaders count the ends in, side by side. They have had the time to work out where.
+  const SegmentMerge of_last(p, last), of_first(p, first);
+  const int end = threadIdx.x - kRoleThreads;
+  const Meeting meeting = end == 0 ? of_last.meeting() : of_first.meeting();
+  __syncthreads();
+  if (end == 0 || end == 1) shared.merges[end] = (end == 0 || are_two) && meeting.is_last(counters);
+  __syncthreads();
+  if (shared.merges[0]) of_last.finish(counters);
+  if (shared.merges[1]) of_first.finish(counters);
+}
 
 }  // namespace ds_ops

@@ -11,14 +11,8 @@
 
 namespace ds_ops {
 
-#ifndef TUNE_MERGE_TILES
-#define TUNE_MERGE_TILES 3
-#endif
-#ifndef TUNE_IDLE
-#define TUNE_IDLE 8
-#endif
 // Merging an item's segments takes about as long as this many tiles.
-constexpr int kMergeTiles = TUNE_MERGE_TILES;
+constexpr int kMergeTiles = 3;
 // One block merges this many segments in one round of loads.
 constexpr int kMergeWidth = 16;
 
@@ -75,10 +69,7 @@ class Schedule {
 
   // Reads the lengths, and finds this block's run.
   __device__ void start() {
-#pragma unroll 1
-    for (int batch = threadIdx.x; batch < min(p_.batch, kRememberedLengths); batch += kThreads) {
-      lengths_[batch] = stored_keys(p_, batch);
-    }
+    if (threadIdx.x < p_.batch) lengths_[threadIdx.x] = stored_keys(p_, threadIdx.x);
     __syncthreads();
     int total = 0, longest = 0;
 #pragma unroll 1
@@ -95,14 +86,9 @@ class Schedule {
     if (has_next() && p_.batch > 1) find_first_sequence();
   }
 
-  // Whether start() might read other lengths now.
+  // Whether a length has changed since start(). For batches of up to kRememberedLengths.
   __device__ bool is_outdated() const {
-    bool differs = p_.batch > kRememberedLengths;
-#pragma unroll 1
-    for (int batch = threadIdx.x; batch < min(p_.batch, kRememberedLengths); batch += kThreads) {
-      differs |= lengths_[batch] != stored_keys(p_, batch);
-    }
-    return __syncthreads_or(differs);
+    return __syncthreads_or(threadIdx.x < p_.batch && lengths_[threadIdx.x] != stored_keys(p_, threadIdx.x));
   }
 
   __device__ bool has_next() const { return next_ < end_; }
@@ -145,7 +131,7 @@ class Schedule {
   __device__ static int run_length(int total, int longest) {
     const int share = quotient(total + gridDim.x - 1, gridDim.x);
     const int whole_items = quotient(share + longest - 1, longest) * longest;
-    if (whole_items <= share + share / TUNE_IDLE + kMergeTiles) return whole_items;
+    if (whole_items <= share + share / 8 + kMergeTiles) return whole_items;
     const int one_round = ceil_div<unsigned>(longest, kMergeWidth);
     return one_round <= share + kMergeTiles ? max(share, one_round) : share;
   }
@@ -163,9 +149,8 @@ class Schedule {
     return ceil_div<unsigned>(max(keys.end - keys.begin, 1), kKeys);
   }
 
-  // It stays within the batch even if a length changes meanwhile.
   __device__ void find_first_sequence() {
-    for (int base = 0, passed = 0; base < p_.batch; base += kWarp) {
+    for (int base = 0, passed = 0;; base += kWarp) {
       const int own = base + lane() < p_.batch ? tiles(sequence(base + lane())) * items_ : 0;
       int end = own;
 #pragma unroll

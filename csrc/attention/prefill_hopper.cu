@@ -48,6 +48,7 @@ class Consumer {
 
       ptx::wait_for_products<1>();
       shape(step);
+      step = next_step();  // while P V runs
       finish_values();
       if (starts_block) {
         store_block();
@@ -58,7 +59,6 @@ class Consumer {
         weigh();
         if (!starts_block) softmax_.correct(out_);
       }
-      step = next_step();
     }
 
     if (group_ == 0) wait_for_turn();  // leaves no barrier half arrived
@@ -84,9 +84,6 @@ class Consumer {
 
   // Every thread has read the step, so every thread arrives. The other rings are read by the tensor cores alone.
   __device__ void release_keys() {
-#if TUNE_ONE
-    release(shared_.k_ring, k_at_); return;
-#endif
     shared_.k_ring.empty[k_at_.stage].arrive();
     k_at_.advance(kStages);
   }
@@ -117,7 +114,8 @@ class Consumer {
     ptx::begin_products();
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
-      ptx::wgmma_transposed<Element>(out_.values, weights_ + key / 4, v.descriptor(key * kPanelChannels * sizeof(Element)));
+      ptx::wgmma_transposed<Element>(out_.values, weights_ + key / 4,
+                                     v.descriptor(key * kPanelChannels * sizeof(Element)));
     }
     ptx::commit_products();
   }
@@ -132,7 +130,8 @@ class Consumer {
   __device__ void shape(const Step& step) {
     ptx::pin(scores_.values);
     if constexpr (!kHasTerms) release_keys();
-    const int positions[2] = {step.position + first_row_ + fragment_row(0), step.position + first_row_ + fragment_row(1)};
+    const int positions[2] = {step.position + first_row_ + fragment_row(0),
+                              step.position + first_row_ + fragment_row(1)};
     shape_scores(p_, scores_, {step.slope, step.slope}, positions);
     if constexpr (kHasTerms) {
       if (step.flags & Step::kAddsTerms) {
@@ -142,7 +141,8 @@ class Consumer {
       release_keys();
     }
     if (step.flags & Step::kOnEdge) {
-      hide_outside(scores_, {band(p_, step.keys, positions[0], positions[0]), band(p_, step.keys, positions[1], positions[1])});
+      hide_outside(scores_,
+                   {band(p_, step.keys, positions[0], positions[0]), band(p_, step.keys, positions[1], positions[1])});
     }
   }
 
@@ -182,11 +182,7 @@ __global__ void __launch_bounds__((1 + kGroups) * kGroupThreads, 1)
     ptx::prefetch_tensor_map(plan.k);
     ptx::prefetch_tensor_map(plan.v);
     shared.q_ring.init(1, 4 * kGroups);
-#if TUNE_ONE
-    shared.k_ring.init(1, 4 * kGroups);
-#else
     shared.k_ring.init(1, kGroups * kGroupThreads);
-#endif
     shared.v_ring.init(1, 4 * kGroups);
     shared.v_landed.init(1);
     ptx::fence_async_proxy();
@@ -209,14 +205,16 @@ CUtensorMap tensor_map(const Params& p, const Vectors& vectors, int tokens, int 
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   // An axis of size 1 has stride 0 here, and TMA wants a positive one.
   const auto bytes = [](int64_t stride) { return std::max<cuuint64_t>(stride * sizeof(Element), 16); };
-  const cuuint64_t sizes[4] = {cuuint64_t(p.head_size), cuuint64_t(tokens), cuuint64_t(heads), cuuint64_t(batch_rows(p))};
+  const cuuint64_t sizes[4] = {cuuint64_t(p.head_size), cuuint64_t(tokens), cuuint64_t(heads),
+                               cuuint64_t(batch_rows(p))};
   const cuuint64_t strides[3] = {bytes(vectors.token), bytes(vectors.head), bytes(vectors.batch)};
   const cuuint32_t box[4] = {kPanelChannels, cuuint32_t(box_tokens), 1, 1}, steps[4] = {1, 1, 1, 1};
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, vectors.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, vectors.data, sizes, strides, box, steps,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS)
+    throw std::runtime_error("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
   return map;
 }
 
@@ -239,7 +237,7 @@ void launch_prefill(const Params& p) {
                      batch_rows(p) * p.heads,
                      section_heads(p),
                      CounterPool::counters_for(p)};
-  const int64_t multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount, p.device);
+  const int64_t multiprocessors = device_attribute<cudaDevAttrMultiProcessorCount>(p.device);
   launch<prefill_hopper>({std::min(blocks, multiprocessors), (1 + kGroups) * kGroupThreads, sizeof(Shared)}, p, plan);
 }
 

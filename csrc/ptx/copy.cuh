@@ -20,9 +20,10 @@ __device__ inline void copy_async(bool wanted, void* shared, const void* global,
 
 template <typename T>
 __device__ inline void copy_value_async(bool wanted, T* shared, const T* global) {
-  asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], %3; }" ::"r"(int(wanted)),
-               "r"(shared_address(shared)), "l"(global), "n"(sizeof(T))
-               : "memory");
+  asm volatile(
+      "{ .reg .pred p; setp.ne.s32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], %3; }" ::"r"(int(wanted)),
+      "r"(shared_address(shared)), "l"(global), "n"(sizeof(T))
+      : "memory");
 }
 
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -14,8 +14,8 @@ __device__ inline void prefetch_tensor_map(const CUtensorMap& map) {
 // Loads the map's box from these coordinates, innermost first. Whatever lies outside the tensor arrives as zeros.
 __device__ inline void load_box(void* shared, const CUtensorMap& map, Mbarrier& barrier, int x, int y, int z, int w) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];" ::
-          "r"(shared_address(shared)),
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], "
+      "[%2];" ::"r"(shared_address(shared)),
       "l"(&map), "r"(barrier.address()), "r"(x), "r"(y), "r"(z), "r"(w)
       : "memory");
 }

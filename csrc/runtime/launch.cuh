@@ -40,9 +40,12 @@ Function* driver_function(const char* name) {
   return reinterpret_cast<Function*>(function);
 }
 
-inline int device_attribute(cudaDeviceAttr attribute, int device) {
-  int value = 0;
-  check(cudaDeviceGetAttribute(&value, attribute, device));
+// Remembers the last answer, since every launch asks.
+template <cudaDeviceAttr kAttribute>
+int device_attribute(int device) {
+  thread_local int known_device = -1, value;
+  if (device != known_device) check(cudaDeviceGetAttribute(&value, kAttribute, device));
+  known_device = device;
   return value;
 }
 
@@ -50,17 +53,21 @@ inline int device_attribute(cudaDeviceAttr attribute, int device) {
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device) {
+    static const auto get_device = driver_function<decltype(cuCtxGetDevice)>("cuCtxGetDevice");
     static const auto get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
     static const auto set_context = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+    if (CUdevice current; get_device(&current) == CUDA_SUCCESS && current == device) return;
     restore_ = set_context;
     get_context(&previous_);
     check(cudaSetDevice(device));
   }
   DeviceGuard(const DeviceGuard&) = delete;
-  ~DeviceGuard() { restore_(previous_); }
+  ~DeviceGuard() {
+    if (restore_) restore_(previous_);
+  }
 
  private:
-  decltype(cuCtxSetCurrent)* restore_;
+  decltype(cuCtxSetCurrent)* restore_ = nullptr;
   CUcontext previous_ = nullptr;
 };
 
@@ -104,9 +111,6 @@ void launch(const Grid& grid, const Params& p, const Arguments&... arguments) {
   config.stream = static_cast<cudaStream_t>(p.stream);
   config.attrs = &overlap;
   config.numAttrs = __CUDA_ARCH_LIST__ >= 900;
-#ifdef TUNE_NO_PDL
-  config.numAttrs = 0;
-#endif
   check(cudaLaunchKernelEx(&config, kKernel, p, arguments...));
 }
 

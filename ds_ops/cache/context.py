@@ -73,6 +73,7 @@ class InferenceContext:
         """Frees the memory and keeps the sizes. The sequences are lost, so the next call must start new ones."""
         if self.workspace is not None:
             self.workspace.release()
+        self.plans.clear()  # they hold scratch memory
         self.ledger.forget_contents()
 
     def retake_workspace(self) -> bool:

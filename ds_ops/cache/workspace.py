@@ -9,6 +9,9 @@ from torch import Tensor
 
 KeysAndValues = tuple[Tensor, Tensor]
 
+# How torch.compile's own code makes its views.
+_alias = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
 
 class Layout(NamedTuple):
     """Stands in for new keys [B, S, Hkv, D], where a view of them would cost too much."""
@@ -71,9 +74,21 @@ class Workspace:
                 f"{_describe(*kind)}: check num_kv and the input, or allocate the workspace again"
             )
         keys, values = self._stored[layer]
-        # Each decode call passes here, and as_strided takes half the time of slicing.
+        # as_strided takes half the time of slicing.
         size, strides = (batch, kv_heads, tokens, head_size), keys.stride()
         return keys.as_strided(size, strides), values.as_strided(size, strides)
+
+    def untracked_views(self, layer: int, tokens: int, like: Layout) -> KeysAndValues | None:
+        """`views` of reserved slots in a third of the time, unseen by autograd and tracers. None if it needs more."""
+        (batch, _, kv_heads, head_size), dtype, device = like
+        pair = self._stored.get(layer)
+        if pair is None or self._kinds[layer] != (kv_heads, head_size, dtype, device):
+            return None
+        keys, values = pair
+        if type(keys) is not Tensor or keys.requires_grad or values.requires_grad:
+            return None
+        size, strides = (batch, kv_heads, tokens, head_size), keys.stride()
+        return _alias(keys, size, strides, 0), _alias(values, size, strides, 0)
 
     def stored(self, layer: int) -> KeysAndValues | None:
         """The layer's whole tensors, [batch, Hkv, capacity, D], or None before its first use."""

@@ -9,15 +9,15 @@ from ds_ops.jit.errors import Unavailable
 Backend = Literal["auto", "cuda", "fallback"]
 
 _BACKENDS: dict[str, Backend] = {"": "auto", "auto": "auto", "cuda": "cuda", "fallback": "fallback"}
-_BACKEND_KEY = os.fsencode("DS_OPS_BACKEND") if os.supports_bytes_environ else "DS_OPS_BACKEND"
+_ENCODED_BACKENDS = {name.encode(): backend for name, backend in _BACKENDS.items()}
 
 
 def backend() -> Backend:
     """DS_OPS_BACKEND: `cuda` turns every fallback into an error, and `fallback` builds nothing."""
-    # Each decode call asks, and for an unset name os.environ raises and catches two exceptions.
-    stored = getattr(os.environ, "_data", None)
-    if stored is not None and _BACKEND_KEY not in stored:
-        return "auto"
+    # Each decode call asks, and os.environ takes a microsecond to encode the name and decode the value.
+    stored = getattr(os.environ, "_data", None) if os.supports_bytes_environ else None
+    if stored is not None and (known := _ENCODED_BACKENDS.get(stored.get(b"DS_OPS_BACKEND", b""))):
+        return known
     value = os.environ.get("DS_OPS_BACKEND", "")
     if value not in _BACKENDS:
         raise ValueError(f"DS_OPS_BACKEND is {value!r}: set it to auto, cuda or fallback")

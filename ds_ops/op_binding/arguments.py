@@ -57,19 +57,11 @@ def window_of(local_attention: bool, window_size: int) -> int | None:
 
 def mask_of(attn_mask: Tensor | None, batch: int, heads: int, tokens: int, keys: int, like: Tensor) -> Tensor | None:
     """The mask as [B or 1, H or 1, S or 1, at most T]."""
-    mask = checked_mask(attn_mask, batch, heads, tokens, keys, like)
-    return mask if mask is None or mask.dim() == 4 else mask.view(mask.shape[0], 1, 1, mask.shape[1])
-
-
-def checked_mask(
-    attn_mask: Tensor | None, batch: int, heads: int, tokens: int, keys: int, like: Tensor
-) -> Tensor | None:
-    """As `mask_of`, but a mask of [B or 1, at most T] keeps its shape."""
     if attn_mask is None or _is_placeholder("attn_mask", attn_mask, like):
         return None
     shape = attn_mask.shape
     if len(shape) == 2 and shape[0] in (1, batch) and shape[1] <= keys:
-        return ops.as_mask(attn_mask)
+        return ops.as_mask(attn_mask).view(shape[0], 1, 1, shape[1])
     fits = len(shape) == 4 and shape[0] in (1, batch) and shape[1] in (1, heads) and shape[2] in (1, tokens)
     if fits and shape[3] <= keys:
         return ops.as_mask(attn_mask)

@@ -43,7 +43,7 @@ def signature_of(
         qkv.shape,
         qkv.dtype,
         qkv.device,
-        None if mask is None else (mask.dim(), mask.dtype),
+        None if mask is None else (mask.dim(), mask.shape[:-1], mask.dtype, mask.device),
         None if alibi is None else (alibi.dim(), alibi.dtype),
         None if positions is None else (positions.shape, positions.dtype, positions.device),
     )
@@ -52,8 +52,8 @@ def signature_of(
 def remember(
     context: InferenceContext, signature: Hashable, q: Tensor, k: Tensor, rotation: Rotation | None, options: Options
 ) -> None:
-    """Makes the plan from a call that the ops have served. It is None where the decode kernel does not run."""
-    if signature in context.plans:
+    """Makes the plan from a call that the ops have served. It is None where the decode kernel cannot have one."""
+    if context.plans.get(signature):
         return
     if len(context.plans) >= _MAX_PLANS:
         context.plans.clear()
@@ -75,14 +75,17 @@ def repeat(
 ) -> tuple[Tensor, Tensor, Tensor] | None:
     """The op's results. None, with nothing written, if the call must go through the ops after all."""
     kernel, k, heads, has_mask, has_alibi, has_positions = plan
-    batch, tokens, _, _ = k.shape
+    batch = k.shape[0]
     workspace, slots = context.make_room(layer_id, num_layers, k, False, None)
-    mask = arguments.checked_mask(mask, batch, heads, tokens, slots, qkv) if has_mask else None
+    mask = ops.as_mask(mask) if has_mask and mask is not None else None
+    if mask is not None and mask.shape[-1] > slots:
+        return None
     key_bias = arguments.key_bias_of(alibi, batch, heads, slots, qkv) if has_alibi else None
     positions = arguments.positions_of(positions) if has_positions else None
-    keys, values = workspace.views(layer_id, slots, k)
-    if slots >= TOKEN_LIMIT or type(keys) is not Tensor or keys.requires_grad or values.requires_grad:
+    views = workspace.untracked_views(layer_id, slots, k)
+    if views is None or slots >= TOKEN_LIMIT:
         return None
+    keys, values = views
     output = kernel.attend(qkv, keys, values, mask, key_bias, positions)
     if output is None:
         return None

@@ -9,6 +9,7 @@ from torch import Tensor
 from ds_ops import ops
 from ds_ops.op_binding import arguments
 from ds_ops.op_binding.base import has_kernels
+from ds_ops.ops.checks import check_is_tensor
 from ds_ops.options import Options
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ def _entry_point(name: str, force_fallback: bool) -> Callable[..., Tensor]:
         head_offset: int,
         mp_size: int,
     ) -> Tensor:
+        check_is_tensor("attn_scores", attn_scores)
         if attn_scores.dim() != 4:
             raise ValueError(f"attn_scores must be [B, H, S, T], and is {list(attn_scores.shape)}")
         batch, heads, tokens, keys = attn_scores.shape

@@ -5,10 +5,11 @@ Every variant that a call needs is loaded before the first launch, so `jit.Unava
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -22,7 +23,11 @@ MAX_DECODE_TOKENS = 16
 launches: Counter[str] = Counter()  # by `Variant.kernel`, so that a test can prove which kernel ran
 
 _MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
+_scratches: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()  # the plans own them
 _portable_only = ContextVar("portable_only", default=False)
+
+# This and `_current_queue` use what torch.compile's own code does. The public calls take microseconds longer.
+_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class _Kernel(NamedTuple):
@@ -36,7 +41,9 @@ class FusedDecode(NamedTuple):
 
     binding: Any
     out_shape: tuple[int, int, int]
-    scratch_elements: int
+    out_strides: tuple[int, int, int]
+    queue: tuple[int, int]
+    scratch: Tensor  # for the calls in that queue, which run one after another
     options: Options
     rotation: Rotation | None
 
@@ -53,9 +60,11 @@ class FusedDecode(NamedTuple):
 
         The mask may be [B or 1, T] too. None, with nothing launched, if the head vectors are not dense and aligned.
         """
-        binding, out_shape, scratch_elements, options, rotation = self
-        out = qkv.new_empty(*out_shape)
-        scratch = qkv.new_empty(scratch_elements) if scratch_elements else None
+        binding, out_shape, out_strides, queue, scratch, options, rotation = self
+        if _current_queue() == queue:
+            out = _empty_on_current_gpu(out_shape, out_strides, qkv.dtype)
+        else:
+            out, scratch = qkv.new_empty(out_shape), torch.empty_like(scratch)
         if not binding.attend_fused(out, qkv, k_cache, v_cache, options, rotation, mask, key_bias, positions, scratch):
             return None
         launches["decode"] += 1
@@ -124,13 +133,18 @@ def attend_cached(
 
 def fused_decode(q: Tensor, k: Tensor, rotation: Rotation | None, options: Options) -> FusedDecode | None:
     kernel = _decode(q, k.shape[2], options)
-    if kernel is None:
+    if kernel is None or (queue := _current_queue()) is None or queue[0] != q.get_device():
         return None
     batch, tokens, heads, head_size = q.shape
+    owner = queue, kernel.scratch_bytes
+    if (scratch := _scratches.get(owner)) is None:
+        scratch = _scratches[owner] = q.new_empty(kernel.scratch_bytes, dtype=torch.uint8)
     return FusedDecode(
         kernel.binding,
         (batch, tokens, heads * head_size),
-        kernel.scratch_bytes // q.itemsize,
+        (tokens * heads * head_size, heads * head_size, 1),
+        queue,
+        scratch,
         options._replace(mask=None, key_bias=None),
         rotation and rotation._replace(positions=None),
     )
@@ -141,6 +155,14 @@ def softmax(scores: Tensor, options: Options) -> Tensor:
     _kernel("softmax", scores, 0, 0, options).binding.softmax(out, scores.contiguous(), options)
     launches["softmax"] += 1
     return out
+
+
+def _current_queue() -> tuple[int, int] | None:
+    """The current GPU and its stream. None during a capture, since a graph may be replayed on any stream."""
+    if torch._C._cuda_isCurrentStreamCapturing():
+        return None
+    device = torch._C._cuda_getDevice()
+    return device, torch._C._cuda_getCurrentRawStream(device)
 
 
 def _decode(q: Tensor, kv_heads: int, options: Options) -> _Kernel | None:

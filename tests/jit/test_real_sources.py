@@ -37,7 +37,9 @@ VARIANTS = {
         Variant("prefill_hopper", "float16", 64),
         Variant("prefill_hopper", "bfloat16", 128),
         Variant("prefill_hopper", "bfloat16", 128, mask="bool"),
+        Variant("prefill_hopper", "bfloat16", 128, **EVERY_FEATURE),
         Variant("prefill_hopper", "bfloat16", 256, softcap=True),
+        Variant("prefill_hopper", "bfloat16", 256, mask="bool"),
         Variant("prefill_portable", "float32", 128, mask="bool"),
     ],
 }

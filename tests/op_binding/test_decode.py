@@ -40,6 +40,8 @@ def rig(device, monkeypatch):
         monkeypatch.setattr(choice, "_hardware_obstacle", lambda *_: None)
         monkeypatch.setattr(kernels, "attend_cached", fallback.attend_cached)
         monkeypatch.setattr(kernels, "_load", lambda name, *_: kernels._Kernel(name, PretendBinding(), 0))
+        monkeypatch.setattr(kernels, "_current_queue", lambda: (-1, 0))
+        monkeypatch.setattr(kernels, "_empty_on_current_gpu", torch._C._dynamo.guards._empty_strided_cpu)
         monkeypatch.setattr("tests.op_binding.rig.on_the_kernels", nullcontext)
     rig = Rig(device, dtype=torch.bfloat16, rotary_dim=64)
     rig.prompt(2, 5)
@@ -119,6 +121,30 @@ def test_an_input_that_the_kernel_cannot_address_gives_the_same_result(rig):
     expected, _, _ = rig.call(qkv)
     context, _, _ = rig.call(torch.stack([qkv, qkv], 3)[..., 0])
     assert torch.equal(context, expected)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_another_stream_or_a_graph_does_not_share_the_plans_scratch_memory(device):
+    rig = Rig(device, dtype=torch.bfloat16, rotary_dim=64, capacity=3000)
+    rig.prompt(1, 2900)
+    rig.append()
+    (plan,) = rig.context.plans.values()
+    qkv = rig.qkv(1, 1)
+    plan.kernel.scratch.zero_()
+    expected, _, _ = rig.call(qkv)
+    assert plan.kernel.scratch.any()
+
+    plan.kernel.scratch.zero_()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        on_a_side_stream, _, _ = rig.call(qkv)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        from_a_graph, _, _ = rig.call(qkv)
+    graph.replay()
+    assert torch.equal(on_a_side_stream, expected) and torch.equal(from_a_graph, expected)
+    assert not plan.kernel.scratch.any()
 
 
 def test_a_backward_is_still_refused(rig):

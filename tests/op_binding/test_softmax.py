@@ -113,3 +113,5 @@ def test_bad_input_is_refused_by_name(device):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             softmax(bad_scores, **changes)
+    with pytest.raises(TypeError, match="attn_scores must be a"):
+        SoftmaxOp.softmax_fallback(None, None, None, True, False, False, 1, False, SCALE, 0, 1)

@@ -42,6 +42,14 @@ def test_softcap_bounds_the_scaled_scores(target, tokens, dtype, softcap, scale)
 
 
 @both_phases
+@pytest.mark.parametrize("size", [96, 128, 256])
+@pytest.mark.parametrize("option", ["softcap", "mask"])
+def test_wide_heads_are_accurate_with_the_options_that_change_their_tiles(target, tokens, size, option):
+    value = 3.0 if option == "softcap" else target.keep(2, 1, 1, 300 + 3 * tokens)
+    check_attend(target, *target.qkv(3 * tokens, 300 + 3 * tokens, size=size), causal=True, **{option: value})
+
+
+@both_phases
 @bf16_and_fp32
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("slope_rows", [1, 2])

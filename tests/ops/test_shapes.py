@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ds_ops import ops
-from tests.ops.harness import BF16, FP16, FP32, both_phases, check_attend, check_cached, options_for
+from tests.ops.harness import BF16, FP16, FP32, both_phases, check_attend, check_cached, options_for, same_bits
 
 HEAD_SIZES = [
     *((BF16, size) for size in (8, 32, 64, 72, 80, 96, 128, 192, 256)),
@@ -56,9 +56,15 @@ def test_a_prefill_with_more_blocks_than_the_gpu_has_multiprocessors_is_accurate
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(BF16, 64), (BF16, 128), (FP16, 128), (FP32, 64)], ids=str)
-@pytest.mark.parametrize(("batch", "keys"), [(1, 3000), (1, 20_000), (5, 2500), (150, 70)])
+@pytest.mark.parametrize(("batch", "keys"), [(1, 3000), (1, 20_000), (3, 9000), (5, 2500), (150, 70)])
 def test_a_decode_step_is_accurate_however_its_keys_are_split(target, dtype, size, batch, keys):
     check_attend(target, *target.qkv(1, keys, batch=batch, kv_heads=1, size=size, dtype=dtype), causal=True)
+
+
+@pytest.mark.parametrize("batch", [33, 256, 300])
+def test_a_large_ragged_decode_batch_is_accurate(target, batch):
+    lengths = torch.randint(300, (batch,)).tolist()
+    check_cached(target, *target.step(1, lengths, heads=2, kv_heads=1), lengths, target.rotation(64), causal=True)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -85,6 +91,21 @@ def test_scores_that_drift_along_the_keys_are_rescaled(target, tokens, dtype, dr
     q[..., 0] = 8
     k[..., 0] = torch.linspace(*drift, 1500, device=target.device)[:, None]
     check_attend(target, q, k, v, causal=True)
+
+
+@both_phases
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("height", [9, 12, 14, 200])
+def test_a_key_that_towers_over_those_after_it_is_weighed_right_and_disturbs_no_other_query(
+    target, tokens, dtype, height
+):
+    """Its weight, against the later keys' maximum, lies around the end of float16's range or past float32's."""
+    q, k, v = target.qkv(tokens, 700, batch=1, dtype=dtype)
+    q[..., 0], k[..., 0] = 0, 0
+    k[:, 3, :, 0] = height
+    unmoved = check_attend(target, q, k, v, causal=True)
+    q[:, ::2, :, 0] = 8
+    assert same_bits(check_attend(target, q, k, v, causal=True)[:, 1::2], unmoved[:, 1::2])
 
 
 @both_phases

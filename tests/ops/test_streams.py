@@ -5,7 +5,16 @@ import torch
 
 import ds_ops
 from tests import oracle
-from tests.ops.harness import BF16, FP32, assert_appended, both_phases, cached_attention, check_attend, same_bits
+from tests.ops.harness import (
+    BF16,
+    FP32,
+    assert_appended,
+    both_phases,
+    cached_attention,
+    check_attend,
+    check_cached,
+    same_bits,
+)
 
 
 @pytest.fixture
@@ -76,6 +85,22 @@ def test_a_call_reads_what_the_call_just_before_it_wrote(target, tokens):
         torch.cuda._sleep(20_000_000)
     assert patient.isfinite().all()
     assert same_bits(run(lambda: None), patient)
+
+
+def test_a_decode_step_sees_lengths_that_the_kernel_before_it_writes(gpu_target):
+    """Decode plans while that kernel runs. Only ours let it start so early, so the lengths are a V that one appends."""
+    target, lengths, slot = gpu_target, [2900, 7, 640], 200_000
+    q, *caches, k, v = target.step(1, lengths)
+    expected = check_cached(target, q, *caches, k, v, lengths, causal=True)
+    *writer, writer_v = target.step(1, [slot], kv_heads=1, spare=0)
+    writer_v.view(torch.int32)[0, 0, 0, :3] = target.ints(lengths)
+    writer_length = target.ints([slot])
+    late_lengths = writer[2][0, 0, slot].view(torch.int32)[:3]
+    for early in ([1, 2000, 0], [-5, 2**31 - 1, 640]):
+        late_lengths.copy_(target.ints(early))
+        torch.cuda._sleep(20_000_000)
+        ds_ops.attention_with_cache(*writer, writer_v, cache_lengths=writer_length)
+        assert same_bits(ds_ops.attention_with_cache(q, *caches, k, v, cache_lengths=late_lengths), expected)
 
 
 @pytest.mark.parametrize(("tokens", "dtype"), [(1, BF16), (40, BF16), (1, FP32)], ids=str)
