@@ -105,11 +105,17 @@ def measure(parts: list[str], commit: str | None) -> dict[str, Any]:
     rows["overheads"] = overheads.ROWS
 
     measured: dict[str, list[dict[str, Any]]] = {part: [] for part in parts}
+    too_large = []
     progress = tqdm([(part, row) for part in measured for row in rows[part]], unit="row")
     for part, row in progress:
         progress.set_description(part, refresh=False)
-        measured[part].append(row())
-    return {**environment(commit), "limits": limits, "missing_peers": list(missing), "parts": measured}
+        try:
+            measured[part].append(row())
+        except torch.OutOfMemoryError:
+            too_large.append(f"{part}, row {rows[part].index(row) + 1}")
+            progress.write(f"{too_large[-1]} does not fit this GPU's memory, and is skipped", file=sys.stderr)
+    skipped = {"missing_peers": list(missing), "too_large": too_large}
+    return {**environment(commit), "limits": limits, **skipped, "parts": {k: v for k, v in measured.items() if v}}
 
 
 def main() -> None:

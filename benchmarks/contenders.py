@@ -14,7 +14,7 @@ from benchmarks.workloads import Workload
 from tests import oracle
 
 OURS = "ds_ops"
-BYTES_IN_ROTATION = 400_000_000  # eight times an H100's L2, so that no call finds its input there
+BYTES_IN_ROTATION = 400_000_000  # eight times an H100's L2, so that no call's input is left there from its last use
 CHECKED_QUERIES = 48
 TOLERANCE = 1e-2  # of the error's norm over the result's; bfloat16 rounding alone gives about 3e-3
 
@@ -43,8 +43,9 @@ class Problem:
         }
         if workload.alibi:
             self.options["alibi_slopes"] = 2 ** (-8 * torch.arange(1, heads + 1, device="cuda") / heads)
-        if workload.padded:
-            padding = torch.arange(1, workload.batch + 1, device="cuda") * workload.keys // (8 * workload.batch)
+        if workload.padding is not None:
+            most = int(workload.padding * workload.keys)
+            padding = torch.arange(1, workload.batch + 1, device="cuda") * most // workload.batch
             self.options["mask"] = torch.arange(workload.keys, device="cuda") >= padding[:, None]
         first = self._random_inputs()
         count = min(max(-(-BYTES_IN_ROTATION // (workload.kv_bytes + first.q.nbytes)), 4), 256)

@@ -15,7 +15,7 @@ from benchmarks.workloads import LLAMA_8B
 LAYERS, PROMPT, STEPS = 32, 512, 100
 
 
-def host_time(padded: bool) -> dict[str, Any]:
+def host_time(padded: bool = False, static: bool = False) -> dict[str, Any]:
     """The median over decode steps. The GPU is idle when a step starts, so no launch waits for room in its queue."""
     from deepspeed.ops.transformer.inference.config import DeepSpeedInferenceConfig
 
@@ -31,17 +31,19 @@ def host_time(padded: bool) -> dict[str, Any]:
         qkv = torch.randn(1, tokens, (heads + 2 * kv_heads) * size, device="cuda", dtype=config.dtype)
         mask = torch.ones(1, total, device="cuda", dtype=torch.bool) if padded else None
         positions = torch.arange(total - tokens, total, device="cuda")[None] if padded else None
+        index = torch.tensor([total], device="cuda") if static else None
         norm_factor, is_prompt = size**-0.25, tokens == total
         torch.cuda.synchronize()
         start = time.perf_counter()
         for layer in range(LAYERS):
-            forward(qkv, mask, heads, kv_heads, norm_factor, False, layer, LAYERS, None, is_prompt, None, positions)
+            forward(qkv, mask, heads, kv_heads, norm_factor, False, layer, LAYERS, None, is_prompt, index, positions)
         return (time.perf_counter() - start) / LAYERS
 
     with torch.no_grad():
         step(PROMPT, PROMPT)
         seconds = statistics.median(step(1, PROMPT + 1 + done) for done in range(STEPS))
-    label = "host time of a decode call of `SoftmaxContextOp.forward`" + ", with a mask and positions" * padded
+    label = "host time of a decode call of `SoftmaxContextOp.forward`"
+    label += ", with a mask and positions" * padded + ", with `token_idx`" * static
     return {"label": label, "value": 1e6 * seconds, "unit": "µs"}
 
 
@@ -61,8 +63,9 @@ def extra_memory(tokens: int, keys: int) -> dict[str, Any]:
 
 
 ROWS: list[Callable[[], dict[str, Any]]] = [
-    functools.partial(host_time, padded=False),
+    host_time,
     functools.partial(host_time, padded=True),
+    functools.partial(host_time, static=True),
     functools.partial(extra_memory, 1, 131072),
     functools.partial(extra_memory, 16, 131072),
     functools.partial(extra_memory, 131072, 131072),

@@ -45,7 +45,10 @@ def _grid(rows: list[Row]) -> str:
     ratios = [row["ratio"] for row in rows if row["ratio"]]
     if not ratios:
         return table
-    return f"{table}\n\nGeometric mean {statistics.geometric_mean(ratios):.2f}, worst row {min(ratios):.2f}."
+    summary = f"Geometric mean {statistics.geometric_mean(ratios):.2f}"
+    if causal := [row["ratio"] for row in rows if row["ratio"] and row["label"].endswith(", causal")]:
+        summary += f" (causal rows {statistics.geometric_mean(causal):.2f})"
+    return f"{table}\n\n{summary}, worst row {min(ratios):.2f}."
 
 
 def _features(rows: list[Row]) -> str:

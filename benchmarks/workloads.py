@@ -37,7 +37,7 @@ class Workload:
     window: int | None = None
     softcap: float | None = None
     alibi: bool = False
-    padded: bool = False  # sequence i of B has (i + 1) / B of an eighth of its keys masked, on the left
+    padding: float | None = None  # a mask hides (i + 1) / B of this share of sequence i's keys, on the left
     other_keys: int | None = None  # the length of every sequence but the first
     capacity: int | None = None  # of the cache, where that is more than `keys`
     spaced: bool = False  # a torch kernel runs between the calls, so that none can start while the last one ends
@@ -93,6 +93,7 @@ GRIDS = {
 }
 # fmt: on
 GRIDS["decode-spaced"] = [replace(row, spaced=True) for row in GRIDS["decode"]]
+GRIDS["decode-off-grid-spaced"] = [replace(row, spaced=True) for row in GRIDS["decode-off-grid"]]
 
 
 class Comparison(NamedTuple):
@@ -118,7 +119,8 @@ def _comparisons() -> list[Comparison]:
     ]
     for phase, plain in (("decode", decode), ("prefill", prefill)):
         rows += [
-            Comparison(f"{phase}: left padding", replace(plain, padded=True), plain),
+            Comparison(f"{phase}: left padding", replace(plain, padding=1 / 8), plain),
+            Comparison(f"{phase}: a mask that hides nothing", replace(plain, padding=0), plain),
             Comparison(f"{phase}: ALiBi", replace(plain, alibi=True), plain),
             Comparison(f"{phase}: softcap", replace(plain, softcap=50.0), plain),
             Comparison(f"{phase}: float16", replace(plain, dtype=torch.float16), plain),

@@ -1,6 +1,7 @@
 // The loader warps of the decode kernel: they copy each segment's header and tiles, and run ahead across segments.
 //
-// Everything that the math warps need comes this way. A load of their own would queue behind all the tiles in flight.
+// The queries and the rotary's inputs come this way too: a math warp's own load would queue behind all the tiles in
+// flight. Only masks and slopes, which differ from row to row, are left to those warps.
 #pragma once
 
 #include "attention/decode_schedule.cuh"

@@ -40,7 +40,7 @@ struct alignas(16) Step {
   enum Flags { kStartsBlock = 1, kAddsTerms = 2, kOnEdge = 4, kStop = 8 };
   int flags;
   int position;  // of the block's first row, counted from the tile's first key
-  int keys;      // how many of the tile's keys the block may see; can exceed kKeys
+  int keys;      // the sequence's end, counted likewise
   float slope;
 };
 

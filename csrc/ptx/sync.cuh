@@ -53,15 +53,6 @@ __device__ inline void arrive(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-__device__ inline bool sync_any(int barrier, int threads, bool vote) {
-  int result;
-  asm volatile("{ .reg .pred p; setp.ne.s32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.s32 %0, 1, 0, p; }"
-               : "=r"(result)
-               : "r"(barrier), "r"(threads), "r"(int(vote))
-               : "memory");
-  return result;
-}
-
 // True for the last of `arrivals` callers, which then sees the others' writes. The counter ends at zero again.
 __device__ inline bool arrives_last(unsigned* counter, unsigned arrivals) {
   unsigned earlier;

@@ -79,7 +79,7 @@ class Workspace:
         return keys.as_strided(size, strides), values.as_strided(size, strides)
 
     def untracked_views(self, layer: int, tokens: int, like: Layout) -> KeysAndValues | None:
-        """`views` of reserved slots in a third of the time, unseen by autograd and tracers. None if it needs more."""
+        """`views` of reserved slots in less time, unseen by autograd and tracers. None if it needs more."""
         (batch, _, kv_heads, head_size), dtype, device = like
         pair = self._stored.get(layer)
         if pair is None or self._kinds[layer] != (kv_heads, head_size, dtype, device):
@@ -88,7 +88,9 @@ class Workspace:
         if type(keys) is not Tensor or keys.requires_grad or values.requires_grad:
             return None
         size, strides = (batch, kv_heads, tokens, head_size), keys.stride()
-        return _alias(keys, size, strides, 0), _alias(values, size, strides, 0)
+        # An alias made in inference mode could not be written outside it.
+        view = Tensor.as_strided if torch.is_inference_mode_enabled() else _alias
+        return view(keys, size, strides, 0), view(values, size, strides, 0)
 
     def stored(self, layer: int) -> KeysAndValues | None:
         """The layer's whole tensors, [batch, Hkv, capacity, D], or None before its first use."""

@@ -147,6 +147,13 @@ def test_another_stream_or_a_graph_does_not_share_the_plans_scratch_memory(devic
     assert not plan.kernel.scratch.any()
 
 
+def test_the_keys_and_values_from_inference_mode_can_be_written_outside_it(rig, long_way):
+    with torch.inference_mode():
+        _, keys, values = rig.call(rig.qkv(2, 1))
+    assert long_way.call_count == 0
+    assert not keys.zero_().any() and not values.zero_().any()
+
+
 def test_a_backward_is_still_refused(rig):
     context, _, _ = rig.call(rig.qkv(2, 1).requires_grad_())
     with pytest.raises(RuntimeError, match="no backward"):
