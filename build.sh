@@ -6,7 +6,7 @@ usage() {
 usage: ./build.sh [command] [arguments]
 
   build [--arch 8.0,9.0 ...]  compile ahead of time, as `python -m ds_ops build` does (the default)
-  demo [model]                inject a model, by name or folder, and stream its answer
+  demo [model] [--help]       inject a model, by name or folder, and stream its answer
   test [pytest arguments]     run the tests
   bench [arguments]           time the kernels beside their peers, on a GPU
   lint                        check formatting, types and layers
@@ -66,7 +66,8 @@ install_packages() {
   if [[ $(uname) == Linux ]] && ! nvidia-smi -L >/dev/null 2>&1 && ! pip show torch >/dev/null 2>&1; then
     install_cpu_torch
   fi
-  pip install --quiet --editable "$root${1:+[$1]}"
+  # Without "compat", a script beside a checkout named ds_ops would import that folder as an empty package.
+  pip install --quiet --config-settings editable_mode=compat --editable "$root${1:+[$1]}"
 }
 
 # set_up [EXTRA]: sets $python to an interpreter that has the packages, and that imports ds_ops from this checkout.

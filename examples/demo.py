@@ -5,6 +5,7 @@ import copy
 import logging
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import deepspeed
@@ -34,7 +35,8 @@ def load(name: str, dtype: torch.dtype) -> tuple[Any, Any]:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         return model, transformers.AutoTokenizer.from_pretrained(name)
     except Exception as error:  # the hub, the tokenizers and the weight formats each have errors of their own
-        cause = str(error).strip().partition("\n")[0]
+        no_folder = name.startswith((".", "/")) and not Path(name).is_dir()
+        cause = "There is no such folder." if no_folder else str(error).strip().partition("\n")[0]
         sys.exit(f"demo: cannot load {name!r}; give the name or folder of a causal language model.\n{cause}")
 
 
@@ -62,7 +64,9 @@ def demonstrate(name: str, prompt: str, tokens: int) -> None:
     request = {**encode(tokenizer, prompt).to(engine.device), "do_sample": False}
     print(f"\n> {prompt}\n")
     streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    engine.generate(**request, max_new_tokens=tokens, streamer=streamer)
+    answer = engine.generate(**request, max_new_tokens=tokens, streamer=streamer)
+    if answer.shape[1] - request["input_ids"].shape[1] == tokens:
+        print(f"[stopped at {tokens} tokens: --max-new-tokens allows more]")
     print(f"\n{ds_ops.report(engine)}\n")
 
     print(f"{tokens} tokens in {dtype} on {engine.device}, the best of {ROUNDS} runs each:", flush=True)

@@ -48,11 +48,11 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_con
   for (int half = 0; half < 2; ++half) attention.set_row(p, half, sequence, head, query(half), query(half) >= 0);
 
   for (int first = keys.begin, stage = 0; first < keys.end; first += kKeys, stage ^= 1) {
-    const Fragment<kKeys> terms = attention.terms_from(p, first);
     ptx::wait_for_copies();
     __syncthreads();
     if (first + kKeys < keys.end) copy_keys(stage ^ 1, first + kKeys);
-    attention.attend(p, q_tile.from_row(first_row), k_tile(stage), v_tile(stage), first, terms);
+    attention.attend(p, q_tile.from_row(first_row), k_tile(stage), v_tile(stage), first,
+                     attention.terms_from(p, first));
   }
 
   const HeadVectors out(p.out, sequence.batch, head);

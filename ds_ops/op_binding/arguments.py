@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+from numbers import Integral
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,8 @@ def split_heads(query_key_value: Tensor, heads: int, num_kv: int, dtype: torch.d
         raise ValueError(f"query_key_value must be [B, S, (H + 2 * Hkv) * D] and not empty, and is {list(shape)}")
     if query_key_value.dtype != dtype:
         raise TypeError(f"query_key_value must be {dtype}, as config.dtype says, and is {query_key_value.dtype}")
+    if not isinstance(heads, Integral) or not isinstance(num_kv, Integral):
+        raise TypeError(f"heads and num_kv must be ints, and are {heads!r} and {num_kv!r}")
     if heads < 1:
         raise ValueError(f"heads must be at least 1, and is {heads}")
     kv_heads = num_kv if num_kv > 0 else heads

@@ -16,6 +16,8 @@ class ContextOp(torch.nn.Module):
 
     def __init__(self, config: "DeepSpeedInferenceConfig | None", context: InferenceContext | None) -> None:
         super().__init__()
+        if context is not None and not isinstance(context, InferenceContext):
+            raise TypeError(f"context must be a ds_ops.InferenceContext or None, and is {context!r}")
         self.config = config
         self._own_context = context
 

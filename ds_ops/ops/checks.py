@@ -273,7 +273,10 @@ def _check_term(
     _check_kind(name, term, dtypes, device)
     shape = term.shape
     if len(shape) != 4 or shape[0] not in (1, batch) or shape[1] not in (1, heads) or shape[2] not in (1, tokens):
-        raise ValueError(f"{name} must broadcast to [B, H, S, T] = [{batch}, {heads}, {tokens}, T], not {list(shape)}")
+        hint = ": one of two dimensions is read as [B, 1, 1, T]" if shape[1:3] == (1, 1) else ""
+        raise ValueError(
+            f"{name} must broadcast to [B, H, S, T] = [{batch}, {heads}, {tokens}, T], not {list(shape)}{hint}"
+        )
     if shape[3] >= TOKEN_LIMIT:
         _refuse_size(name, shape[3], 0)
 

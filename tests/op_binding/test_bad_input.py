@@ -117,3 +117,11 @@ def test_an_append_left_half_way_is_not_counted(rig):
 def test_token_idx_cannot_go_on_from_nothing(rig):
     with rig.refuses("layer 0 holds 0 tokens.*token_idx.*is_prompt=True"):
         rig.call(rig.qkv(2, 1), token_idx=rig.index(5))
+
+
+def test_a_head_count_or_a_context_of_the_wrong_type_is_refused_by_name(device):
+    rig = Rig(device)
+    with rig.refuses("heads and num_kv must be ints, and are 4.0 and 2"):
+        rig.call(rig.qkv(2, 1), heads=4.0, is_prompt=True)
+    with pytest.raises(TypeError, match=r"context must be a ds_ops\.InferenceContext or None, and is 3"):
+        type(rig.op)(rig.config, context=3)
