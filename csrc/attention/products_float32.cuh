@@ -30,7 +30,7 @@ struct Float32Products {
 
   // out += weights v
   template <int kKeys>
-  __device__ static void accumulate(Fragment<kHeadSize>& out, Fragment<kKeys>& weights, Tile v) {
+  __device__ static void accumulate(Fragment<kHeadSize>& out, Fragment<kKeys>& weights, Tile v, int head_size) {
     float rows[2][kKeys];
     weights.for_each([&](float& weight, int half, int column) {
 #pragma unroll
@@ -38,6 +38,7 @@ struct Float32Products {
     });
 #pragma unroll
     for (int column = 0; column < kHeadSize; column += 8) {
+      if (column >= head_size) break;  // the branch also keeps ptxas from loading so far ahead that it spills
       float2 parts[2] = {};
 #pragma unroll
       for (int key = 0; key < kKeys; ++key) {

@@ -26,7 +26,7 @@ struct TensorCoreProducts {
 
   // out += weights v
   template <int kKeys>
-  __device__ static void accumulate(Fragment<kHeadSize>& out, Fragment<kKeys>& weights, Tile v) {
+  __device__ static void accumulate(Fragment<kHeadSize>& out, Fragment<kKeys>& weights, Tile v, int /* head_size */) {
     uint32_t a[kKeys / 4];
     weights.pack(a);
 #pragma unroll

@@ -45,7 +45,7 @@ class WarpAttention {
     hide_outside(scores, {ranges_[0].from(first_key), ranges_[1].from(first_key)});
     softmax.weigh(scores, p.scoring.to_log2);
     softmax.correct(out);
-    Products::accumulate(out, scores, v);
+    Products::accumulate(out, scores, v, p.head_size);
   }
 
  private:
