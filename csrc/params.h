@@ -49,6 +49,7 @@ struct Params {
   int capacity;  // the length of k and v along the tokens
 
   Table<int> lengths;              // [B] keys stored before this call; null means that k and v end up full
+  int lengths_lead;                // taken off each length, for a count that includes the new tokens
   Table<int> cu_queries, cu_keys;  // [B + 1]; null unless packed
 
   int before, after;  // a query at position p sees keys p - before to p + after

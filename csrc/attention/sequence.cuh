@@ -35,7 +35,7 @@ __host__ __device__ inline int appended_tokens(const Params& p) { return p.new_k
 // Volatile, because decode also reads it as a hint while earlier kernels run, and L1 must not keep that value.
 __device__ inline int stored_keys(const Params& p, int batch) {
   if (!p.lengths.data) return p.capacity - appended_tokens(p);
-  return *static_cast<const volatile int*>(p.lengths.data + batch * p.lengths.row);
+  return *static_cast<const volatile int*>(p.lengths.data + batch * p.lengths.row) - unsigned(p.lengths_lead);
 }
 
 __device__ inline Sequence batched_sequence(const Params& p, int batch, int stored) {

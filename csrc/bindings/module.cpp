@@ -121,7 +121,7 @@ class Kernel {
   // apart from `options` and `rotation`, so that those are built once.
   bool attend_fused(py::handle out_object, py::handle qkv_object, py::handle k_object, py::handle v_object,
                     const py::tuple& options, py::handle rotation, py::handle mask, py::handle key_bias,
-                    py::handle positions, py::handle scratch) const {
+                    py::handle positions, py::handle token_idx, py::handle scratch) const {
     const Tensor qkv(qkv_object), k(k_object), v(v_object);
     for (const Tensor* t : {&qkv, &k, &v}) {
       if (!has_aligned_vectors(*t)) return false;
@@ -140,6 +140,8 @@ class Kernel {
     p.out = fused_heads(Tensor(out_object), 0, p.heads, p.head_size);
     p.new_k = fused_heads(qkv, p.heads, p.kv_heads, p.head_size);
     p.new_v = fused_heads(qkv, p.heads + p.kv_heads, p.kv_heads, p.head_size);
+    p.lengths = {static_cast<const int*>(Tensor(token_idx).data()), 0, 0};  // of an int64, the low half
+    p.lengths_lead = p.queries;
     read_options(options, p);
     p.mask = score_term(Tensor(mask), p.capacity);
     p.key_bias = score_term(Tensor(key_bias), p.capacity);
@@ -188,8 +190,9 @@ PYBIND11_MODULE(ds_ops_binding, module) {
       .def("attend", &Kernel::attend,
            "attend(out, q, k, v, options, new_k, new_v, lengths, rotation, cu_queries, cu_keys, scratch), with k and v "
            "as [B, Hkv, T, D]. False, and no launch, unless every head vector is dense and 16-byte aligned.")
-      .def("attend_fused", &Kernel::attend_fused,
-           "attend_fused(out, qkv, k, v, options, rotation, mask, key_bias, positions, scratch), with qkv as "
-           "[B, S, (H + 2 * Hkv) * D] and out as [B, S, H * D]. False as for attend.")
+      .def(
+          "attend_fused", &Kernel::attend_fused,
+          "attend_fused(out, qkv, k, v, options, rotation, mask, key_bias, positions, token_idx, scratch), with qkv as "
+          "[B, S, (H + 2 * Hkv) * D] and out as [B, S, H * D]. False as for attend.")
       .def("softmax", &Kernel::softmax, "softmax(out, scores, options), both [B, H, S, T] and contiguous.");
 }

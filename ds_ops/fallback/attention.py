@@ -64,7 +64,7 @@ def _cut(x: Tensor, first_key: int, key_count: int) -> Tensor:
 def _attend_band(
     q: Tensor, k: Tensor, v: Tensor, rows: range, keys: range, lengths: Lengths, options: Options
 ) -> Tensor:
-    """Attends q [B, rows, H, D] to float32 k and v [B * Hkv, keys, D], in float32."""
+    """Attends q [B, rows, H, D] to float32 k and v [B * Hkv, keys, D], in float32 or better."""
     batch, tokens, heads, head_size = q.shape
     # The heads that share a KV head become rows of one product, so K and V are never repeated.
     grouped = transform_0213(q).float().reshape(k.shape[0], -1, head_size)
@@ -74,6 +74,9 @@ def _attend_band(
     # By the band alone, each key here is seen by some query.
     if hidden is not None and (options.mask is not None or options.key_bias is not None or lengths.ragged is not None):
         v = _without_unseen(v, hidden, batch)
+    if q.is_cuda and q.dtype is torch.float32 and tokens == 1:
+        # cuBLAS sums a group's rows key by key, which rounds more than the tree that it uses for a single row.
+        weights, v = weights.double(), v.double()
     context = v.new_empty(grouped.shape).baddbmm_(weights.view_as(scores), v, beta=0)
     return transform4d_0213(context.view(batch, heads, -1), tokens)
 

@@ -32,10 +32,15 @@ class Plan(NamedTuple):
 
 
 def signature_of(
-    qkv: Tensor, mask: Tensor | None, alibi: Tensor | None, positions: Tensor | None, settings: tuple[object, ...]
+    qkv: Tensor,
+    mask: Tensor | None,
+    alibi: Tensor | None,
+    positions: Tensor | None,
+    token_idx: Tensor | None,
+    settings: tuple[object, ...],
 ) -> Hashable | None:
     """All that a plan depends on, or None for a call that must go through the ops."""
-    if qkv is None or not unwatched(qkv, mask, alibi, positions):
+    if qkv is None or not unwatched(qkv, mask, alibi, positions, token_idx):
         return None
     return (
         settings,
@@ -70,26 +75,31 @@ def repeat(
     mask: Tensor | None,
     alibi: Tensor | None,
     positions: Tensor | None,
+    token_idx: Tensor | None,
     layer_id: int,
     num_layers: int,
 ) -> tuple[Tensor, Tensor, Tensor] | None:
     """The op's results. None, with nothing written, if the call must go through the ops after all."""
     kernel, k, heads, has_mask, has_alibi, has_positions = plan
     batch = k.shape[0]
-    workspace, slots = context.make_room(layer_id, num_layers, k, False, None)
+    workspace, slots = context.make_room(layer_id, num_layers, k, False, token_idx)
     mask = ops.as_mask(mask) if has_mask and mask is not None else None
     if mask is not None and mask.shape[-1] > slots:
         return None
-    key_bias = arguments.key_bias_of(alibi, batch, heads, slots, qkv) if has_alibi else None
+    key_bias = (
+        arguments.key_bias_of(alibi, batch, heads, slots, qkv, may_be_short=token_idx is not None)
+        if has_alibi
+        else None
+    )
     positions = arguments.positions_of(positions) if has_positions else None
     views = workspace.untracked_views(layer_id, slots, k)
     if views is None or slots >= TOKEN_LIMIT:
         return None
     keys, values = views
-    output = kernel.attend(qkv, keys, values, mask, key_bias, positions)
+    output = kernel.attend(qkv, keys, values, mask, key_bias, positions, token_idx)
     if output is None:
         return None
-    context.ledger.record(layer_id, batch, slots, False, None)
+    context.ledger.record(layer_id, batch, slots, False, token_idx)
     if layer_id == num_layers - 1:
         context.ledger.advance()
     return output, keys, values

@@ -46,14 +46,16 @@ def _entry_point(name: str, kernel_dtype: torch.dtype | None) -> Callable[..., C
         context = self.inference_context
         mask = None if no_masking else attn_mask
         signature = None
-        if kernel_dtype is not None and not is_prompt and token_idx is None:
+        if kernel_dtype is not None and not is_prompt:
             # The types count too, because 8.0 equals 8 and is refused.
             sizes = heads, num_kv, window_size, type(heads), type(num_kv), type(window_size)
             rotary = rotary_dim, rotate_half, rotate_every_two, rope_theta
             settings = kernel_dtype, arguments.scale_of(norm_factor), triangular_masking, local_attention, sizes, rotary
-            signature = decode.signature_of(query_key_value, mask, alibi, position_ids, settings)
+            signature = decode.signature_of(query_key_value, mask, alibi, position_ids, token_idx, settings)
             if signature is not None and (plan := context.plans.get(signature)):
-                results = decode.repeat(plan, context, query_key_value, mask, alibi, position_ids, layer_id, num_layers)
+                results = decode.repeat(
+                    plan, context, query_key_value, mask, alibi, position_ids, token_idx, layer_id, num_layers
+                )
                 if results is not None:
                     return results
 

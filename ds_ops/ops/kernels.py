@@ -55,9 +55,11 @@ class FusedDecode(NamedTuple):
         mask: Tensor | None,
         key_bias: Tensor | None,
         positions: Tensor | None,
+        token_idx: Tensor | None,
     ) -> Tensor | None:
-        """`attend_cached` from [B, S, (H + 2 * Hkv) * D] to [B, S, H * D], with caches that are exactly T long.
+        """`attend_cached` from [B, S, (H + 2 * Hkv) * D] to [B, S, H * D].
 
+        The caches are exactly T long, or `token_idx` is T, in one int32 or int64.
         The mask may be [B or 1, T] too. None, with nothing launched, if the head vectors are not dense and aligned.
         """
         binding, out_shape, out_strides, queue, scratch, options, rotation = self
@@ -65,7 +67,9 @@ class FusedDecode(NamedTuple):
             out = _empty_on_current_gpu(out_shape, out_strides, qkv.dtype)
         else:
             out, scratch = qkv.new_empty(out_shape), torch.empty_like(scratch)
-        if not binding.attend_fused(out, qkv, k_cache, v_cache, options, rotation, mask, key_bias, positions, scratch):
+        if not binding.attend_fused(
+            out, qkv, k_cache, v_cache, options, rotation, mask, key_bias, positions, token_idx, scratch
+        ):
             return None
         launches["decode"] += 1
         return out

@@ -15,7 +15,9 @@ from tests.op_binding.rig import LAYERS, Rig
 
 
 class PretendBinding:
-    def attend_fused(self, out, qkv, k_cache, v_cache, options, rotation, mask, key_bias, positions, scratch):
+    def attend_fused(
+        self, out, qkv, k_cache, v_cache, options, rotation, mask, key_bias, positions, token_idx, scratch
+    ):
         if qkv.stride(2) != 1:
             return False
         _, kv_heads, _, size = k_cache.shape
@@ -24,7 +26,8 @@ class PretendBinding:
             mask = mask[:, None, None]
         options = options._replace(mask=mask, key_bias=key_bias)
         rotation = rotation and rotation._replace(positions=positions)
-        out.copy_(fallback.attend_cached(q, k_cache, v_cache, k, v, None, rotation, options).flatten(2))
+        lengths = None if token_idx is None else (token_idx - q.shape[1]).int().reshape(1).expand(len(q))
+        out.copy_(fallback.attend_cached(q, k_cache, v_cache, k, v, lengths, rotation, options).flatten(2))
         return True
 
     def __reduce__(self):
@@ -73,6 +76,17 @@ def test_each_call_brings_its_own_mask_and_positions(rig, long_way, mask_dtype, 
         positions = torch.randint(100, (2, 1), device=rig.device, dtype=positions_dtype)
         rig.append(attn_mask=keep.to(mask_dtype), position_ids=positions, rules={"mask": keep[:, None, None]})
     assert long_way.call_count == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_each_call_brings_its_own_token_idx(rig, long_way, dtype, tokens):
+    for _ in range(3):
+        rig.append(tokens, token_idx=rig.index(rig.tokens + tokens).to(dtype))
+    if rig.device.type == "cuda":
+        with rig.cache_unchanged():
+            assert rig.call(rig.qkv(2, tokens), token_idx=rig.index(rig.capacity + 1).to(dtype))[0].isnan().all()
+    assert long_way.call_count == (tokens != 1)
 
 
 def test_a_placeholder_is_not_taken_for_a_mask_or_alibi_of_its_dtype(rig):
