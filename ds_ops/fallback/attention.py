@@ -41,8 +41,8 @@ def attend_in_chunks(q: Tensor, k: Tensor, v: Tensor, key_counts: Tensor | None,
     if not (batch and tokens and heads and reach):
         return q.new_zeros(q.shape)
 
-    # Once for all chunks, and only the keys in reach. A float32 cache is not copied.
-    k, v = (_cut(x, reach.start, len(reach)).float().flatten(0, 1) for x in (k, v))
+    # Once for all chunks, and only the keys in reach. On a CPU a float32 cache is not copied.
+    k, v = (_cut(x, reach.start, len(reach)).to(_working_dtype(q)).flatten(0, 1) for x in (k, v))
     step = max(1, min(CHUNK_TOKENS, CHUNK_SCORES // (batch * heads * len(reach))))
     if tokens <= step:
         return _attend_band(q, k, v, range(tokens), reach, lengths, options).contiguous().to(q.dtype)
@@ -57,6 +57,11 @@ def attend_in_chunks(q: Tensor, k: Tensor, v: Tensor, key_counts: Tensor | None,
     return context
 
 
+def _working_dtype(q: Tensor) -> torch.dtype:
+    # For one float32 token cuBLAS sums a group's rows term by term, and so errs more than it would head by head.
+    return torch.float64 if q.is_cuda and q.dtype is torch.float32 and q.shape[1] == 1 else torch.float32
+
+
 def _cut(x: Tensor, first_key: int, key_count: int) -> Tensor:
     return x if key_count == x.shape[-2] else x.narrow(-2, first_key, key_count)
 
@@ -64,19 +69,16 @@ def _cut(x: Tensor, first_key: int, key_count: int) -> Tensor:
 def _attend_band(
     q: Tensor, k: Tensor, v: Tensor, rows: range, keys: range, lengths: Lengths, options: Options
 ) -> Tensor:
-    """Attends q [B, rows, H, D] to float32 k and v [B * Hkv, keys, D], in float32 or better."""
+    """Attends q [B, rows, H, D] to k and v [B * Hkv, keys, D], in their dtype."""
     batch, tokens, heads, head_size = q.shape
     # The heads that share a KV head become rows of one product, so K and V are never repeated.
-    grouped = transform_0213(q).float().reshape(k.shape[0], -1, head_size)
+    grouped = transform_0213(q).to(k.dtype).reshape(k.shape[0], -1, head_size)
     # Both products are in place because autocast leaves those in float32.
     scores = k.new_empty(*grouped.shape[:2], len(keys)).baddbmm_(grouped, k.mT, beta=0, alpha=options.scale)
     weights, hidden = weigh(scores.view(batch, heads, tokens, -1), rows, keys, lengths, options)
     # By the band alone, each key here is seen by some query.
     if hidden is not None and (options.mask is not None or options.key_bias is not None or lengths.ragged is not None):
         v = _without_unseen(v, hidden, batch)
-    if q.is_cuda and q.dtype is torch.float32 and tokens == 1:
-        # cuBLAS sums a group's rows key by key, which rounds more than the tree that it uses for a single row.
-        weights, v = weights.double(), v.double()
     context = v.new_empty(grouped.shape).baddbmm_(weights.view_as(scores), v, beta=0)
     return transform4d_0213(context.view(batch, heads, -1), tokens)
 

@@ -45,7 +45,7 @@ def band(rows: range, lengths: Lengths, options: Options) -> range:
 
 
 def weigh(scores: Tensor, rows: range, keys: range, lengths: Lengths, options: Options) -> tuple[Tensor, Tensor | None]:
-    """Turns the scaled float32 scores [B, H, rows, keys] of a band into weights, overwriting them on the way.
+    """Turns the scaled scores [B, H, rows, keys] of a band into weights, overwriting them on the way.
 
     Also returns which scores were hidden, [B or 1, H or 1, rows or 1, keys], or None if none was.
     """
