@@ -10,11 +10,11 @@ from deepspeed.inference.config import DeepSpeedInferenceConfig
 from deepspeed.inference.engine import InferenceEngine
 
 from ds_ops import ops
+from ds_ops.inject.checkpoint import load_weights
 from ds_ops.inject.forward import FusedForward
 from ds_ops.inject.settings import check_settings
-from ds_ops.models.families import FAMILIES, Family
+from ds_ops.models.families import FAMILIES, Family, family_of
 from ds_ops.models.inspection import stock_parts, unknown_part
-from ds_ops.models.weights import part
 
 _stock_init = InferenceEngine.__init__
 
@@ -49,12 +49,13 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
 
     check_settings(config)
     family = _family(model)
-    body = model.base_model
+    body = family.body_of(model)
     stock = stock_parts(body)
-    if obstacle := _unloaded_or_wrapped(body) or unknown_part(body, family, stock):
+    if obstacle := _wrapped(body) or unknown_part(body, family, stock):
         raise ValueError(f"ds_ops cannot inject this {type(model).__name__}: {obstacle}")
     device = body.device if config.keep_module_on_host else torch.device(get_accelerator().current_device_name())
-    ops.prepare(device, config.dtype, part(part(body, family.layers)[0], family.head_size))
+    ops.prepare(device, config.dtype, family.head_size_of(body))
+    load_weights(model, config)
 
     # Without the flag, DeepSpeed casts and places the model, and builds none of its extensions.
     changes: dict[str, Any] = {"replace_with_kernel_inject": False}
@@ -74,8 +75,7 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
 
 def _family(model: Any) -> Family:
     if isinstance(model, transformers.PreTrainedModel):
-        family = FAMILIES.get(model.config.model_type)
-        if family and type(model.base_model) is getattr(transformers, family.model_class):
+        if family := family_of(model):
             return family
         what = f"model type {model.config.model_type!r}, built on {type(model.base_model).__name__}"
     else:
@@ -87,9 +87,7 @@ def _family(model: Any) -> Family:
     )
 
 
-def _unloaded_or_wrapped(body: torch.nn.Module) -> str | None:
-    if any(parameter.is_meta for parameter in body.parameters()):
-        return "it has weights on the meta device: load them first, with from_pretrained and no device_map"
+def _wrapped(body: torch.nn.Module) -> str | None:
     if "forward" in vars(body) and not isinstance(body.forward, FusedForward):
         return f"{type(body).__name__}.forward was replaced: remove the patch, or load the model without a device_map"
     return None

@@ -1,8 +1,10 @@
 """The model families that the decoder runs: where each keeps its parts, and how they fit together."""
 
 from dataclasses import dataclass
-from typing import Literal
+from operator import attrgetter
+from typing import Any, Literal
 
+import transformers
 from transformers.modeling_outputs import BaseModelOutputWithPast, BaseModelOutputWithPastAndCrossAttentions
 from transformers.utils import ModelOutput
 
@@ -35,6 +37,13 @@ class Family:
     activation: str
     mlp_output: str
     parallel_residual: str | None = None  # a flag: the MLP reads the layer's input, not the attention's result
+
+    def body_of(self, model: Any) -> Any:
+        """The module whose `forward` the decoder stands in for."""
+        return model.base_model
+
+    def head_size_of(self, body: Any) -> int:
+        return attrgetter(self.head_size)(attrgetter(self.layers)(body)[0])
 
 
 # By `config.model_type`.
@@ -91,3 +100,9 @@ FAMILIES = {
         parallel_residual="use_parallel_residual",
     ),
 }
+
+
+def family_of(model: transformers.PreTrainedModel) -> Family | None:
+    """The family of a model that is built on transformers' own base class, with any head or none."""
+    family = FAMILIES.get(model.config.model_type)
+    return family if family and type(model.base_model) is getattr(transformers, family.model_class) else None

@@ -13,6 +13,7 @@ from ds_ops.models.weights import part
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _PLAIN_ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
+OWN_ATTENTION = "ds_ops"  # how the attention tier's names in transformers' interface begin
 
 
 def parts(model: nn.Module) -> dict[str, type]:
@@ -53,7 +54,9 @@ def _unknown_setting(model: Any, family: Family) -> str | None:
         return "config.add_cross_attention is set, and the decoder has no cross-attention: use a model without it"
     if not getattr(config, "is_causal", True):
         return "config.is_causal is False, and the decoder is causal: leave it unset"
-    if config._attn_implementation not in _PLAIN_ATTENTION:
+    if config._attn_implementation not in _PLAIN_ATTENTION and not config._attn_implementation.startswith(
+        OWN_ATTENTION
+    ):
         return f"attn_implementation is {config._attn_implementation!r}, which may compute anything: choose 'sdpa'"
     if config.num_hidden_layers != len(layers):
         return f"config.num_hidden_layers is {config.num_hidden_layers} for {len(layers)} layers: make them agree"
