@@ -4,16 +4,19 @@ import functools
 from typing import Any
 
 import torch
-import transformers
 from deepspeed.accelerator import get_accelerator
 from deepspeed.inference.config import DeepSpeedInferenceConfig
 from deepspeed.inference.engine import InferenceEngine
 
 from ds_ops import ops
+from ds_ops.inject import interface
+from ds_ops.inject.callers import callers, stated_head_size
 from ds_ops.inject.checkpoint import load_weights
 from ds_ops.inject.forward import FusedForward
+from ds_ops.inject.precision import cast, check_cast
 from ds_ops.inject.settings import check_settings
-from ds_ops.models.families import FAMILIES, Family, family_of
+from ds_ops.inject.tiers import transformers_models, why_no_fused_forward
+from ds_ops.models.families import family_of
 from ds_ops.models.inspection import stock_parts, unknown_part
 
 _stock_init = InferenceEngine.__init__
@@ -48,46 +51,69 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
         return
 
     check_settings(config)
-    family = _family(model)
-    body = family.body_of(model)
-    stock = stock_parts(body)
-    if obstacle := _wrapped(body) or unknown_part(body, family, stock):
-        raise ValueError(f"ds_ops cannot inject this {type(model).__name__}: {obstacle}")
-    device = body.device if config.keep_module_on_host else torch.device(get_accelerator().current_device_name())
-    ops.prepare(device, config.dtype, family.head_size_of(body))
+    inner = _unwrap(model)
+    not_fused, no_interface = why_no_fused_forward(inner), interface.obstacle(inner)
+    family = None if not_fused else family_of(inner)
+    if family:
+        body = family.body_of(inner)
+        stock = stock_parts(body)
+        not_fused = unknown_part(body, family, stock)
+    if not_fused and no_interface:
+        raise ValueError(_refusal(inner, not_fused, no_interface))
+    check_cast(inner, config.dtype)
+    device = _device(inner, config)
+    head_sizes = {family.head_size_of(body)} if family and not not_fused else set(map(stated_head_size, callers(inner)))
+    for head_size in head_sizes:
+        if head_size is None:
+            ops.path(device)  # raises where the kernels are demanded and cannot run
+        else:
+            ops.prepare(device, config.dtype, head_size)
     load_weights(model, config)
 
-    # Without the flag, DeepSpeed casts and places the model, and builds none of its extensions.
-    changes: dict[str, Any] = {"replace_with_kernel_inject": False}
-    if device.type == "cpu" and config.dtype not in get_accelerator().supported_dtypes():
-        changes["dtype"] = (
-            torch.float32
-        )  # DeepSpeed refuses its own default, float16, on most CPUs; the fallback runs it
-    _stock_init(engine, model, config.model_copy(update=changes))
-    model.to(config.dtype)
-    engine._config = config
-    FusedForward(body, family, stock, max(config.max_out_tokens, config.min_out_tokens)).attach()
+    cast(model, inner, config.dtype)
+    _place(engine, model, config, device)
+    if not no_interface:
+        # A `FusedForward` warns of each call that it passes on, and once is enough.
+        interface.attach(model, warns=bool(not_fused))
+    if family:
+        # Also with an unknown part, which may be merged or removed later.
+        FusedForward(body, family, stock, max(config.max_out_tokens, config.min_out_tokens)).attach()
     if type(engine) is InferenceEngine:
         engine.__class__ = InjectedEngine
     if hasattr(model, "generate"):
         engine.generate = model.generate  # DeepSpeed's wrapper refuses beams and long prompts
 
 
-def _family(model: Any) -> Family:
-    if isinstance(model, transformers.PreTrainedModel):
-        if family := family_of(model):
-            return family
-        what = f"model type {model.config.model_type!r}, built on {type(model.base_model).__name__}"
-    else:
-        what = "not a transformers model; a PEFT model becomes one with merge_and_unload()"
+def _unwrap(model: Any) -> Any:
+    found = transformers_models(model)
+    if len(found) == 1:
+        return found[0]
+    what = f"it holds {len(found)} transformers models" if found else "not a transformers model"
     raise ValueError(
-        f"ds_ops cannot inject {type(model).__name__} ({what}). It runs transformers' own "
-        f"{', '.join(family.name for family in FAMILIES.values())} models: use one of them, "
+        f"ds_ops cannot inject {type(model).__name__} ({what}): pass one transformers model or a wrapper around one, "
         "or leave out replace_with_kernel_inject"
     )
 
 
-def _wrapped(body: torch.nn.Module) -> str | None:
-    if "forward" in vars(body) and not isinstance(body.forward, FusedForward):
-        return f"{type(body).__name__}.forward was replaced: remove the patch, or load the model without a device_map"
-    return None
+def _refusal(model: Any, not_fused: str, no_interface: str) -> str:
+    return (
+        f"ds_ops cannot inject this {type(model).__name__}. Fused tier: {not_fused}. Attention tier: {no_interface}. "
+        "To run it without ds_ops, leave out replace_with_kernel_inject"
+    )
+
+
+def _device(model: Any, config: DeepSpeedInferenceConfig) -> torch.device:
+    if not config.keep_module_on_host:
+        return torch.device(get_accelerator().current_device_name())
+    return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
+def _place(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig, device: torch.device) -> None:
+    """Runs DeepSpeed's constructor. Without the flag it places the model, and builds none of its extensions."""
+    changes: dict[str, Any] = {"replace_with_kernel_inject": False}
+    if device.type == "cpu" and config.dtype not in get_accelerator().supported_dtypes():
+        changes["dtype"] = torch.float32  # DeepSpeed refuses its own default, float16, on most CPUs
+    vars(engine)["_convert_to_dtype"] = lambda _: None  # its cast would round what ours has kept exact
+    _stock_init(engine, model, config.model_copy(update=changes))
+    del engine._convert_to_dtype
+    engine._config = config

@@ -1,10 +1,17 @@
 """What an engine runs on, and why."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
+
 from ds_ops import jit, ops
+from ds_ops.inject.attention import TALLY
+from ds_ops.inject.callers import callers, has_sinks, stated_head_size
 from ds_ops.inject.forward import FusedForward
+from ds_ops.inject.interface import is_switched
+from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
 
 
 @dataclass(frozen=True)
@@ -14,7 +21,7 @@ class Report:
     layers: int  # attention layers that run on ds_ops
     path: Literal["cuda", "fallback"]
     reason: str
-    unserved: dict[str, int]  # how many calls ran the model's original forward, by reason
+    unserved: dict[str, int]  # by reason, the calls of the original forward, or on the attention tier of its attention
 
     def __str__(self) -> str:
         lines = [
@@ -24,29 +31,64 @@ class Report:
             f"  path:   {self.path}",
             f"  reason: {self.reason}",
         ]
+        original = "forward" if self.tier == "fused" else "attention"
         for reason, calls in self.unserved.items():
-            lines.append(f"  {calls} {'call' if calls == 1 else 'calls'} ran the original forward, because {reason}")
+            lines.append(f"  {calls} {'call' if calls == 1 else 'calls'} ran the original {original}, because {reason}")
         return "\n".join(lines)
 
 
 def report(engine: Any) -> Report:
     """What was replaced in an engine (or its model), which path runs as the model is now, and why."""
-    model = getattr(engine, "module", engine)
-    forward = getattr(getattr(model, "base_model", None), "forward", None)
-    if not isinstance(forward, FusedForward):
-        raise ValueError(
-            f"this {type(model).__name__} does not run on ds_ops: call ds_ops.install(), "
-            "then deepspeed.init_inference(model, replace_with_kernel_inject=True)"
-        )
+    for model in transformers_models(engine):
+        forward = fused_forward(model)
+        decoder = forward.decoder() if forward else why_no_fused_forward(model) or "its fused forward was taken off"
+        layers = [layer for layer in callers(model) if hasattr(layer, TALLY) or is_switched(layer)]
+        if isinstance(decoder, str) and layers:
+            return _attention_report(model, layers, decoder)
+        if forward:
+            return _fused_report(model, forward)
+    raise ValueError(
+        f"this {type(getattr(engine, 'module', engine)).__name__} does not run on ds_ops: call ds_ops.install(), "
+        "then deepspeed.init_inference(model, replace_with_kernel_inject=True)"
+    )
+
+
+def _fused_report(model: Any, forward: FusedForward) -> Report:
     decoder = forward.decoder()
     if isinstance(decoder, str):
         layers, path = 0, ops.Path("fallback", f"the model's original forward runs, because {decoder}")
     else:
-        try:
-            layers, path = len(decoder.layers), ops.path(decoder.device, decoder.layers[0].head_size)
-        except jit.Unavailable as error:
-            layers, path = 0, ops.Path("fallback", f"calls raise, because {error}")
+        layers, path = _path(len(decoder.layers), decoder.device, {decoder.layers[0].head_size})
     reason = path.reason
     if forward.was_traced:
         reason += "; what torch.compile or another tracer made of the model holds its original forward"
     return Report(type(model).__name__, "fused", layers, path.name, reason, dict(forward.unserved))
+
+
+def _attention_report(model: Any, layers: list[Any], not_fused: str) -> Report:
+    tallies = {getattr(layer, TALLY) for layer in layers if hasattr(layer, TALLY)}
+    switched = [layer for layer in layers if is_switched(layer)]
+    served = [layer for layer in switched if not has_sinks(layer)]
+    if served:
+        seen: set[int | None] = {size for tally in tallies for size in tally.head_sizes}
+        count, path = _path(len(served), model.device, seen or set(map(stated_head_size, served)))
+    else:
+        count, path = 0, ops.Path("fallback", "the model's original attention runs")
+    reasons = [path.reason]
+    if len(switched) < len(layers):
+        reasons.append("attn_implementation was changed after injection: call init_inference again")
+    if len(served) < len(switched):
+        reasons.append(f"attention sinks keep {len(switched) - len(served)} of the layers on the original attention")
+    if any(tally.was_traced for tally in tallies):
+        reasons.append("what torch.compile or another tracer made of the model holds its original attention")
+    reasons.append(f"the model keeps its own modules, because {not_fused}")
+    unserved = sum((tally.unserved for tally in tallies), Counter[str]())
+    return Report(type(model).__name__, "attention", count, path.name, "; ".join(reasons), dict(unserved))
+
+
+def _path(layers: int, device: torch.device, head_sizes: set[int | None]) -> tuple[int, ops.Path]:
+    """How many of the layers can run, and on what. One head size on the fallback makes it the answer."""
+    try:
+        return layers, max((ops.path(device, size) for size in head_sizes), key=lambda path: path.name == "fallback")
+    except jit.Unavailable as error:
+        return 0, ops.Path("fallback", f"calls raise, because {error}")

@@ -1,0 +1,38 @@
+"""Which tier a model can run on, and why."""
+
+from typing import Any
+
+import transformers
+from torch import nn
+
+from ds_ops.inject.forward import FusedForward
+from ds_ops.models.families import FAMILIES, family_of
+
+
+def transformers_models(wrapper: Any) -> list[Any]:
+    """The transformers model itself, or the outermost ones in a wrapper such as PEFT's."""
+    if isinstance(wrapper, transformers.PreTrainedModel):
+        return [wrapper]
+    children = wrapper.children() if isinstance(wrapper, nn.Module) else ()
+    return list(dict.fromkeys(model for child in children for model in transformers_models(child)))
+
+
+def fused_forward(model: Any) -> FusedForward | None:
+    forwards = (vars(module).get("forward") for module in model.modules())
+    return next((forward for forward in forwards if isinstance(forward, FusedForward)), None)
+
+
+def why_no_fused_forward(model: Any) -> str | None:
+    """Names what keeps a model from being given a `FusedForward`."""
+    model_type = model.config.model_type
+    if model_type not in FAMILIES:
+        return f"model type {model_type!r} is not a fused family"
+    family = family_of(model)
+    if family is None:
+        return f"{type(model.base_model).__name__} is not transformers' own {FAMILIES[model_type].name} base model"
+    body = family.body_of(model)
+    forward = vars(body).get("forward")
+    # Taking a patch off often leaves the class's own method in the instance.
+    if forward is None or isinstance(forward, FusedForward) or getattr(forward, "__func__", None) is type(body).forward:
+        return None
+    return f"{type(body).__name__}.forward was replaced: remove the patch, or load the model without a device_map"
