@@ -1,9 +1,10 @@
-"""What an attention call computes, in the form that the kernels and the fallback both take.
+"""What a call computes, in the form that the kernels and the fallback both take.
 
 Letters, here and everywhere: B batch, S new tokens, T all keys, H query heads, Hkv KV heads, D head size.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -37,3 +38,26 @@ class Rotation(NamedTuple):
     interleaved: bool = False
     scale: float = 1.0
     positions: Tensor | None = None  # int64 [B or 1, S]; None means the queries' positions among the keys
+
+
+class Norm(NamedTuple):
+    """x / sqrt(mean(x^2) + eps) * (offset + weight) + bias, along the last axis, in float32."""
+
+    centred: bool  # the mean is taken off first: a layer norm, not an RMS norm
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    offset: float = 0.0
+
+
+# The kernels know the named ones. Any other function runs in PyTorch.
+Activation = Literal["relu", "silu", "gelu", "gelu_tanh"] | Callable[[Tensor], Tensor]
+
+
+class Projection(NamedTuple):
+    """A linear layer and its activation. With `gated`, the first half of the outputs, activated, scales the second."""
+
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None
+    activation: Activation | None = None
+    gated: bool = False

@@ -1,6 +1,7 @@
 """The only owner of KV memory."""
 
 import copy
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -36,26 +37,25 @@ class Workspace:
     move only when the workspace grows or is released, so a CUDA graph may hold their addresses until then.
     """
 
-    def __init__(self, layers: int, batch: int, capacity: int, *, grows: bool = False) -> None:
+    def __init__(self, layers: int, batch: int, capacity: int) -> None:
         check_sizes(layers=layers, batch=batch, capacity=capacity)
         self.layers = layers
         self.batch = batch
         self.capacity = capacity
-        self.grows = grows
         self._stored: dict[int, KeysAndValues] = {}
         self._kinds: dict[int, tuple[int, int, torch.dtype, torch.device]] = {}  # quicker to read than the tensors
 
     def reserve(self, batch: int, tokens: int, layers: int = 0) -> None:
-        """Makes sure that a call of this size fits, by growing or by raising. A failure changes nothing."""
-        if batch <= self.batch and tokens <= self.capacity and layers <= self.layers:
-            return
-        if not self.grows:
+        """Raises unless a call of this size fits."""
+        if batch > self.batch or tokens > self.capacity or layers > self.layers:
             raise RuntimeError(self._describe_overflow(batch, tokens, layers))
-        batch = max(batch, self.batch)
-        capacity = max(tokens, 2 * self.capacity) if tokens > self.capacity else self.capacity
-        if (batch, capacity) != (self.batch, self.capacity):
-            self._stored = self._copies(batch, capacity)
-        self.batch, self.capacity, self.layers = batch, capacity, max(layers, self.layers)
+
+    def grow(self, capacity: int, after_move: Callable[[int], None]) -> None:
+        """Moves one layer at a time, so that whoever holds views can let go of each before the next needs memory."""
+        for layer in self._stored:
+            self._stored[layer] = self._copy(layer, capacity)
+            after_move(layer)
+        self.capacity = capacity
 
     def views(self, layer: int, tokens: int, like: Tensor | Layout) -> KeysAndValues:
         """The layer's first `tokens` slots, [B, Hkv, tokens, D], for new keys `like` of shape [B, S, Hkv, D]."""
@@ -92,6 +92,11 @@ class Workspace:
         view = Tensor.as_strided if torch.is_inference_mode_enabled() else _alias
         return view(keys, size, strides, 0), view(values, size, strides, 0)
 
+    def slots(self, layer: int, start: int, stop: int) -> KeysAndValues:
+        """Some slots of all sequences, in a layer that has its memory."""
+        keys, values = self._stored[layer]
+        return keys.narrow(2, start, stop - start), values.narrow(2, start, stop - start)
+
     def stored(self, layer: int) -> KeysAndValues | None:
         """The layer's whole tensors, [batch, Hkv, capacity, D], or None before its first use."""
         return self._stored.get(layer)
@@ -120,16 +125,18 @@ class Workspace:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Workspace":
         # The default copy, made under torch.inference_mode, could not be written outside it.
         twin = copy.copy(self)
-        twin._stored, twin._kinds = self._copies(self.batch, self.capacity), dict(self._kinds)
+        twin._stored = {layer: self._copy(layer, self.capacity) for layer in self._stored}
+        twin._kinds = dict(self._kinds)
         return twin
 
-    def _copies(self, batch: int, capacity: int) -> dict[int, KeysAndValues]:
+    def _copy(self, layer: int, capacity: int) -> KeysAndValues:
         def enlarged(old: Tensor) -> Tensor:
-            new = _zeros((batch, old.shape[1], capacity, old.shape[3]), old)
-            new[: self.batch, :, : self.capacity] = old
+            new = _zeros((self.batch, old.shape[1], capacity, old.shape[3]), old)
+            new[:, :, : self.capacity] = old[:, :, : self.capacity]  # after a failed growth, `old` may be longer
             return new
 
-        return {layer: (enlarged(keys), enlarged(values)) for layer, (keys, values) in self._stored.items()}
+        keys, values = self._stored[layer]
+        return enlarged(keys), enlarged(values)
 
     def _describe_overflow(self, batch: int, tokens: int, layers: int) -> str:
         if tokens > self.capacity:

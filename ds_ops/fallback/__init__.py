@@ -2,7 +2,17 @@
 
 from ds_ops.fallback.attention import attend
 from ds_ops.fallback.cache import attend_cached
+from ds_ops.fallback.layers import activate, normalize, project
 from ds_ops.fallback.transforms import bias_add_transform_0213, transform4d_0213
 from ds_ops.fallback.weights import softmax
 
-__all__ = ["attend", "attend_cached", "bias_add_transform_0213", "softmax", "transform4d_0213"]
+__all__ = [
+    "activate",
+    "attend",
+    "attend_cached",
+    "bias_add_transform_0213",
+    "normalize",
+    "project",
+    "softmax",
+    "transform4d_0213",
+]

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
+from ds_ops.models import alibi
 from ds_ops.models.compat import CACHE_NAMES
-from ds_ops.models.decoder import Decoder
+from ds_ops.models.decoder import Decoder, Inputs
 from ds_ops.models.kv_cache import KVCache
 
 _OUTPUT_FLAGS = ("output_attentions", "output_hidden_states")
@@ -23,11 +24,9 @@ class Unserved(Exception):
 
 
 class Call(NamedTuple):
-    inputs: Tensor  # token ids [B, S], or embeddings [B, S, hidden size]
+    inputs: Inputs
     cache: DynamicCache | None
     past: int  # the tokens in the cache
-    positions: Tensor | None  # int64 [B or 1, S]
-    mask: Tensor | None  # bool [B or 1, 1, 1, T]; None without padding
 
 
 def read_call(model: Any, decoder: Decoder, arguments: dict[str, Any]) -> Call:
@@ -43,7 +42,7 @@ def read_call(model: Any, decoder: Decoder, arguments: dict[str, Any]) -> Call:
         raise Unserved("autocast is on, to another dtype than the model's")
 
     inputs = _read_inputs(arguments.get("input_ids"), arguments.get("inputs_embeds"), decoder)
-    cache = _read_cache(arguments, model.config, len(decoder.layers))
+    cache = _read_cache(arguments, model.config, decoder)
     if torch.is_grad_enabled() and _needs_gradients(model, inputs, cache):
         raise Unserved("autograd is recording: call the model under torch.no_grad()")
 
@@ -52,12 +51,20 @@ def read_call(model: Any, decoder: Decoder, arguments: dict[str, Any]) -> Call:
     if past:
         _check_cached(cache, batch, decoder)
     positions = _read_positions(arguments.get("position_ids"), batch, tokens, decoder.device)
-    if decoder.position_table is not None:
-        _check_in_table(positions, past + tokens, decoder.position_table.weight.shape[0])
     mask = arguments.get("attention_mask")
     if mask is None and positions is not None and not past and tokens > 1 and (positions.diff() != 1).any():
         raise Unserved("position_ids do not count up by one, which marks packed sequences")
-    return Call(inputs, cache, past, positions, _read_mask(mask, batch, past + tokens, decoder.device))
+    mask = _read_mask(mask, batch, past + tokens, decoder.device)
+    if positions is None and mask is not None and decoder.family.positions_skip_padding:
+        positions = (mask.cumsum(3) * mask - 1)[:, 0, 0, past:]
+    if decoder.position_range is not None:
+        # Read on the host, because a row outside a table would be a CUDA fault.
+        ends = (0, past + tokens - 1) if positions is None else positions.cpu().aminmax()
+        check_positions(decoder.position_range, *map(int, ends))
+    if positions is None:
+        positions = torch.arange(past, past + tokens, device=decoder.device)[None]
+    key_bias = None if decoder.slopes is None or mask is None else alibi.gap_bias(decoder.slopes, mask)
+    return Call(Inputs(inputs, positions, mask, key_bias), cache, past)
 
 
 def _read_inputs(ids: Tensor | None, embeddings: Tensor | None, decoder: Decoder) -> Tensor:
@@ -73,7 +80,7 @@ def _read_inputs(ids: Tensor | None, embeddings: Tensor | None, decoder: Decoder
     return inputs
 
 
-def _read_cache(arguments: dict[str, Any], config: Any, layers: int) -> DynamicCache | None:
+def _read_cache(arguments: dict[str, Any], config: Any, decoder: Decoder) -> DynamicCache | None:
     given = [cache for name in CACHE_NAMES if (cache := arguments.get(name)) is not None]
     if len(given) > 1:
         raise ValueError(f"pass either {' or '.join(CACHE_NAMES)}")
@@ -82,7 +89,7 @@ def _read_cache(arguments: dict[str, Any], config: Any, layers: int) -> DynamicC
             raise Unserved("a cache was passed with use_cache=False")
         return None
     cache = given[0] if given else DynamicCache(config=config)
-    if obstacle := KVCache.obstacle(cache, layers):
+    if obstacle := KVCache.obstacle(cache, decoder):
         raise Unserved(obstacle)
     return cache
 
@@ -115,14 +122,13 @@ def _read_positions(positions: Tensor | None, batch: int, tokens: int, device: t
     return positions.to(device, torch.int64)
 
 
-def _check_in_table(positions: Tensor | None, tokens: int, size: int) -> None:
-    # Read on the host, because a row outside the table would be a CUDA fault.
-    first, last = (0, tokens - 1) if positions is None else map(int, positions.cpu().aminmax())
-    if first < 0 or last >= size:
-        raise ValueError(
-            f"the model has positions 0 to {size - 1}, and this call needs {first if first < 0 else last}: "
-            "shorten the prompt or the output, or check position_ids"
-        )
+def check_positions(known: range, *positions: int) -> None:
+    for position in positions:
+        if position not in known:
+            raise ValueError(
+                f"the model has positions 0 to {known[-1]}, and this call needs {position}: "
+                "shorten the prompt or the output, or check position_ids"
+            )
 
 
 def _read_mask(mask: Tensor | None, batch: int, keys: int, device: torch.device) -> Tensor | None:

@@ -9,16 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_ops.cache import Workspace
 from ds_ops.inject.call import Call, Unserved, read_call
+from ds_ops.models import passes
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.models.decoder import Decoder
-from ds_ops.models.families import Family
+from ds_ops.models.family import Family, part
 from ds_ops.models.inspection import unfit_state, unknown_part
 from ds_ops.models.kv_cache import KVCache
 from ds_ops.models.rotary import restore_frequencies
 from ds_ops.models.snapshot import Snapshot
-from ds_ops.models.weights import part
 
 _logger = logging.getLogger("ds_ops")
 _lock = threading.Lock()  # reading a model may move its weights
@@ -83,22 +82,12 @@ class FusedForward:
         return {**vars(self), "_reading": None}  # a copy of the model has other weights
 
     def _run(self, decoder: Decoder, call: Call) -> Tensor:
-        hidden = decoder.embedding(call.inputs) if call.inputs.dim() == 2 else call.inputs
-        batch, tokens = hidden.shape[0], call.past + hidden.shape[1]
         if call.cache is None:
-            scratch = Workspace(1, batch, tokens)
-            return decoder(hidden, 0, call.positions, call.mask, lambda _, k: scratch.views(0, tokens, k))
-
-        cache = KVCache.adopt(call.cache)
-        workspace = cache.reserve(len(decoder.layers), batch, tokens, self._first_capacity)
-        views = []
-
-        def caches(layer: int, k: Tensor) -> tuple[Tensor, Tensor]:
-            views.append(workspace.views(layer, tokens, k))
-            return views[-1]
-
-        hidden = decoder(hidden, call.past, call.positions, call.mask, caches)
-        cache.commit(workspace, views)
+            return passes.run_uncached(decoder, call.inputs)
+        cache, (batch, tokens) = KVCache.adopt(call.cache), call.inputs.tokens.shape[:2]
+        workspace = cache.reserve(decoder, batch, call.past + tokens, self._first_capacity)
+        hidden = passes.run(decoder, call.inputs, workspace, call.past)
+        cache.commit(workspace, call.past + tokens)
         return hidden
 
     def _read(self) -> Decoder | str:

@@ -1,64 +1,89 @@
 """The decoder that every family runs on."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
-from torch.nn.functional import linear
+import torch
+from torch import Tensor
 
-from ds_ops import ops
-from ds_ops.models.families import Family
-from ds_ops.models.rotary import rotation
-from ds_ops.models.weights import Layer, part, read_layer, read_norm
-from ds_ops.options import Options
+from ds_ops.models import alibi
+from ds_ops.models.family import Family, part
+from ds_ops.models.layer import Layer
+from ds_ops.models.rotary import read_rope
+from ds_ops.models.weights import read_norm, read_projection
+from ds_ops.ops import normalize, project
+from ds_ops.options import Options, Rotation
 
-# Given a layer's index and its new K, the layer's K and V caches [B, Hkv, T, D]; the new tokens go to the last S slots.
-Caches = Callable[[int, Tensor], tuple[Tensor, Tensor]]
+# Given a layer's index, its rotation and options, and its new Q, K and V, it stores K and V and attends.
+Attend = Callable[[int, Rotation | None, Options, Tensor, Tensor, Tensor], Tensor]
+Rotations = dict[str | None, Rotation]  # by layer type, and without positions
+
+
+class Inputs(NamedTuple):
+    """S new tokens of each sequence, among T."""
+
+    tokens: Tensor  # ids [B, S], or embeddings [B, S, width]
+    positions: Tensor  # int64 [B or 1, S]
+    mask: Tensor | None = None  # bool [B or 1, 1, 1, T or more]; None without padding
+    key_bias: Tensor | None = None  # as in `Options`
 
 
 class Decoder:
     """A transformers model without its head, computed from the model's own weights. It keeps no state."""
 
-    def __init__(self, model: nn.Module, family: Family) -> None:
-        self.embedding: nn.Embedding = part(model, family.embedding)
-        self.position_table: nn.Embedding | None = part(model, family.position_table) if family.position_table else None
-        self.rotary: Any = part(model, family.rotary) if family.rotary else None
-        self.layers = [read_layer(layer, family) for layer in part(model, family.layers)]
-        self.final_norm = read_norm(part(model, family.final_norm), family)
-        self.device, self.dtype = self.final_norm.weight.device, self.final_norm.weight.dtype
-        self._qkv_by_head = family.qkv_by_head
-        self._gated = len(family.mlp_input) == 2
+    def __init__(self, model: Any, family: Family) -> None:
+        config, modules = model.config, part(model, family.layers)
+        types = part(config, family.layer_types) or [None] * len(modules)
+        self.family = family
+        self.layers = [Layer(module, kind, config, family) for module, kind in zip(modules, types, strict=False)]
+        weight = self.layers[0].attention.input.weight
+        self.device, self.dtype = weight.device, weight.dtype
+        ropes = {kind: read_rope(model, family, kind, self.device) for kind in dict.fromkeys(types)}
+        self.ropes = {kind: rope for kind, rope in ropes.items() if rope is not None}
+        self.slopes = alibi.slopes(self.layers[0].heads, self.device) if family.alibi else None
+        self.context: int | None = getattr(config, "max_position_embeddings", None)
 
-    def __call__(
-        self, hidden: Tensor, past: int, positions: Tensor | None, mask: Tensor | None, caches: Caches
-    ) -> Tensor:
-        """The last hidden states of S embedded tokens [B, S, hidden size] that follow `past` cached ones.
+        self._embedding = part(model, family.embedding)
+        self._embedding_norm = read_norm(part(model, family.embedding_norm), family)
+        self._position_table = None
+        self.position_range: range | None = None  # of a model that has a table of positions
+        if family.position_table:
+            self._position_table = part(model, family.position_table).weight.detach()
+            self.position_range = range(-family.position_offset, len(self._position_table) - family.position_offset)
+        elif family.interleaved_rotary_size:
+            self.position_range = range(config.max_position_embeddings)
+        self._final_norm = read_norm(part(model, family.final_norm), family)
+        self._input_projection, self._output_projection = (
+            read_projection(model, path) if path and part(model, path) is not None else None
+            for path in (family.input_projection, family.output_projection)
+        )
 
-        `positions` is int64 [B or 1, S]; None counts on from `past`. `mask` is bool [B or 1, 1, 1, T].
-        """
-        batch, tokens, _ = hidden.shape
-        if (table := self.position_table) is not None:
-            hidden = hidden + (table.weight[past : past + tokens] if positions is None else table(positions))
-        turn = None if self.rotary is None else rotation(self.rotary, hidden, past, positions)
+    def rotations(self, positions: Tensor) -> Rotations:
+        """For a call at these positions. Some rope types follow the largest of them."""
+        return {kind: rope.at(positions) for kind, rope in self.ropes.items()}
 
+    def __call__(self, inputs: Inputs, rotations: Rotations, attend: Attend, *, last_only: bool = False) -> Tensor:
+        """The last hidden states [B, S, width], or with `last_only` [B, 1, width]."""
+        turns = {kind: rotation._replace(positions=inputs.positions) for kind, rotation in rotations.items()}
+        hidden = self._embed(inputs)
         for index, layer in enumerate(self.layers):
-            q, k, v = self._split(linear(layer.attention_norm(hidden), *layer.qkv), layer, batch, tokens)
-            options = Options(layer.scale, causal=True, mask=mask)
-            context = ops.attend_cached(q, *caches(index, k), k, v, None, turn, options)
-            attended = hidden + linear(context.flatten(2), *layer.attention_output)
-            hidden = attended + self._mlp(hidden if layer.parallel_residual else attended, layer)
-        return self.final_norm(hidden)
+            options = Options(layer.scale, True, layer.window, layer.softcap, self.slopes, inputs.mask, inputs.key_bias)
+            attend_here = partial(attend, index, turns.get(layer.layer_type), options)
+            hidden = layer(hidden, attend_here, last_only and layer is self.layers[-1])
+        if self._output_projection is not None:
+            return project(hidden, self._output_projection, norm=self._final_norm)
+        return hidden if self._final_norm is None else normalize(hidden, self._final_norm)
 
-    def _split(self, qkv: Tensor, layer: Layer, batch: int, tokens: int) -> tuple[Tensor, ...]:
-        """Q [B, S, H, D], and K and V [B, S, Hkv, D], as views."""
-        if self._qkv_by_head:
-            return qkv.view(batch, tokens, layer.heads, 3, layer.head_size).unbind(3)
-        heads = (layer.heads, layer.kv_heads, layer.kv_heads)
-        return qkv.view(batch, tokens, -1, layer.head_size).split_with_sizes(heads, 2)
-
-    def _mlp(self, hidden: Tensor, layer: Layer) -> Tensor:
-        inner = linear(layer.mlp_norm(hidden), *layer.mlp_input)
-        if self._gated:
-            gate, gated = inner.chunk(2, 2)
-            return linear(layer.activation(gate) * gated, *layer.mlp_output)
-        return linear(layer.activation(inner), *layer.mlp_output)
+    def _embed(self, inputs: Inputs) -> Tensor:
+        """A tensor of its own, which the layers may overwrite."""
+        tokens, positions = inputs.tokens, inputs.positions
+        hidden = self._embedding(tokens) if tokens.dim() == 2 else tokens.clone(memory_format=torch.contiguous_format)
+        if self._embedding_norm is not None:
+            hidden = normalize(hidden, self._embedding_norm)
+        if self._input_projection is not None:
+            hidden = project(hidden, self._input_projection)
+        if self._position_table is not None:
+            offset = self.family.position_offset
+            hidden += torch.embedding(self._position_table, positions + offset if offset else positions)
+        return hidden

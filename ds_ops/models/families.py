@@ -1,103 +1,188 @@
-"""The model families that the decoder runs: where each keeps its parts, and how they fit together."""
+"""The model families that the decoder runs."""
 
-from dataclasses import dataclass
-from operator import attrgetter
-from typing import Any, Literal
+from dataclasses import replace
 
 import transformers
-from transformers.modeling_outputs import BaseModelOutputWithPast, BaseModelOutputWithPastAndCrossAttentions
-from transformers.utils import ModelOutput
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
+from ds_ops.models.compat import GPTJ_SCALE
+from ds_ops.models.family import Family
 
-@dataclass(frozen=True, kw_only=True)
-class Family:
-    """A description of one family. Strings are attribute paths unless a comment says otherwise."""
-
-    name: str  # for messages
-    model_class: str  # the name of transformers' class for the model without a head
-    output: type[ModelOutput] = BaseModelOutputWithPast
-    norm: Literal["layer", "rms"]
-    qkv_by_head: bool = False  # the projection's outputs lie as [H, 3, D], not as all of Q, then K, then V
-
-    # From the model without its head.
-    embedding: str
-    position_table: str | None = None
-    rotary: str | None = None
-    layers: str = "layers"
-    final_norm: str
-
-    # From a layer. Several projections of one input are fused, in this order.
-    attention_norm: str = "input_layernorm"
-    attention: str
-    head_size: str
-    qkv: tuple[str, ...]
-    attention_output: str
-    mlp_norm: str = "post_attention_layernorm"
-    mlp_input: tuple[str, ...]  # one projection, or a gate and the projection that it gates
-    activation: str
-    mlp_output: str
-    parallel_residual: str | None = None  # a flag: the MLP reads the layer's input, not the attention's result
-
-    def body_of(self, model: Any) -> Any:
-        """The module whose `forward` the decoder stands in for."""
-        return model.base_model
-
-    def head_size_of(self, body: Any) -> int:
-        return attrgetter(self.head_size)(attrgetter(self.layers)(body)[0])
-
+_QWEN2 = Family(
+    name="Qwen2",
+    model_class="Qwen2Model",
+    generating_class="Qwen2ForCausalLM",
+    window="sliding_window",
+    layer_types="layer_types",
+)
+_GEMMA2 = Family(
+    name="Gemma 2",
+    model_class="Gemma2Model",
+    generating_class="Gemma2ForCausalLM",
+    norm="rms_from_one",
+    window="sliding_window",
+    layer_types="layer_types",
+    logit_softcap="final_logit_softcapping",
+    softcap="self_attn.attn_logit_softcapping",
+    attention_output_norm="post_attention_layernorm",
+    mlp_norm="pre_feedforward_layernorm",
+    mlp_output_norm="post_feedforward_layernorm",
+)
+_GPT2 = Family(
+    name="GPT-2",
+    model_class="GPT2Model",
+    generating_class="GPT2LMHeadModel",
+    output=BaseModelOutputWithPastAndCrossAttentions,
+    norm="layer",
+    gated=False,
+    embedding="wte",
+    position_table="wpe",
+    rotary=None,
+    layers="h",
+    final_norm="ln_f",
+    attention_norm="ln_1",
+    attention="attn",
+    head_size="attn.head_dim",
+    qkv=("attn.c_attn",),
+    scale="attn.scaling",
+    attention_output="attn.c_proj",
+    mlp_norm="ln_2",
+    mlp_input=("mlp.c_fc",),
+    activation="mlp.act",
+    mlp_output="mlp.c_proj",
+)
 
 # By `config.model_type`.
 FAMILIES = {
-    "llama": Family(
-        name="Llama",
-        model_class="LlamaModel",
-        norm="rms",
-        embedding="embed_tokens",
-        rotary="rotary_emb",
-        final_norm="norm",
-        attention="self_attn",
-        head_size="self_attn.head_dim",
-        qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-        attention_output="self_attn.o_proj",
-        mlp_input=("mlp.gate_proj", "mlp.up_proj"),
-        activation="mlp.act_fn",
-        mlp_output="mlp.down_proj",
+    "llama": Family(name="Llama", model_class="LlamaModel", generating_class="LlamaForCausalLM"),
+    "mistral": Family(
+        name="Mistral", model_class="MistralModel", generating_class="MistralForCausalLM", window="sliding_window"
     ),
-    "gpt2": Family(
-        name="GPT-2",
-        model_class="GPT2Model",
-        output=BaseModelOutputWithPastAndCrossAttentions,
-        norm="layer",
-        embedding="wte",
-        position_table="wpe",
-        layers="h",
-        final_norm="ln_f",
-        attention_norm="ln_1",
-        attention="attn",
-        head_size="attn.head_dim",
-        qkv=("attn.c_attn",),
-        attention_output="attn.c_proj",
-        mlp_norm="ln_2",
-        mlp_input=("mlp.c_fc",),
-        activation="mlp.act",
-        mlp_output="mlp.c_proj",
+    "qwen2": _QWEN2,
+    "qwen3": replace(
+        _QWEN2,
+        name="Qwen3",
+        model_class="Qwen3Model",
+        generating_class="Qwen3ForCausalLM",
+        query_norm="self_attn.q_norm",
+        key_norm="self_attn.k_norm",
+    ),
+    "gemma": Family(name="Gemma", model_class="GemmaModel", generating_class="GemmaForCausalLM", norm="rms_from_one"),
+    "gemma2": _GEMMA2,
+    "gemma3_text": replace(
+        _GEMMA2,
+        name="Gemma 3",
+        model_class="Gemma3TextModel",
+        generating_class="Gemma3ForCausalLM",
+        query_norm="self_attn.q_norm",
+        key_norm="self_attn.k_norm",
+        softcap=None,  # its config has the field, and transformers applies none
+    ),
+    "phi3": Family(
+        name="Phi-3",
+        model_class="Phi3Model",
+        generating_class="Phi3ForCausalLM",
+        window="sliding_window",
+        restart_length="original_max_position_embeddings",
+        qkv=("self_attn.qkv_proj",),
+        mlp_input=("mlp.gate_up_proj",),
+        activation="mlp.activation_fn",
+    ),
+    "gpt2": _GPT2,
+    "gpt_neo": replace(
+        _GPT2,
+        name="GPT-Neo",
+        model_class="GPTNeoModel",
+        generating_class="GPTNeoForCausalLM",
+        output=Family.output,
+        window="window_size",
+        layer_types="attention_layers",
+        attention="attn.attention",
+        head_size="attn.attention.head_dim",
+        qkv=("attn.attention.q_proj", "attn.attention.k_proj", "attn.attention.v_proj"),
+        scale=1.0,
+        attention_output="attn.attention.out_proj",
+    ),
+    "gptj": replace(
+        _GPT2,
+        name="GPT-J",
+        model_class="GPTJModel",
+        generating_class="GPTJForCausalLM",
+        output=Family.output,
+        position_table=None,
+        interleaved_rotary_size="rotary_dim",
+        qkv=("attn.q_proj", "attn.k_proj", "attn.v_proj"),
+        scale=GPTJ_SCALE,
+        attention_output="attn.out_proj",
+        mlp_norm="ln_1",
+        mlp_input=("mlp.fc_in",),
+        mlp_output="mlp.fc_out",
+        parallel_residual=True,
     ),
     "gpt_neox": Family(
         name="GPT-NeoX",
         model_class="GPTNeoXModel",
+        generating_class="GPTNeoXForCausalLM",
         norm="layer",
         qkv_by_head=True,
+        gated=False,
         embedding="embed_in",
-        rotary="rotary_emb",
         final_norm="final_layer_norm",
         attention="attention",
         head_size="attention.head_size",
         qkv=("attention.query_key_value",),
+        scale="attention.scaling",
         attention_output="attention.dense",
         mlp_input=("mlp.dense_h_to_4h",),
         activation="mlp.act",
         mlp_output="mlp.dense_4h_to_h",
         parallel_residual="use_parallel_residual",
+    ),
+    "opt": Family(
+        name="OPT",
+        model_class="OPTModel",
+        generating_class="OPTForCausalLM",
+        norm="layer",
+        gated=False,
+        position_offset=2,
+        positions_skip_padding=True,
+        body="decoder",
+        input_projection="project_in",
+        position_table="embed_positions",
+        rotary=None,
+        final_norm="final_layer_norm",
+        output_projection="project_out",
+        attention_norm="self_attn_layer_norm",
+        attention_output="self_attn.out_proj",
+        mlp_norm="final_layer_norm",
+        mlp_input=("fc1",),
+        activation="activation_fn",
+        mlp_output="fc2",
+        norm_first="do_layer_norm_before",
+    ),
+    "bloom": Family(
+        name="BLOOM",
+        model_class="BloomModel",
+        generating_class="BloomForCausalLM",
+        output=BaseModelOutputWithPastAndCrossAttentions,
+        norm="layer",
+        qkv_by_head=True,
+        gated=False,
+        alibi=True,
+        embedding="word_embeddings",
+        embedding_norm="word_embeddings_layernorm",
+        rotary=None,
+        layers="h",
+        final_norm="ln_f",
+        attention="self_attention",
+        head_size="self_attention.head_dim",
+        qkv=("self_attention.query_key_value",),
+        scale="self_attention.inv_norm_factor",
+        attention_output="self_attention.dense",
+        mlp_input=("mlp.dense_h_to_4h",),
+        activation="mlp.gelu_impl",
+        mlp_output="mlp.dense_4h_to_h",
+        normed_residual="apply_residual_connection_post_layernorm",
     ),
 }
 

@@ -8,8 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from ds_ops.models.families import Family
-from ds_ops.models.weights import part
+from ds_ops.models.family import Family, part
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _PLAIN_ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
@@ -38,8 +37,7 @@ def unfit_state(model: nn.Module) -> str | None:
     if _global_forward_hooks or _global_forward_pre_hooks:
         return "a forward hook is registered for all modules: remove it"
     for module in model.modules():
-        dropout = module.p if isinstance(module, nn.Dropout) else getattr(module, "attention_dropout", 0)
-        if module.training and dropout:
+        if module.training and _has_dropout(module):
             return "the model is in training mode, with dropout: call model.eval()"
     kinds = {(parameter.dtype, parameter.device) for parameter in model.parameters()}
     if len(kinds) > 1 or any(dtype not in DTYPES or device.type == "meta" for dtype, device in kinds):
@@ -48,12 +46,22 @@ def unfit_state(model: nn.Module) -> str | None:
     return None
 
 
+def _has_dropout(module: nn.Module) -> bool:
+    if isinstance(module, nn.Dropout):
+        return module.p > 0
+    return any(vars(module).get(name) for name in ("attention_dropout", "hidden_dropout", "dropout", "layerdrop"))
+
+
 def _unknown_setting(model: Any, family: Family) -> str | None:
     config, layers = model.config, part(model, family.layers)
     if getattr(config, "add_cross_attention", False):
         return "config.add_cross_attention is set, and the decoder has no cross-attention: use a model without it"
     if not getattr(config, "is_causal", True):
         return "config.is_causal is False, and the decoder is causal: leave it unset"
+    if getattr(config, "use_bidirectional_attention", False):
+        return "config.use_bidirectional_attention is set, and the decoder is causal: leave it unset"
+    if getattr(config, "slow_but_exact", False) and config.pretraining_tp > 1:
+        return "config.slow_but_exact is set, under which transformers leaves out two biases: leave it unset"
     if config._attn_implementation not in _PLAIN_ATTENTION and not config._attn_implementation.startswith(
         OWN_ATTENTION
     ):
@@ -73,7 +81,8 @@ def _replaced_part(model: nn.Module, family: Family, stock: dict[str, type]) -> 
             )
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     for index, layer in enumerate(part(model, family.layers)):
-        if (stated := part(layer, family.attention).layer_idx) != index:
+        attention = part(layer, family.attention)
+        if (stated := attention.layer_idx if hasattr(attention, "layer_idx") else attention.layer_id) != index:
             return f"{family.layers}.{index} has layer_idx {stated}: number the layers in order"
         for name, parameter in layer.named_parameters():
             if uses[id(parameter)] > 1:

@@ -5,16 +5,19 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from ds_ops.cache import InferenceContext, Workspace
+from ds_ops.cache import InferenceContext, Workspace, memory
+from ds_ops.cache.workspace import Layout
+from ds_ops.models.decoder import Decoder
 
 
 class KVCache(DynamicCache):
     """A `DynamicCache` whose layers hold views of its own context's workspace, so that a step appends in place.
 
     The layers are the truth. Whatever gives them other tensors (transformers' `update`, a user's edit, a deep copy)
-    works as on any `DynamicCache`, and the next step moves those tensors into a new workspace.
+    works as on any `DynamicCache`, and the next step moves those tensors into a new workspace. A sliding layer shows
+    the tokens that transformers' would, and the workspace has a slot for each earlier one too.
     """
 
     layers: list[Any]
@@ -22,17 +25,16 @@ class KVCache(DynamicCache):
     _views: Sequence[tuple[Tensor, Tensor]] = ()  # what the layers were last given
 
     @staticmethod
-    def obstacle(cache: object, layers: int) -> str | None:
-        """Why `adopt` cannot take this cache for a model of `layers` layers."""
-        if type(cache) is KVCache and len(cache.layers) == layers and cache._in_workspace():
-            return None
+    def obstacle(cache: object, decoder: Decoder) -> str | None:
+        """Why `adopt` cannot take this cache."""
         if not isinstance(cache, DynamicCache) or type(cache) not in (DynamicCache, KVCache):
             return f"the cache is a {type(cache).__name__}, not a DynamicCache"
         if cache.offloading:
             return "the cache is offloaded"
-        if len(cache.layers) > layers or any(type(layer) is not DynamicLayer for layer in cache.layers):
-            return f"the cache's layers are not {layers} of DynamicLayer"
-        if len({cache.get_seq_length(index) for index in range(layers)}) > 1:
+        windows = [layer.window for layer in decoder.layers]
+        if len(cache.layers) > len(windows) or not all(map(_can_serve, cache.layers, windows)):
+            return "the cache's layers are not those of this model"
+        if len({cache.get_seq_length(index) for index in range(len(windows))}) > 1:
             return "the cache's layers differ in length"
         return None
 
@@ -42,24 +44,45 @@ class KVCache(DynamicCache):
         cache.__class__ = cls
         return cast(KVCache, cache)
 
-    def reserve(self, layers: int, batch: int, tokens: int, first_capacity: int) -> Workspace:
+    def reserve(self, decoder: Decoder, batch: int, tokens: int, first_capacity: int) -> Workspace:
         """The workspace, with this cache's tokens in it and room for `tokens` in all."""
-        if self._in_workspace() and self._context.tokens:
-            workspace = self._context.require_workspace()
-            workspace.reserve(batch, tokens)
-            return workspace
-        workspace = Workspace(layers, batch, max(tokens, first_capacity), grows=True)
-        if past := self.get_seq_length():
-            for index, layer in enumerate(self.layers):
-                keys, values = workspace.views(index, past, layer.keys.transpose(1, 2))
-                keys.copy_(layer.keys.detach())
-                values.copy_(layer.values.detach())
+        past = self.get_seq_length()
+        held = self._context.workspace if past and self._in_workspace() else None
+        if held is not None and tokens <= held.capacity:
+            return held
+
+        layers, first = len(decoder.layers), decoder.layers[0]
+        layout = Layout(torch.Size((batch, 1, first.kv_heads, first.head_size)), decoder.dtype, decoder.device)
+        slot_bytes = 2 * first.kv_heads * first.head_size * decoder.dtype.itemsize
+        demand = memory.Demand(batch, layers, slot_bytes, decoder.device, held.capacity if held else 0, tokens)
+        wanted = 2 * held.capacity if held else first_capacity
+        if decoder.context is not None and tokens <= decoder.context:
+            wanted = min(wanted, decoder.context)
+        capacity = memory.affordable(demand, max(tokens, wanted))
+        with memory.explained(demand, capacity):
+            if held is not None:
+                held.grow(capacity, self._follow)
+                return held
+            workspace = Workspace(layers, batch, capacity)
+            for index in range(layers):
+                keys, values = workspace.views(index, past, layout)
+                if past:
+                    layer = self.layers[index]
+                    keys[:, :, past - layer.keys.shape[2] :] = layer.keys.detach()
+                    values[:, :, past - layer.keys.shape[2] :] = layer.values.detach()
         return workspace
 
-    def commit(self, workspace: Workspace, views: list[tuple[Tensor, Tensor]]) -> None:
-        """Makes each layer's K and V [B, Hkv, T, D] the contents. Until then, a step that fails has changed nothing."""
-        self.layers += [DynamicLayer() for _ in range(len(views) - len(self.layers))]
-        for layer, (keys, values) in zip(self.layers, views, strict=True):
+    def commit(self, workspace: Workspace, tokens: int) -> None:
+        """Makes the workspace's first `tokens` the contents. Until then, a step that fails has changed nothing."""
+        past = self.get_seq_length()
+        self.layers += [DynamicLayer() for _ in range(workspace.layers - len(self.layers))]
+        for index, layer in enumerate(self.layers):
+            start = 0
+            if layer.is_sliding:
+                shown = layer.keys.shape[2] if past else 0
+                start = past - shown if layer.record_past else max(tokens - layer.sliding_window + 1, 0)
+                layer.cumulative_length = tokens
+            keys, values = workspace.slots(index, start, tokens)
             if not layer.is_initialized:
                 layer.lazy_initialization(keys, values)
             layer.keys, layer.values = keys, values
@@ -82,6 +105,12 @@ class KVCache(DynamicCache):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_context", "_views")}
 
+    def _follow(self, index: int) -> None:
+        """Lets go of a layer's old memory once the workspace has moved it."""
+        layer, tokens = self.layers[index], self._context.tokens
+        layer.keys, layer.values = self._context.require_workspace().slots(index, tokens - layer.keys.shape[2], tokens)
+        self._note_views()
+
     def _note_views(self) -> None:
         self._views = [(layer.keys, layer.values) for layer in self.layers]
         self._context.tokens = self.get_seq_length()
@@ -91,3 +120,11 @@ class KVCache(DynamicCache):
             layer.keys is keys and layer.values is values
             for layer, (keys, values) in zip(self.layers, self._views, strict=True)
         )
+
+
+def _can_serve(layer: Any, window: int | None) -> bool:
+    """Whether a cache layer holds each token that a model layer with this window attends to."""
+    if type(layer) is not DynamicSlidingWindowLayer or window is None or layer.sliding_window != window:
+        return type(layer) is DynamicLayer
+    tokens = layer.get_seq_length()
+    return not tokens or min(tokens, window - 1) <= cast(Tensor, layer.keys).shape[2] <= tokens

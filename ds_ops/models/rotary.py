@@ -6,19 +6,81 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_ops.models.family import Family, part
 from ds_ops.options import Rotation
 
 # A rope type that follows the length rewrites its module's frequencies, which threads share.
 _rewriting = threading.Lock()
 
 
+class ModuleRope:
+    """The rope of one layer type, from one of transformers' rotary modules."""
+
+    def __init__(self, module: Any, layer_type: str | None) -> None:
+        by_type = isinstance(module.rope_type, dict)
+        self._module = module
+        self._prefix = f"{layer_type}_" if by_type else ""
+        self._arguments = (layer_type,) if by_type else ()
+        self._rope_type = module.rope_type[layer_type] if by_type else module.rope_type
+        parameters = module.config.rope_parameters
+        self._parameters = parameters[layer_type] if by_type else parameters
+
+    @property
+    def inv_freq(self) -> Tensor:
+        return getattr(self._module, f"{self._prefix}inv_freq")
+
+    def at(self, positions: Tensor) -> Rotation:
+        inv_freq = self.inv_freq
+        if "dynamic" in self._rope_type or self._rope_type == "longrope":
+            with _rewriting, torch.inference_mode(False):
+                self._module(inv_freq, positions.amax().view(1, 1), *self._arguments)
+                inv_freq = self.inv_freq.clone()
+        return Rotation(inv_freq, scale=float(getattr(self._module, f"{self._prefix}attention_scaling")))
+
+    def is_steady(self, shortest: int, longest: int) -> bool:
+        """Whether a sequence keeps its frequencies while it grows from one length to the other."""
+        if "dynamic" in self._rope_type:
+            return longest <= self._module.original_max_seq_len
+        if self._rope_type == "longrope":
+            return not shortest <= self._parameters["original_max_position_embeddings"] < longest
+        return True
+
+
+class InterleavedRope:
+    """GPT-J's, which transformers holds as a table of sines and not as frequencies."""
+
+    def __init__(self, channels: int, device: torch.device) -> None:
+        self.inv_freq = (1.0 / 10000 ** (torch.arange(0, channels, 2, dtype=torch.float32) / channels)).to(device)
+
+    def at(self, positions: Tensor) -> Rotation:
+        return Rotation(self.inv_freq, interleaved=True)
+
+    def is_steady(self, shortest: int, longest: int) -> bool:
+        return True
+
+
+def read_rope(
+    model: Any, family: Family, layer_type: str | None, device: torch.device
+) -> ModuleRope | InterleavedRope | None:
+    if family.interleaved_rotary_size:
+        return InterleavedRope(part(model.config, family.interleaved_rotary_size) or model.config.hidden_size, device)
+    if family.rotary is None:
+        return None
+    rope = ModuleRope(part(model, family.rotary), layer_type)
+    return rope if rope.inv_freq.numel() else None
+
+
 def restore_frequencies(rotary: Any) -> None:
     """Undoes the rounding that a cast of the model to half precision does to the frequencies."""
     with torch.inference_mode(False), torch.device("cpu"):
-        exact = type(rotary)(rotary.config).inv_freq
+        fresh = type(rotary)(rotary.config)
         for name, buffer in list(rotary.named_buffers(remove_duplicate=False)):
             held = buffer.to("cpu", torch.float32)
-            setattr(rotary, name, (exact if _is_rounded(held, exact) else held).to(buffer.device, copy=True))
+            exact = getattr(fresh, name, held)
+            if _is_rounded(held, exact) and not (buffer.dtype is torch.float32 and torch.equal(held, exact)):
+                setattr(rotary, name, exact.to(buffer.device, copy=True))
+            elif buffer.dtype is not torch.float32:
+                setattr(rotary, name, held.to(buffer.device))
 
 
 def _is_rounded(held: Tensor, exact: Tensor) -> bool:
@@ -28,20 +90,3 @@ def _is_rounded(held: Tensor, exact: Tensor) -> bool:
         and any(torch.equal(held, held.to(dtype).float()) for dtype in (torch.float16, torch.bfloat16))
         and torch.allclose(held, exact, rtol=2**-7, atol=2**-24)  # bfloat16's precision, float16's smallest step
     )
-
-
-def rotation(rotary: Any, hidden: Tensor, past: int, positions: Tensor | None) -> Rotation | None:
-    """The rotation of the new tokens `hidden`, which stand at `positions`, or else after `past` earlier ones."""
-    if "dynamic" in rotary.rope_type or rotary.rope_type == "longrope":
-        if positions is None:
-            last = torch.full((1, 1), past + hidden.shape[1] - 1, device=hidden.device)
-        else:
-            last = positions.amax().view(1, 1)
-        with _rewriting, torch.inference_mode(False):
-            rotary(hidden, last)
-            inv_freq = rotary.inv_freq.clone()
-    else:
-        inv_freq = rotary.inv_freq
-    if not inv_freq.numel():
-        return None
-    return Rotation(inv_freq, scale=float(rotary.attention_scaling), positions=positions)

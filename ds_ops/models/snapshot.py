@@ -15,7 +15,7 @@ class Snapshot:
         self._classes = list({type(module) for module in self._modules})
         self._parameter_tables = [module._parameters for module in self._modules if module._parameters]
         # A rotary module rewrites its own attributes as it runs, and the decoder reads them afresh.
-        self._rotaries = [module for module in self._modules if hasattr(module, "inv_freq")]
+        self._rotaries = [module for module in self._modules if hasattr(module, "rope_type")]
         self._tables: list[dict[Any, Any]] = [vars(model.config), _global_forward_hooks, _global_forward_pre_hooks]
         self._tables += [vars(module) for module in self._modules if module not in self._rotaries]
         for module in self._modules:

@@ -91,48 +91,12 @@ def test_sizes_below_one_are_refused(sizes, name):
         Workspace(*sizes)
 
 
-def test_growing_keeps_the_contents(device):
-    workspace = Workspace(2, 2, 4, grows=True)
+def test_growing_keeps_the_contents_and_tells_of_each_layer_before_it_moves_the_next(device):
+    workspace, capacities = Workspace(2, 2, 4), []
     before = fill(workspace, device)
-    workspace.reserve(3, 50)
-    assert (workspace.batch, workspace.capacity) == (3, 50)
-    assert torch.equal(contents(workspace)[:, :, :2, :, :4], before)
-
-
-def test_growing_a_token_at_a_time_doubles_the_capacity():
-    workspace = Workspace(1, 1, 4, grows=True)
-    capacities = set()
-    for tokens in range(1, 60):
-        workspace.views(0, tokens, new_keys(1, "cpu"))
-        capacities.add(workspace.capacity)
-    assert capacities == {4, 8, 16, 32, 64}
-
-
-def test_more_layers_move_no_memory(device):
-    workspace = Workspace(1, 2, 4, grows=True)
-    fill(workspace, device)
-    keys = workspace.stored(0)[0]
-    workspace.reserve(2, 4, layers=3)
-    assert workspace.layers == 3
-    assert workspace.stored(0)[0] is keys
-
-
-def test_running_out_of_memory_half_way_through_growing_changes_nothing(monkeypatch):
-    workspace = Workspace(2, 2, 4, grows=True)
-    before, places = fill(workspace, "cpu"), addresses(workspace)
-    zeros, allowance = torch.zeros, iter(range(3))
-
-    def scarce_zeros(*args, **kwargs):
-        if next(allowance, None) is None:
-            raise torch.OutOfMemoryError
-        return zeros(*args, **kwargs)
-
-    monkeypatch.setattr(torch, "zeros", scarce_zeros)
-    with pytest.raises(torch.OutOfMemoryError):
-        workspace.reserve(3, 9, 3)
-    assert (workspace.layers, workspace.batch, workspace.capacity) == (2, 2, 4)
-    assert addresses(workspace) == places
-    assert torch.equal(contents(workspace), before)
+    workspace.grow(50, lambda _: capacities.append([workspace.stored(layer)[0].shape[2] for layer in range(2)]))
+    assert (workspace.capacity, capacities) == (50, [[50, 4], [50, 50]])
+    assert torch.equal(contents(workspace)[..., :4, :], before)
 
 
 @pytest.mark.parametrize("index", [[2, 0, 1, 3], [0, 0, 1, 1], [3, 1]])
@@ -145,13 +109,6 @@ def test_selecting_rows_works_in_place_and_touches_nothing_else(device, index):
         expected[:, :, row, :, :5] = before[:, :, source, :, :5]
     assert torch.equal(contents(workspace), expected)
     assert addresses(workspace) == places
-
-
-def test_selecting_more_rows_grows_a_growing_workspace(device):
-    workspace = Workspace(1, 2, 4, grows=True)
-    before = fill(workspace, device)
-    workspace.select_rows(torch.tensor([1, 1, 0], device=device), 4)
-    assert torch.equal(contents(workspace), before[:, :, [1, 1, 0]])
 
 
 @pytest.mark.parametrize(
@@ -191,10 +148,10 @@ def test_a_deep_copy_has_the_same_contents_in_memory_of_its_own(device):
 
 def test_memory_taken_in_inference_mode_can_be_written_outside_it(device):
     with torch.inference_mode():
-        fresh, grown = Workspace(1, 2, 4), Workspace(1, 2, 2, grows=True)
+        fresh, grown = Workspace(1, 2, 4), Workspace(1, 2, 2)
         fill(fresh, device)
         fill(grown, device)
-        grown.reserve(2, 4)
+        grown.grow(4, lambda _: None)
         copied = copy.deepcopy(fresh)
     for workspace in (fresh, grown, copied):
         for view in workspace.views(0, 4, new_keys(2, device)):

@@ -35,6 +35,21 @@ CONFIGS = [
     ("gpt_neox", {"rotary_pct": 1.0, "rotary_emb_base": 500, "hidden_act": "gelu_fast"}),
     ("gpt_neox", {"rotary_pct": 0.3, "hidden_act": "prelu"}),
     ("gpt_neox", {"rotary_pct": 0.0}),
+    ("mistral", {"sliding_window": None}),
+    ("mistral", {"sliding_window": 2, "hidden_size": 104, "intermediate_size": 75}),
+    ("qwen2", {"use_sliding_window": False, "tie_word_embeddings": True}),
+    ("qwen3", {"attention_bias": True, "num_attention_heads": 5, "num_key_value_heads": 1}),
+    ("gemma", {"attention_bias": True, "hidden_act": "gelu", "rms_norm_eps": 0.01}),
+    ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None, "query_pre_attn_scalar": 20}),
+    ("gemma3_text", {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "attn_implementation": "eager"}),
+    ("phi3", {"partial_rotary_factor": 0.75, "sliding_window": None, "num_key_value_heads": 2}),
+    ("gpt_neo", {"attention_types": [[["local"], 2]], "intermediate_size": 72, "activation_function": "relu"}),
+    ("gptj", {"rotary_dim": 64, "n_inner": 72, "tie_word_embeddings": True}),
+    ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 48}),
+    ("opt", {"word_embed_proj_dim": 48, "enable_bias": False, "activation_function": "gelu"}),
+    ("opt", {"layer_norm_elementwise_affine": False, "_remove_final_layer_norm": True, "init_std": 0.05}),
+    ("bloom", {"apply_residual_connection_post_layernorm": True, "hidden_size": 128, "num_attention_heads": 2}),
+    ("bloom", {"hidden_size": 448, "num_attention_heads": 7, "initializer_range": 0.05, "pretraining_tp": 2}),
 ]
 
 

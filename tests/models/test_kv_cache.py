@@ -9,8 +9,18 @@ import torch
 from transformers import DynamicCache
 
 from ds_ops import ops
+from ds_ops.cache import memory
+from ds_ops.models import passes
 from ds_ops.models.compat import CACHE_NAME
-from tests.models.twins import assert_ran_on_ds_ops, assert_same_logits, stepwise_logits, token_ids, twins
+from tests.models.twins import (
+    WINDOW,
+    assert_ran_on_ds_ops,
+    assert_same_logits,
+    left_padded,
+    stepwise_logits,
+    token_ids,
+    twins,
+)
 
 
 def drop_first_tokens(cache):
@@ -62,14 +72,15 @@ def test_steps_crops_and_reorders_stay_in_one_workspace_of_kv_heads(device):
     assert cache.layers[1].keys.data_ptr() == first.data_ptr()
 
 
+@pytest.mark.parametrize("family", ["gpt_neox", "mistral", "gemma3_text"])
 @pytest.mark.parametrize("with_config", [True, False])
-def test_a_dynamic_cache_of_the_callers_is_filled_and_passes_between_engine_and_model(device, with_config):
-    engine, untouched = twins("gpt_neox", device)
-    ids, cache = token_ids(2, 12, device), DynamicCache(config=untouched.config if with_config else None)
+def test_a_dynamic_cache_of_the_callers_is_filled_and_passes_between_engine_and_model(device, family, with_config):
+    engine, untouched = twins(family, device, {"max_out_tokens": 4})
+    ids, cache = token_ids(2, 36, device), DynamicCache(config=untouched.config if with_config else None)
     turns = zip([engine, untouched, engine, untouched], ids.chunk(4, 1), strict=True)
-    logits = [stepwise_logits(model, piece, [2, 1], cache=cache) for model, piece in turns]
-    assert cache.get_seq_length() == 12
-    assert_same_logits(torch.cat(logits, 1), stepwise_logits(untouched, ids, [12]))
+    logits = [stepwise_logits(model, piece, [7, 1, 1], cache=cache) for model, piece in turns]
+    assert cache.get_seq_length() == 36
+    assert_same_logits(torch.cat(logits, 1), stepwise_logits(untouched, ids, [36]))
     assert_ran_on_ds_ops(engine)
 
 
@@ -112,3 +123,93 @@ def test_a_step_that_is_interrupted_leaves_the_cache_as_it_was(device, monkeypat
     with pytest.raises(KeyboardInterrupt):
         engine(ids[:, :3], **{CACHE_NAME: cache})
     assert_same_logits(engine(ids[:, 8:], **{CACHE_NAME: cache}).logits, untouched(ids).logits[:, 8:])
+
+
+@pytest.mark.parametrize("records_past", [False, True])
+@torch.no_grad()
+def test_sliding_layers_show_the_tokens_that_transformers_would(device, records_past):
+    models = twins("gemma3_text", device, {"max_out_tokens": 4})
+    caches = [DynamicCache(config=model.config) for model in models]
+    for tokens in (WINDOW - 2, 1, 1, 5, 3):
+        for model, cache in zip(models, caches, strict=True):
+            if records_past:
+                cache.activate_past_recording()
+            model(token_ids(2, tokens, device), **{CACHE_NAME: cache})
+        for _ in range(2):
+            assert caches[0].get_seq_length() == caches[1].get_seq_length()
+            assert_same_logits(*([(layer.keys, layer.values) for layer in cache.layers] for cache in caches))
+            for cache in caches if records_past else ():
+                cache.crop(-1 if tokens == 5 and cache.layers[0].keys.shape[2] > WINDOW else 0)
+    assert_ran_on_ds_ops(models[0])
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "opt", "bloom"])
+def test_a_long_prompt_goes_through_in_chunks_with_the_same_logits(device, family, monkeypatch):
+    monkeypatch.setattr(passes, "CHUNK_TOKENS", 40)
+    engine, untouched = twins(family, device)
+    ids, mask = left_padded([25, 70], device).values()
+    mask[1, 30:33] = 0
+    attend, sizes = ops.attend_cached, []
+    monkeypatch.setattr(ops, "attend_cached", lambda q, *rest: sizes.append(q.shape[1]) or attend(q, *rest))
+    ours = stepwise_logits(engine, ids, [5, 65], mask)
+    assert max(sizes) == 20
+    assert_same_logits(ours[mask.bool()], stepwise_logits(untouched, ids, [70], mask)[mask.bool()])
+
+
+SLOT_BYTES = 2 * 2 * 64 * 4  # K and V of one token in one layer of the small Llama
+
+
+def capacity(cache):
+    return cache.layers[0].keys.untyped_storage().nbytes() * 2 // SLOT_BYTES
+
+
+@torch.no_grad()
+def test_the_workspace_doubles_up_to_the_models_context_and_passes_it_only_for_a_longer_sequence(device):
+    engine, _ = twins("llama", device, {"max_out_tokens": 40})
+    cache, capacities = DynamicCache(), []
+    for tokens in (10, 31, 40, 47, 1):
+        engine(token_ids(1, tokens, device), **{CACHE_NAME: cache})
+        capacities.append(capacity(cache))
+    assert capacities == [40, 80, 128, 128, 256]
+
+
+@torch.no_grad()
+def test_scarce_memory_gives_less_spare_room_and_then_an_error_with_both_numbers(device, monkeypatch):
+    engine, untouched = twins("llama", device, {"max_out_tokens": 20})
+    ids = token_ids(1, 40, device)
+    cache = engine(ids[:, :20])[CACHE_NAME]
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 30 * SLOT_BYTES)
+    engine(ids[:, 20:21], **{CACHE_NAME: cache})
+    assert capacity(cache) == 23
+    needed = (2 * (40 - 23) + 23) * SLOT_BYTES
+    with pytest.raises(torch.OutOfMemoryError, match=f"needs {needed:,} more bytes .* has {30 * SLOT_BYTES:,} free"):
+        engine(ids[:, 21:], **{CACHE_NAME: cache})
+    assert_same_logits(engine(ids[:, 21:23], **{CACHE_NAME: cache}).logits, untouched(ids).logits[:, 21:23])
+
+
+@torch.no_grad()
+def test_an_allocation_that_fails_half_way_through_a_growth_leaves_the_cache_whole(device, monkeypatch):
+    engine, untouched = twins("llama", device, {"max_out_tokens": 8})
+    ids = token_ids(1, 12, device)
+    cache = engine(ids[:, :8])[CACHE_NAME]
+    zeros, calls = torch.zeros, []
+
+    def fails_for_the_second_layer(*arguments, **options):
+        calls.append(arguments)
+        if len(calls) == 3:
+            raise torch.OutOfMemoryError
+        return zeros(*arguments, **options)
+
+    monkeypatch.setattr(torch, "zeros", fails_for_the_second_layer)
+    with pytest.raises(torch.OutOfMemoryError, match=r"the KV workspace needs .* free"):
+        engine(ids[:, 8:], **{CACHE_NAME: cache})
+    assert_same_logits(engine(ids[:, 8:], **{CACHE_NAME: cache}).logits, untouched(ids).logits[:, 8:])
+
+
+@torch.no_grad()
+def test_a_batch_that_no_device_could_hold_is_refused_and_the_engine_goes_on(device):
+    engine, untouched = twins("llama", device)
+    with pytest.raises(torch.OutOfMemoryError, match=r"needs [\d,]{15,} more bytes .* has [\d,]+ free"):
+        engine(token_ids(1, 100, device).expand(10**7, -1))
+    ids = token_ids(1, 5, device)
+    assert_same_logits(engine(ids).logits, untouched(ids).logits)

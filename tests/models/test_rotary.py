@@ -1,6 +1,7 @@
 """Every rope type is honoured, from float32 frequencies."""
 
 import copy
+from itertools import product
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ SHORT = 16  # the length past which frequencies change
 
 
 def rope_options(family, rope_type):
-    pairs, fraction = (32, {}) if family == "llama" else (16, {"partial_rotary_factor": 0.5})
+    pairs, fraction = (16, {"partial_rotary_factor": 0.5}) if family in ("gpt_neox", "phi3") else (32, {})
     original = {"original_max_position_embeddings": SHORT}
     parameters = {
         "linear": {"factor": 4.0},
@@ -30,14 +31,21 @@ def rope_options(family, rope_type):
         "longrope": {"factor": 8.0, "short_factor": [1.5] * pairs, "long_factor": [5.0] * pairs, **original},
         "proportional": {"partial_rotary_factor": 0.5},
     }[rope_type]
-    return {
-        "rope_parameters": {"rope_type": rope_type, "rope_theta": 1000.0, **fraction, **parameters},
+    rope = {"rope_type": rope_type, "rope_theta": 1000.0, **fraction, **parameters}
+    if family == "gemma3_text":
+        rope = {"full_attention": rope, "sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}
+    return (original if family == "phi3" else {}) | {
+        "rope_parameters": rope,
         "max_position_embeddings": SHORT if rope_type == "dynamic" else 128,
     }
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
-@pytest.mark.parametrize("rope_type", ["linear", "dynamic", "yarn", "llama3", "longrope", "proportional"])
+ROPE_TYPES = ["linear", "dynamic", "yarn", "llama3", "longrope", "proportional"]
+
+
+@pytest.mark.parametrize(
+    ("family", "rope_type"), [*product(["llama", "gpt_neox", "gemma3_text"], ROPE_TYPES), ("phi3", "longrope")]
+)
 def test_a_rope_type_is_honoured_before_across_and_after_its_change(device, family, rope_type):
     engine, untouched = twins(family, device, **rope_options(family, rope_type))
     for steps in ([14, 1, 1, 1, 1, 9], [20, 1], [5, 1]):
@@ -49,11 +57,11 @@ def test_a_rope_type_is_honoured_before_across_and_after_its_change(device, fami
     assert_ran_on_ds_ops(engine)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "gemma3_text"])
 @pytest.mark.parametrize("cast_first", [True, False])
 @torch.no_grad()
 def test_a_cast_to_bfloat16_does_not_round_the_frequencies(device, family, cast_first):
-    untouched = random_model(family)
+    untouched = random_model(family, hidden_size=256, num_attention_heads=4)  # Gemma's scale is then exact too
     for parameter in untouched.parameters():
         parameter.copy_(parameter.bfloat16())  # so that the cast can change nothing but the frequencies
     model = copy.deepcopy(untouched)
@@ -72,3 +80,12 @@ def test_frequencies_that_the_user_set_are_kept(device):
     untouched.model.rotary_emb.inv_freq /= 3
     engine, ids = inject(copy.deepcopy(untouched), device), token_ids(1, 12, device)
     assert_same_logits(stepwise_logits(engine, ids, [11, 1]), stepwise_logits(untouched.to(device), ids, [12]))
+
+
+@pytest.mark.parametrize(("family", "rope_type"), [("phi3", "longrope"), ("llama", "longrope"), ("llama", "dynamic")])
+@pytest.mark.parametrize("prompt", [4, 12, 20])
+def test_generation_across_a_change_of_frequencies_gives_the_untouched_tokens(device, family, rope_type, prompt):
+    engine, untouched = twins(family, device, **rope_options(family, rope_type))
+    ours, theirs = (model.generate(token_ids(2, prompt, device), max_new_tokens=10) for model in (engine, untouched))
+    assert ours.tolist() == theirs.tolist()
+    assert_ran_on_ds_ops(engine)

@@ -8,23 +8,42 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import ds_ops
+from ds_ops.models import families
 from ds_ops.models.compat import CACHE_NAME
 
 CHECKPOINT = os.environ.get("DS_OPS_TEST_MODEL", "EleutherAI/pythia-14m")
 VOCABULARY = 97
-FAMILIES = ["llama", "gpt2", "gpt_neox"]
+FAMILIES = list(families.FAMILIES)
+WINDOW = 12
 
 # A head size of 64 throughout, since each other size costs a GPU more kernels to compile.
+_GROUPED = {
+    "hidden_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "intermediate_size": 80,
+}
+_MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_PLAIN = {"hidden_size": 128, "num_attention_heads": 2}
 _SHAPES = {
-    "llama": {
-        "hidden_size": 96,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 64,
-        "intermediate_size": 80,
-    },
-    "gpt2": {"n_embd": 128, "n_head": 2},
-    "gpt_neox": {"hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 80},
+    "llama": _GROUPED,
+    "mistral": _GROUPED | {"sliding_window": WINDOW},
+    "qwen2": _GROUPED | {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
+    "qwen3": _GROUPED | _MIXED | {"use_sliding_window": True},
+    "gemma": _GROUPED,
+    # Some releases' sdpa drops the softcap without a word.
+    "gemma2": _GROUPED
+    | _MIXED
+    | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0, "attn_implementation": "eager"},
+    "gemma3_text": _GROUPED | _MIXED | {"query_pre_attn_scalar": 40},
+    "phi3": _PLAIN | {"num_key_value_heads": 1, "intermediate_size": 80, "sliding_window": WINDOW},
+    "gpt2": _PLAIN,
+    "gpt_neo": _PLAIN | {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": WINDOW},
+    "gptj": _PLAIN | {"rotary_dim": 24},
+    "gpt_neox": _PLAIN | {"intermediate_size": 80},
+    "opt": _PLAIN | {"ffn_dim": 80, "init_std": 0.1},
+    "bloom": {"hidden_size": 192, "num_attention_heads": 3},
 }
 
 

@@ -1,0 +1,42 @@
+"""What a model computes between its attention calls: norms, projections, activations."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ds_ops.options import Activation, Norm, Projection
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
+
+
+def normalize(x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
+    centred, weight, bias, eps, offset = norm
+    dtype, shape = x.dtype, x.shape[-1:]
+    if offset and weight is not None:  # in half precision the sum would lose most of the weight's digits
+        x, weight = x.float(), weight.float() + offset
+    x = torch.layer_norm(x, shape, weight, bias, eps) if centred else torch.rms_norm(x, shape, weight, eps)
+    return x.to(dtype) if add_to is None else add_to.add_(x)
+
+
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    function = _ACTIVATIONS[activation] if isinstance(activation, str) else activation
+    if not gated:
+        return function(x)
+    gate, scaled = x.chunk(2, -1)
+    return function(gate) * scaled
+
+
+def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor | None) -> Tensor:
+    weight, bias, activation, gated = projection
+    x = F.linear(x if norm is None else normalize(x, norm, None), weight, bias)
+    if activation is not None:
+        x = activate(x, activation, gated)
+    return x if add_to is None else add_to.add_(x)

@@ -1,0 +1,76 @@
+"""The form in which a model family is described: where it keeps its parts, and how they fit together."""
+
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, Literal
+
+from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.utils import ModelOutput
+
+
+def part(owner: Any, path: Any) -> Any:
+    """What an attribute path of a `Family` leads to. A field that holds no path stands for itself."""
+    return attrgetter(path)(owner) if isinstance(path, str) else path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """The defaults are Llama's. Strings below the first group are attribute paths, and None is a part that it lacks."""
+
+    name: str  # for messages
+    model_class: str  # transformers' class for the model without a head
+    generating_class: str  # and the one with the language-model head
+    output: type[ModelOutput] = BaseModelOutputWithPast
+    norm: Literal["layer", "rms", "rms_from_one"] = "rms"  # the last multiplies by 1 + weight
+    qkv_by_head: bool = False  # the projection's outputs lie as [H, 3, D], not as all of Q, then K, then V
+    gated: bool = True
+    alibi: bool = False
+    position_offset: int = 0  # the position table's row for position 0
+    positions_skip_padding: bool = False  # where no position_ids are given
+
+    # From the model without its head.
+    body: str | None = None  # the module that holds the parts, where that is not the model itself
+
+    # From the body.
+    embedding: str = "embed_tokens"
+    embedding_norm: str | None = None
+    input_projection: str | None = None
+    position_table: str | None = None
+    rotary: str | None = "rotary_emb"
+    layers: str = "layers"
+    final_norm: str = "norm"
+    output_projection: str | None = None
+
+    # From the config.
+    interleaved_rotary_size: str | None = None  # in place of `rotary`: the channels that turn in pairs, at base 10,000
+    window: str | None = None
+    layer_types: str | None = None  # which layers have the window, and which rope each has; None for all alike
+    logit_softcap: str | None = None
+    restart_length: str | None = None  # `generate` drops its cache and starts over when a sequence passes it
+
+    # From a layer. Several projections of one input are fused, in this order.
+    attention_norm: str = "input_layernorm"
+    attention: str = "self_attn"
+    head_size: str = "self_attn.head_dim"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    query_norm: str | None = None
+    key_norm: str | None = None
+    scale: str | float | None = "self_attn.scaling"  # None for 1 / sqrt(D)
+    softcap: str | None = None
+    attention_output: str = "self_attn.o_proj"
+    attention_output_norm: str | None = None
+    mlp_norm: str = "post_attention_layernorm"
+    mlp_input: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    activation: str = "mlp.act_fn"
+    mlp_output: str = "mlp.down_proj"
+    mlp_output_norm: str | None = None
+    norm_first: str | bool = True  # else each norm follows its residual sum
+    normed_residual: str | bool = False  # the residual branches off after the norm
+    parallel_residual: str | bool = False  # the MLP reads the layer's input, not the attention's result
+
+    def body_of(self, model: Any) -> Any:
+        """The module whose `forward` the decoder stands in for."""
+        return part(model.base_model, self.body or model.base_model)
+
+    def head_size_of(self, body: Any) -> int:
+        return part(part(body, self.layers)[0], self.head_size)

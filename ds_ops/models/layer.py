@@ -1,0 +1,96 @@
+"""One layer of the decoder: how it is read from transformers' module, and what it computes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ds_ops.models.family import Family, part
+from ds_ops.models.weights import read_activation, read_norm, read_projection
+from ds_ops.ops import normalize, project
+from ds_ops.options import Norm, Projection
+
+_WINDOWED_TYPES = ("sliding_attention", "local")
+
+
+class Branch(NamedTuple):
+    """The attention or the MLP, as seen from the residual stream."""
+
+    norm: Norm | None
+    input: Projection
+    output: Projection
+    output_norm: Norm | None
+
+
+class Layer:
+    def __init__(self, layer: Any, layer_type: str | None, config: Any, family: Family) -> None:
+        def norm(path: str | None) -> Norm | None:
+            return read_norm(part(layer, path), family)
+
+        self.attention = Branch(
+            norm(family.attention_norm),
+            read_projection(layer, *family.qkv),
+            read_projection(layer, family.attention_output),
+            norm(family.attention_output_norm),
+        )
+        activation = read_activation(part(layer, family.activation))
+        self.mlp = Branch(
+            norm(family.mlp_norm),
+            read_projection(layer, *family.mlp_input)._replace(activation=activation, gated=family.gated),
+            read_projection(layer, family.mlp_output),
+            norm(family.mlp_output_norm),
+        )
+        self.head_size: int = part(layer, family.head_size)
+        self.heads = self.attention.output.weight.shape[1] // self.head_size
+        self.kv_heads = (self.attention.input.weight.shape[0] // self.head_size - self.heads) // 2
+        self.layer_type = layer_type
+        self.scale: float = part(layer, family.scale) or self.head_size**-0.5
+        self.softcap: float | None = part(layer, family.softcap)
+        self.window: int | None = part(config, family.window) if layer_type in (None, *_WINDOWED_TYPES) else None
+        self._query_norm, self._key_norm = norm(family.query_norm), norm(family.key_norm)
+        self._qkv_by_head = family.qkv_by_head
+        self._norm_first = part(layer, family.norm_first)
+        self._normed_residual = part(layer, family.normed_residual)
+        self._parallel_residual = part(layer, family.parallel_residual)
+
+    def __call__(self, hidden: Tensor, attend: Callable[[Tensor, Tensor, Tensor], Tensor], last_only: bool) -> Tensor:
+        """Takes the residual stream [B, S, hidden size] through the layer, and overwrites it on the way.
+
+        With `last_only`, all S tokens reach `attend`, and only the last goes on from there.
+        """
+        qkv, hidden = self._branch_off(hidden, self.attention)
+        context = attend(*self._split(qkv)).flatten(2)
+        if last_only:
+            hidden, context = hidden[:, -1:].contiguous(), context[:, -1:].contiguous()
+        if self._parallel_residual:
+            inner, hidden = self._branch_off(hidden, self.mlp)
+            hidden = self._rejoin(hidden, context, self.attention)
+        else:
+            inner, hidden = self._branch_off(self._rejoin(hidden, context, self.attention), self.mlp)
+        return self._rejoin(hidden, inner, self.mlp)
+
+    def _branch_off(self, hidden: Tensor, branch: Branch) -> tuple[Tensor, Tensor]:
+        """The branch's first projection, and the residual stream."""
+        norm = branch.norm if self._norm_first else None
+        if norm is not None and self._normed_residual:
+            hidden, norm = normalize(hidden, norm), None
+        return project(hidden, branch.input, norm=norm), hidden
+
+    def _rejoin(self, hidden: Tensor, inner: Tensor, branch: Branch) -> Tensor:
+        if branch.output_norm is None:
+            hidden = project(inner, branch.output, add_to=hidden)
+        else:
+            hidden = normalize(project(inner, branch.output), branch.output_norm, add_to=hidden)
+        return hidden if self._norm_first or branch.norm is None else normalize(hidden, branch.norm)
+
+    def _split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Q [B, S, H, D], and K and V [B, S, Hkv, D]."""
+        batch, tokens, _ = qkv.shape
+        if self._qkv_by_head:
+            q, k, v = qkv.view(batch, tokens, self.heads, 3, self.head_size).unbind(3)
+        else:
+            heads = (self.heads, self.kv_heads, self.kv_heads)
+            q, k, v = qkv.view(batch, tokens, -1, self.head_size).split_with_sizes(heads, 2)
+        if self._query_norm is not None and self._key_norm is not None:
+            return normalize(q, self._query_norm), normalize(k, self._key_norm), v
+        return q, k, v

@@ -1,0 +1,50 @@
+"""Takes new tokens through the decoder, one launch at a time."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ds_ops import ops
+from ds_ops.cache import Workspace
+from ds_ops.models.decoder import Decoder, Inputs
+from ds_ops.options import Options, Rotation
+
+# Tokens of all sequences in one pass: enough for the matrix products to run at full speed, and a bound on their memory.
+CHUNK_TOKENS = 8192
+
+
+def run(decoder: Decoder, inputs: Inputs, workspace: Workspace, past: int, *, last_only: bool = False) -> Tensor:
+    """The decoder's result for tokens that follow the first `past` in the workspace, where their K and V go too."""
+    rotations = decoder.rotations(inputs.positions)
+    batch, tokens = inputs.tokens.shape[:2]
+    size = max(CHUNK_TOKENS // batch, 1)
+    if tokens <= size:
+        return decoder(inputs, rotations, partial(_attend, workspace, past + tokens), last_only=last_only)
+    results = []
+    for start in range(0, tokens, size):
+        stop = min(start + size, tokens)
+        terms = (None if term is None else term[..., : past + stop] for term in (inputs.mask, inputs.key_bias))
+        chunk = Inputs(inputs.tokens[:, start:stop], inputs.positions[:, start:stop], *terms)
+        results.append(decoder(chunk, rotations, partial(_attend, workspace, past + stop), last_only=last_only))
+    return results[-1] if last_only else torch.cat(results, 1)
+
+
+def run_uncached(decoder: Decoder, inputs: Inputs) -> Tensor:
+    """The decoder's result for whole sequences. The layers take turns with the memory of one."""
+    batch, tokens = inputs.tokens.shape[:2]
+    attend = partial(_attend, Workspace(1, batch, tokens), tokens, 0)
+    return decoder(inputs, decoder.rotations(inputs.positions), lambda _, *arguments: attend(*arguments))
+
+
+def _attend(
+    workspace: Workspace,
+    length: int,
+    layer: int,
+    rotation: Rotation | None,
+    options: Options,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+) -> Tensor:
+    return ops.attend_cached(q, *workspace.views(layer, length, k), k, v, None, rotation, options)
