@@ -8,6 +8,7 @@ usage: ./build.sh [command] [arguments]
   build [--arch 8.0,9.0 ...]  compile ahead of time, as `python -m ds_ops build` does (the default)
   demo [model] [--help]       inject a model, by name or folder, and stream its answer
   test [pytest arguments]     run the tests
+  test-on RELEASE [the same]  run them on that release of transformers, such as 5.17, fetched into build/ if need be
   bench [arguments]           time the kernels beside their peers, on a GPU
   lint                        check formatting, types and layers
 
@@ -21,6 +22,8 @@ venv_python=$root/.venv/bin/python
 torch_release=2.13.0
 
 say() { echo "build.sh: $*" >&2; }
+
+has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 
 # has_packages PYTHON EXTRA: whether it has the dependencies in pyproject.toml, with those of the extra.
 has_packages() {
@@ -63,7 +66,7 @@ install_cpu_torch() {
 install_packages() {
   say "installing the dependencies into $root/.venv, which takes a few minutes, once"
   pip --version >/dev/null 2>&1 || make_venv
-  if [[ $(uname) == Linux ]] && ! nvidia-smi -L >/dev/null 2>&1 && ! pip show torch >/dev/null 2>&1; then
+  if [[ $(uname) == Linux ]] && ! has_gpu && ! pip show torch >/dev/null 2>&1; then
     install_cpu_torch
   fi
   # Without "compat", a script beside a checkout named ds_ops would import that folder as an empty package.
@@ -81,11 +84,36 @@ set_up() {
     fi
   done
   if [[ -z $python ]]; then
+    if [[ $extra == bench ]] && ! has_gpu; then
+      say "the benchmark times CUDA kernels, and nvidia-smi finds no GPU: run it on a machine with one"
+      exit 1
+    fi
     install_packages "$extra"
     python=$venv_python
   fi
   PATH=$("$python" -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$PATH
   export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
+}
+
+# use_transformers RELEASE: makes $python import that release, and leaves its environment as it is.
+use_transformers() {
+  local installed folder
+  export DS_OPS_TEST_TRANSFORMERS=$1 # a test compares it with what was imported
+  installed=$("$python" -c 'from importlib.metadata import version; print(version("transformers"))')
+  [[ $installed. != "$1".* ]] || return 0
+  folder=$root/build/transformers-$1-$("$python" -c 'import sys; print(sys.implementation.cache_tag)')
+  if [[ ! -d $folder ]]; then
+    say "installing transformers $1 into $folder, once"
+    rm -rf "$folder.partial"
+    # With its dependencies, since releases differ in the huggingface_hub that they need.
+    "$python" -m pip install --quiet --no-warn-conflicts --target "$folder.partial" "transformers==$1.*"
+    mv "$folder.partial" "$folder"
+  fi
+  PYTHONPATH=$folder:$PYTHONPATH
+  # The environment's huggingface_hub may register a pytest plugin that the one now before it lacks.
+  if [[ ! -f $folder/huggingface_hub/_pytest_plugin.py ]]; then
+    export PYTEST_ADDOPTS="-p no:huggingface_hub ${PYTEST_ADDOPTS:-}"
+  fi
 }
 
 lint() {
@@ -118,6 +146,13 @@ case $command in
     set_up test
     cd "$root"
     exec "$python" -m pytest "$@"
+    ;;
+  test-on)
+    [[ ${1:-} =~ ^[0-9]+(\.[0-9]+){1,2}$ ]] || { say "test-on needs a transformers release, such as 5.17"; exit 2; }
+    set_up test
+    use_transformers "$1"
+    cd "$root"
+    exec "$python" -m pytest "${@:2}"
     ;;
   bench)
     set_up bench

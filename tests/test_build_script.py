@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,20 @@ case "$*" in
   "- "* | *"pip show"*) exit 1 ;;
   *--dry-run*) exit "$OFFERED" ;;
 esac
+"""
+
+TARGET_PIP = """
+import pathlib, sys
+target = pathlib.Path(sys.argv[sys.argv.index("--target") + 1])
+target.mkdir(parents=True)
+(target / "transformers.py").write_text("__version__ = 'fetched'")
+with pathlib.Path(__file__).with_name("fetched").open("a") as notes:
+    print(sys.argv[-1], file=notes)
+"""
+
+SHOW_TRANSFORMERS = """
+import os, transformers
+def test_it(): print(f"asked for {os.environ['DS_OPS_TEST_TRANSFORMERS']}, imported {transformers.__version__}")
 """
 
 
@@ -92,6 +107,50 @@ def test_a_package_of_the_wrong_version_leads_to_an_install_into_the_venv(projec
     require(project, "pytest<1")
     assert run(project, "test", gpu=gpu, cpu_build=cpu_build).returncode == 0
     assert installs(project) == [*first, f"--config-settings editable_mode=compat --editable {project}[test]"]
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_the_benchmark_installs_its_packages_only_where_there_is_a_gpu(project, gpu):
+    require(project, "pytest<1")
+    result = run(project, "bench", gpu=gpu)
+    assert (result.returncode, "finds no GPU" in result.stderr) == ((0, False) if gpu else (1, True))
+    assert bool(installs(project)) == gpu
+
+
+@pytest.fixture
+def fetched(project):
+    """The file in which a stand-in for pip notes each requirement, as it makes a transformers that says "fetched"."""
+    write(project / "pip.py", TARGET_PIP)
+    write(project / "test_it.py", SHOW_TRANSFORMERS)
+    write(project / "fetched", "")
+    return project / "fetched"
+
+
+def test_another_release_of_transformers_is_fetched_once_and_imported(project, fetched):
+    for _ in range(2):
+        assert "asked for 4.1, imported fetched" in run(project, "test-on", "4.1", "-s").stdout
+    assert fetched.read_text() == "transformers==4.1.*\n"
+
+
+def test_the_installed_release_of_transformers_is_not_fetched(project, fetched):
+    installed = version("transformers")
+    release = ".".join(installed.split(".")[:2])
+    assert f"asked for {release}, imported {installed}" in run(project, "test-on", release, "-s").stdout
+    assert fetched.read_text() == ""
+
+
+def test_a_fetch_that_fails_runs_no_test_and_is_tried_again(project, fetched):
+    write(project / "pip.py", TARGET_PIP + "sys.exit(1)")
+    for _ in range(2):
+        result = run(project, "test-on", "4.1", "-s")
+        assert (result.returncode, result.stdout) == (1, "")
+    assert fetched.read_text().split() == ["transformers==4.1.*"] * 2
+
+
+@pytest.mark.parametrize("arguments", [[], ["tests/models"]])
+def test_test_on_needs_a_release(project, arguments):
+    result = run(project, "test-on", *arguments)
+    assert result.returncode == 2 and "needs a transformers release" in result.stderr
 
 
 def test_an_unknown_command_is_named_beside_the_usage(project):
