@@ -101,6 +101,11 @@ class InferenceContext:
         """Sets `current_tokens()`: the default forgets every token, and a larger number keeps the earlier ones."""
         if initial_tokens < 0:
             raise ValueError(f"initial_tokens must be at least 0, and is {initial_tokens}")
+        if self.workspace is not None and initial_tokens - 1 > self.workspace.capacity:
+            raise ValueError(
+                f"the KV workspace holds {self.workspace.capacity} tokens, so initial_tokens must be at most "
+                f"{self.workspace.capacity + 1}, and is {initial_tokens}"
+            )
         self.ledger.reset(max(operator.index(initial_tokens) - 1, 0))
 
     def advance_tokens(self) -> None:

@@ -27,6 +27,15 @@ class ContextOp(torch.nn.Module):
         return self._own_context or InferenceContext.Instance()
 
 
+def check_config(config: object, *fields: str) -> None:
+    """Any object serves that has these `fields`, by which an op tells its config from something else."""
+    if missing := [field for field in fields if not hasattr(config, field)]:
+        raise TypeError(
+            "config must be a deepspeed.ops.transformer.inference.config.DeepSpeedInferenceConfig, "
+            f"and this {type(config).__name__} has no attribute {' or '.join(missing)}"
+        )
+
+
 def activation_dtype(config: "DeepSpeedInferenceConfig") -> torch.dtype:
     """A model with int8 weights computes in float16."""
     if config.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.int8):

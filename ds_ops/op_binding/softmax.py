@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ds_ops import ops
 from ds_ops.op_binding import arguments
-from ds_ops.op_binding.base import has_kernels
+from ds_ops.op_binding.base import check_config, has_kernels
 from ds_ops.ops.checks import check_is_tensor
 from ds_ops.options import Options
 
@@ -65,6 +65,7 @@ class SoftmaxOp(torch.nn.Module):
 
     def __init__(self, config: "DeepSpeedInferenceConfig") -> None:
         super().__init__()
+        check_config(config, "heads", "mp_size")
         self.config = config
         self.num_attention_heads_per_partition = config.heads // config.mp_size
         self.softmax_func = self._softmax_kernel if has_kernels() else self.softmax_fallback

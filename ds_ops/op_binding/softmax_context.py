@@ -9,7 +9,7 @@ from torch import Tensor
 from ds_ops import fallback, ops
 from ds_ops.cache import InferenceContext, static_shapes
 from ds_ops.op_binding import arguments, decode
-from ds_ops.op_binding.base import ContextOp, activation_dtype, has_kernels
+from ds_ops.op_binding.base import ContextOp, activation_dtype, check_config, has_kernels
 from ds_ops.options import Options
 
 if TYPE_CHECKING:
@@ -113,6 +113,7 @@ class SoftmaxContextOp(ContextOp):
 
     def __init__(self, config: "DeepSpeedInferenceConfig", *, context: InferenceContext | None = None) -> None:
         super().__init__(config, context)
+        check_config(config, "dtype", "rotary_dim")
         kernel = {
             torch.float16: self.softmax_context_fp16,
             torch.bfloat16: self.softmax_context_bf16,

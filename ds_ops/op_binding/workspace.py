@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ds_ops.cache import InferenceContext
 from ds_ops.cache.workspace import check_sizes
-from ds_ops.op_binding.base import ContextOp, activation_dtype
+from ds_ops.op_binding.base import ContextOp, activation_dtype, check_config
 
 if TYPE_CHECKING:
     from deepspeed.ops.transformer.inference.config import DeepSpeedInferenceConfig
@@ -20,6 +20,8 @@ class WorkspaceOp(ContextOp):
         self, config: "DeepSpeedInferenceConfig | None" = None, *, context: InferenceContext | None = None
     ) -> None:
         super().__init__(config, context)
+        if config is not None:
+            check_config(config, "dtype")
         self._is_allocated = False
 
     def allocate_workspace(

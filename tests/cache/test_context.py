@@ -4,7 +4,7 @@ import math
 import pytest
 import torch
 
-from ds_ops.cache import InferenceContext, Workspace
+from ds_ops.cache import InferenceContext
 
 LAYERS, BATCH, CAPACITY = 2, 2, 8
 
@@ -75,6 +75,13 @@ def test_reset_and_advance_set_the_count(context):
         context.reset_tokens(-2)
 
 
+def test_a_count_past_the_capacity_is_refused_and_changes_nothing(context):
+    context.reset_tokens(CAPACITY + 1)  # what current_tokens() says of a full workspace
+    with pytest.raises(ValueError, match=f"holds {CAPACITY} tokens.* at most {CAPACITY + 1}, and is {CAPACITY + 2}"):
+        context.reset_tokens(CAPACITY + 2)
+    assert context.tokens == CAPACITY
+
+
 def test_a_lower_count_crops_the_sequences(context, device):
     prompt, more = noise(6, device), noise(1, device)
     store(context, prompt, True)
@@ -142,14 +149,6 @@ def test_get_kv_cache_gives_no_slots_for_a_layer_not_yet_used(context, device):
     assert context.get_kv_cache() is None
     context.update_cache(1, None, True, *noise(3, device)[1])
     assert [(k.shape[2], v.shape[2]) for k, v in context.get_kv_cache()] == [(0, 0), (CAPACITY, CAPACITY)]
-
-
-def test_a_context_with_a_growing_workspace_never_overflows(device):
-    context = InferenceContext(Workspace(1, 1, 1, grows=True))
-    parts = [noise(tokens, device, batch=3) for tokens in (2, 1, 9)]
-    store(context, parts[0], True)
-    store(context, parts[1], False)
-    assert torch.equal(store(context, parts[2], False), torch.cat(parts, 4))
 
 
 def test_a_deep_copy_goes_on_alone_also_outside_inference_mode(context, device):

@@ -1,9 +1,10 @@
 """A refused call says why, leaves the cache and the count as they were, and the next call works."""
 
+import deepspeed
 import pytest
 import torch
 
-from ds_ops import InferenceContext, SoftmaxContextOp, WorkspaceOp
+from ds_ops import InferenceContext, SoftmaxContextOp, SoftmaxOp, WorkspaceOp
 from tests.op_binding.bad_calls import NAMES, assert_refused
 from tests.op_binding.rig import Rig
 
@@ -125,3 +126,20 @@ def test_a_head_count_or_a_context_of_the_wrong_type_is_refused_by_name(device):
         rig.call(rig.qkv(2, 1), heads=4.0, is_prompt=True)
     with pytest.raises(TypeError, match=r"context must be a ds_ops\.InferenceContext or None, and is 3"):
         type(rig.op)(rig.config, context=3)
+
+
+@pytest.mark.parametrize(
+    ("op", "config"),
+    [
+        (SoftmaxContextOp, None),
+        (SoftmaxContextOp, deepspeed.DeepSpeedInferenceConfig()),  # the engine's config, which has the same name
+        (SoftmaxOp, None),
+        (SoftmaxOp, {}),
+        (WorkspaceOp, {"dtype": torch.float16}),
+    ],
+)
+def test_something_else_for_a_config_is_refused_with_the_class_to_use(op, config):
+    with pytest.raises(
+        TypeError, match=rf"must be a deepspeed\.ops\.transformer.* this {type(config).__name__} has no"
+    ):
+        op(config)
