@@ -13,10 +13,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils.output_capturing import _active_collector
 
 from ds_ops import ops
-from ds_ops.inject.callers import SINKS, eager_function
+from ds_ops.inject.callers import eager_function, has_sinks
 from ds_ops.inject.masks import Band, LazyMask
 from ds_ops.models.inspection import DTYPES
-from ds_ops.options import Options
+from ds_ops.options import HIDING_TERM, Options
 
 TALLY = "_ds_ops_tally"  # the attribute of an attention layer that holds its model's `Tally`
 
@@ -75,7 +75,8 @@ def attend(
         if not is_traced:
             tally.head_sizes.add(max(query.shape[3], value.shape[3]))
         band, term = _read_mask(original, module, query.shape[2], key.shape[2], attention_mask, arguments)
-        return _run(query, key, value, band, term, arguments), None
+        output = _run(query, key, value, band, term, arguments)
+        return (_as_eager(output, value, band, term) if original == "eager" else output), None
 
     if is_traced:
         tally.was_traced = True
@@ -94,6 +95,8 @@ def _dense(mask: Any) -> Any:
 def _unfit_mode(original: str, module: Any, arguments: dict[str, Any]) -> str | None:
     if torch.jit.is_tracing() or torch.compiler.is_exporting():
         return "the model is being exported"
+    if has_sinks(module):
+        return "the layer has attention sinks"
     # sdpa drops weights whenever it is told a rate, and eager attention only in training mode.
     if arguments.get("dropout") and (module.training or original == "sdpa"):
         return "the model is in training mode, with dropout: call model.eval()"
@@ -109,7 +112,7 @@ def _unfit_arguments(extras: tuple[Any, ...], arguments: dict[str, Any]) -> str 
         return "the layer passes options by position"
     for name, value in arguments.items():
         if value is not None and name not in _KNOWN:
-            return SINKS if name in ("s_aux", "sinks") else f"{name} was passed"
+            return f"{name} was passed"
     for name in ("scaling", "softcap"):
         if (value := arguments.get(name)) is not None and not (isinstance(value, (int, float)) and value > 0):
             return f"{name} is not a positive number"
@@ -150,9 +153,9 @@ def _read_mask(
     # Only sdpa reads the flag, and only without a mask. It aligns the first query with the first key.
     if mask is None and original == "sdpa" and is_causal and tokens > 1:
         if tokens <= key_count:
-            return Band(True, None, tokens, None), None
+            return Band(True, None, tokens), None
         mask = torch.ones(tokens, key_count, dtype=torch.bool).tril()
-    return Band(False, None, key_count, None), _dense(mask)
+    return Band(False, None, key_count), _dense(mask)
 
 
 def _run(
@@ -184,3 +187,17 @@ def _run(
     q, k, v = (tensor.transpose(1, 2) for tensor in tensors)
     output = ops.attend(q, k, v, options)
     return output[..., :value_size].contiguous() if value_size < head_size else output
+
+
+def _as_eager(output: Tensor, value: Tensor, band: Band, mask: Tensor | None) -> Tensor:
+    """Gives a query that sees no key the mean of all values, as eager attention does, in place of the op's zeros.
+
+    It is padding, but a recurrent or pooling layer may carry it into real tokens.
+    """
+    blind = band.blind
+    if mask is not None and mask.is_floating_point():
+        blind = mask[(None,) * (4 - mask.dim())].amax(-1) <= HIDING_TERM
+    if blind is None:
+        return output
+    mean = value.mean(2).repeat_interleave(output.shape[2] // value.shape[1], dim=1).to(output.dtype)
+    return torch.where(blind.transpose(1, 2)[..., None], mean[:, None], output).contiguous()

@@ -10,8 +10,6 @@ from typing import Any
 
 from torch import nn
 
-SINKS = "the layer has attention sinks, which ds_ops does not compute"
-
 _HEAD_SIZE_NAMES = ("qk_head_dim", "head_dim", "head_size", "attention_head_size", "key_value_proj_dim")
 _NAME_OUTSIDE_A_LOOK_UP = re.compile(r"\._attn_implementation\b(?!, \w*eager_attention_forward)")
 # GPT-2 asks only whether to compute its scores in float32, as the op always does.
@@ -36,7 +34,7 @@ def branches_on_the_name(model: nn.Module) -> bool:
 
 
 def has_sinks(layer: nn.Module) -> bool:
-    return any(getattr(layer, name, None) is not None for name in ("sinks", "sink_proj"))
+    return getattr(layer, "sinks", None) is not None or hasattr(layer, "sink_proj")
 
 
 def stated_head_size(layer: nn.Module) -> int | None:

@@ -71,10 +71,10 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
     load_weights(model, config)
 
     cast(model, inner, config.dtype)
-    _place(engine, model, config, device)
     if not no_interface:
         # A `FusedForward` warns of each call that it passes on, and once is enough.
         interface.attach(model, warns=bool(not_fused))
+    _place(engine, model, config, device)
     if family:
         # Also with an unknown part, which may be merged or removed later.
         FusedForward(body, family, stock, max(config.max_out_tokens, config.min_out_tokens)).attach()

@@ -21,7 +21,8 @@ class Band(NamedTuple):
     causal: bool
     window: int | None
     key_count: int  # the keys that the op is given; a static cache has empty slots after them
-    padding: Tensor | None  # bool [B, 1, 1, key_count]
+    padding: Tensor | None = None  # bool [B, 1, 1, key_count]
+    blind: Tensor | None = None  # bool [B, 1, S]: the queries that see no key, if there are any and attention is eager
 
 
 class LazyMask(Tensor):
@@ -87,10 +88,12 @@ def make_mask(original: str, **arguments: Any) -> Tensor | None:
     keys = masking_utils.sdpa_mask(**arguments)
     if keys is None:
         return None
-    padding = keys[:, :, :1, :key_count]
-    is_padded = arguments.get("attention_mask") is not None and not padding.all()
+    band, padding = Band(causal, window, key_count), keys[:, :, :1, :key_count]
+    if arguments.get("attention_mask") is not None and not padding.all():
+        blind = _blind_queries(band, padding, tokens) if original == "eager" else None
+        band = band._replace(padding=padding, blind=blind)
     dtype = torch.bool if original == "sdpa" else arguments.get("dtype", torch.float32)
-    return LazyMask(Band(causal, window, key_count, padding if is_padded else None), keys.shape, dtype, keys.device)
+    return LazyMask(band, keys.shape, dtype, keys.device)
 
 
 def _read_pattern(function: Callable[..., Any]) -> tuple[bool, int | None] | None:
@@ -119,6 +122,15 @@ def _enclosed(function: Any) -> Any:
 
 def _every_key(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
     return torch.ones_like(key, dtype=torch.bool)
+
+
+def _blind_queries(band: Band, padding: Tensor, tokens: int) -> Tensor | None:
+    keys_before = torch.nn.functional.pad(padding[:, :, 0].cumsum(-1), (1, 0))
+    queries = torch.arange(band.key_count - tokens, band.key_count, device=padding.device)
+    reach = band.window or band.key_count + tokens
+    first, end = (queries - reach + 1).clamp(min=0), (queries + (1 if band.causal else reach)).clamp(max=band.key_count)
+    blind = keys_before[..., first] == keys_before[..., end]
+    return blind if blind.any() else None
 
 
 def _build(band: Band, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:

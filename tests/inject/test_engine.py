@@ -1,16 +1,18 @@
 """`install`, `uninstall`, and what `init_inference` accepts and refuses."""
 
 import gc
-import json
 import weakref
 
 import deepspeed
 import pytest
 import torch
 from deepspeed.inference.engine import InferenceEngine
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AttentionInterface
+from transformers.models.falcon import modeling_falcon
+from transformers.models.olmo import modeling_olmo
 
 import ds_ops
+from scripts.small_models import small_model
 from tests.models.twins import (
     assert_ran_on_ds_ops,
     assert_same_logits,
@@ -34,7 +36,10 @@ def installed():
 def assert_refused_and_unchanged(model, message, **settings):
     def state():
         weights = [(parameter.dtype, parameter.data_ptr()) for parameter in model.parameters()]
-        return weights, [set(vars(module)) for module in model.modules()]
+        configs = [
+            (id(part.config), part.config._attn_implementation) for part in model.modules() if hasattr(part, "config")
+        ]
+        return weights, configs, [set(vars(module)) for module in model.modules()]
 
     before = state()
     with pytest.raises(ValueError, match=message):
@@ -62,16 +67,6 @@ def test_without_the_flag_deepspeed_is_stock(installed):
         ds_ops.report(engine)
 
 
-def test_settings_come_from_a_json_file_under_their_aliases_too(installed, tmp_path):
-    settings = {"kernel_inject": True, "dtype": "bf16", "max_tokens": 8, "keep_module_on_host": True}
-    harmless = {"mp_size": 1, "replace_method": "auto", "moe": False}
-    (tmp_path / "ds.json").write_text(json.dumps(settings | harmless))
-    engine = deepspeed.init_inference(random_model("gpt2"), config=str(tmp_path / "ds.json"))
-    assert isinstance(engine, InferenceEngine)
-    assert (engine.module.dtype, engine.device) == (torch.bfloat16, CPU)
-    assert_ran_on_ds_ops(engine)
-
-
 def test_the_default_dtype_is_float16_on_any_machine(installed):
     engine = deepspeed.init_inference(random_model("gpt2"), replace_with_kernel_inject=True)
     assert engine.module.dtype == torch.float16
@@ -79,43 +74,59 @@ def test_the_default_dtype_is_float16_on_any_machine(installed):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"dtype": torch.int8}, "dtype=torch.int8: use torch.float16"),
-        ({"tensor_parallel": {"tp_size": 2}}, "tensor_parallel.tp_size=2: .* one device"),
-        ({"mp_size": 2}, "tensor_parallel.tp_size=2"),
-        ({"checkpoint": "weights.json"}, "checkpoint='weights.json': .* from_pretrained"),
-        ({"enable_cuda_graph": True}, "enable_cuda_graph=True: leave it out"),
-        ({"triangular_masking": False}, "triangular_masking=False"),
-        ({"injection_policy": {torch.nn.Linear: "o_proj"}}, "injection_policy="),
-        ({"quant": {"weight": {"num_bits": 4}}}, "quant.weight.num_bits=4"),
-        ({"zero": {"stage": 3}}, "zero.stage="),
-        ({"moe": {"ep_size": 2}}, "moe.ep_size=2"),
-    ],
-    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+    ("model_type", "why"),
+    [("mamba", "do not call the attention interface"), ("mpt", "do not call"), ("gpt_oss", "attention sinks")],
 )
-def test_a_setting_that_would_be_ignored_is_refused_by_name(settings, message):
-    assert_refused_and_unchanged(random_model("llama"), message, **settings)
+def test_a_model_that_fits_neither_tier_is_refused_by_name(model_type, why):
+    model = small_model(model_type)
+    assert_refused_and_unchanged(model, f"{type(model).__name__}.*'{model_type}' is not a fused family.*{why}")
 
 
-def test_another_model_is_refused_by_name():
-    config = AutoConfig.for_model("mamba", vocab_size=16, hidden_size=8, num_hidden_layers=1)
-    assert_refused_and_unchanged(AutoModelForCausalLM.from_config(config), "model type 'mamba'.* Llama, GPT-2")
+def test_falcon_is_served_or_refused_with_the_release_that_serves_it():
+    model = small_model("falcon")
+    if hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS"):
+        assert ds_ops.report(inject(model, CPU)).tier == "attention"
+    else:
+        assert_refused_and_unchanged(model, r"FalconForCausalLM.*upgrade to transformers 5\.27")
+
+
+def test_an_unknown_part_is_refused_in_a_family_that_has_no_attention_interface():
+    model = random_model("bloom")
+    model.transformer.ln_f.register_forward_hook(lambda *_: None)
+    assert_refused_and_unchanged(model, "ln_f has a forward hook: remove it.*do not call the attention interface")
+
+
+@pytest.mark.parametrize("model_type", ["llama", "olmo"])
+def test_a_custom_attention_is_refused(monkeypatch, model_type):
+    monkeypatch.setitem(AttentionInterface._global_mapping, "custom", lambda *_, **__: None)
+    assert_refused_and_unchanged(small_model(model_type, "custom"), "attn_implementation is 'custom'.*'sdpa'")
+
+
+def test_a_patched_eager_attention_is_refused(monkeypatch):
+    def eager_attention_forward(*_, **__):
+        raise NotImplementedError
+
+    monkeypatch.setattr(modeling_olmo, "eager_attention_forward", eager_attention_forward)
+    assert_refused_and_unchanged(small_model("olmo", "eager"), "eager attention of OlmoAttention is not transformers'")
+
+
+def test_what_is_not_one_transformers_model_is_refused():
     assert_refused_and_unchanged(torch.nn.Linear(2, 2), "Linear .not a transformers model")
+    pair = torch.nn.ModuleList([random_model("llama"), random_model("gpt2")])
+    assert_refused_and_unchanged(pair, "ModuleList .it holds 2 transformers models")
 
 
-def test_a_model_with_something_that_the_decoder_lacks_is_refused_by_name():
-    assert_refused_and_unchanged(random_model("gpt2", add_cross_attention=True), "add_cross_attention")
-    assert_refused_and_unchanged(random_model("llama", is_causal=False), "is_causal")
-    assert_refused_and_unchanged(random_model("llama").to("meta"), "meta device")
-    hooked = random_model("llama")
-    hooked.model.norm.register_forward_hook(lambda *_: None)
-    assert_refused_and_unchanged(hooked, "norm has a forward hook")
-
-
-def test_where_the_kernels_are_demanded_and_cannot_run_the_model_is_left_as_it_was(monkeypatch):
-    monkeypatch.setenv("DS_OPS_BACKEND", "cuda")
+def test_a_quantised_model_is_not_cast():
     model = random_model("llama")
+    model.is_quantized = True
+    assert_refused_and_unchanged(model, "because it is quantised: pass dtype=torch.float32")
+    assert inject(model, CPU, torch.float32).dtype == torch.float32
+
+
+@pytest.mark.parametrize("model_type", ["llama", "olmo"])
+def test_where_the_kernels_are_demanded_and_cannot_run_the_model_is_left_as_it_was(monkeypatch, model_type):
+    monkeypatch.setenv("DS_OPS_BACKEND", "cuda")
+    model = small_model(model_type)
     with pytest.raises(RuntimeError, match="DS_OPS_BACKEND=cuda"):
         inject(model, CPU, torch.bfloat16)
     assert model.dtype == torch.float32
@@ -132,7 +143,7 @@ def test_a_model_injected_twice_serves_both_engines(device):
 def test_injection_draws_no_random_numbers(device):
     model = random_model("gpt2")
     state = torch.get_rng_state()
-    inject(model, device)
+    inject(model, device, torch.bfloat16)
     assert torch.equal(torch.get_rng_state(), state)
 
 

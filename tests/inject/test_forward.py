@@ -51,7 +51,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("reason", CHANGES)
 @torch.no_grad()
-def test_an_unknown_part_moves_calls_to_the_original_forward(device, reason):
+def test_an_unknown_part_moves_the_model_to_the_attention_tier(device, reason):
     engine, untouched = twins("llama", device)
     ids = token_ids(2, 6, device)
     before = engine(ids).logits
@@ -60,11 +60,12 @@ def test_an_unknown_part_moves_calls_to_the_original_forward(device, reason):
     assert not torch.allclose(untouched(ids).logits, before, atol=0.01)
     assert_same_logits(engine(ids).logits, untouched(ids).logits)
     report = ds_ops.report(engine)
-    assert (report.layers, report.path) == (0, "fallback")
+    assert report.tier == "attention"
+    assert_ran_on_ds_ops(engine)
     assert re.search(reason, report.reason)
 
 
-def test_a_patched_class_moves_calls_to_the_original_forward(device, monkeypatch):
+def test_a_patched_class_moves_the_model_to_the_attention_tier(device, monkeypatch):
     engine, untouched = twins("llama", device)
     monkeypatch.setattr(LlamaMLP, "forward", lambda _, x: x)
     ids = token_ids(2, 6, device)
@@ -94,13 +95,14 @@ def test_the_decoder_takes_over_again_in_mid_sequence_once_a_hook_is_removed(dev
     assert (seen, report.layers, list(report.unserved.values())) == ([2], 2, [1])
 
 
-@pytest.mark.parametrize(("family", "layers"), [("gpt2", 0), ("llama", 2)])
-def test_training_mode_takes_the_original_forward_only_where_it_means_dropout(device, family, layers):
+@pytest.mark.parametrize(("family", "tier"), [("gpt2", "attention"), ("llama", "fused")])
+def test_training_mode_takes_the_original_forward_only_where_it_means_dropout(device, family, tier):
     engine, untouched = twins(family, device)
     logits = []
     for model in (engine, untouched):
         torch.manual_seed(0)
         logits.append(stepwise_logits(model.train(), token_ids(2, 6, device), [6]))
     assert_same_logits(*logits)
-    assert ds_ops.report(engine).layers == layers
-    assert ds_ops.report(engine.eval()).layers == 2
+    report = ds_ops.report(engine)
+    assert (report.tier, any("dropout" in reason for reason in report.unserved)) == (tier, tier == "attention")
+    assert ds_ops.report(engine.eval()).tier == "fused"

@@ -3,6 +3,7 @@
 import torch
 
 import ds_ops
+from scripts.small_models import small_model
 from tests.models.twins import inject, random_model, token_ids, twins
 
 
@@ -31,3 +32,28 @@ def test_the_report_does_not_raise_where_calls_would(monkeypatch):
     report = ds_ops.report(engine)
     assert report.layers == 0
     assert report.reason.startswith("calls raise, because the tensors are on cpu")
+
+
+def test_the_attention_tier_reports_why_it_is_not_fused_and_the_calls_that_it_left(device):
+    engine = inject(small_model("olmo"), device)
+    engine(token_ids(1, 2, device))
+    [_, tier, layers, path, reason, left] = str(ds_ops.report(engine)).splitlines()
+    assert (tier, layers) == ("  tier:   attention", "  layers: 4")
+    assert path == f"  path:   {'cuda' if device.type == 'cuda' else 'fallback'}"
+    assert reason.endswith("the model keeps its own modules, because model type 'olmo' is not a fused family")
+    assert left.startswith("  4 calls ran the original attention, because autograd")
+
+
+def test_layers_with_sinks_are_not_counted():
+    report = ds_ops.report(inject(small_model("mimo_v2_flash"), torch.device("cpu")))
+    assert report.layers == 2
+    assert "attention sinks keep 2 of the layers" in report.reason
+
+
+def test_the_report_notices_that_another_attention_was_set(device):
+    engine = inject(small_model("olmo"), device)
+    engine.set_attn_implementation("eager")
+    report = ds_ops.report(engine)
+    assert (report.layers, report.path) == (0, "fallback")
+    assert "attn_implementation was changed after injection" in report.reason
+    assert ds_ops.report(inject(engine.module, device)).layers == 4

@@ -1,0 +1,83 @@
+"""Compares each causal LM of transformers, injected and untouched, and writes the outcomes into docs/models.md.
+
+    python -m scripts.sweep_models               # every architecture; rewrites this release's table
+    python -m scripts.sweep_models olmo falcon   # only these; writes nothing
+
+The exit status is 1 if any architecture is wrong.
+"""
+
+import argparse
+import logging
+import re
+import sys
+import warnings
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from scripts.comparison import Outcome, compare
+
+PAGE = Path(__file__).parent.parent / "docs" / "models.md"
+_KINDS = ("wrong", "fused", "attention", "refused", "untested")
+
+
+def judge(model_type: str, device: torch.device) -> Outcome:
+    """The outcome under the default attention, unless it is wrong under eager attention, whose masks differ."""
+    outcome = compare(model_type, device)
+    if outcome.kind in ("fused", "attention") and (eager := compare(model_type, device, "eager")).kind == "wrong":
+        return Outcome("wrong", f"with eager attention, {eager.note}")
+    return outcome
+
+
+def section(release: str, outcomes: dict[str, Outcome]) -> str:
+    counts = Counter(outcome.kind for outcome in outcomes.values())
+    rows, unchecked = defaultdict(list), defaultdict(list)
+    for model_type, outcome in sorted(outcomes.items()):
+        note = outcome.note.replace(f" of transformers {transformers.__version__}", "").replace("|", "/")
+        rows[_KINDS.index(outcome.kind), note].append(f"`{model_type}`")
+        if outcome.unchecked:
+            unchecked[", ".join(outcome.unchecked)].append(f"`{model_type}`")
+    totals = ", ".join(f"{counts[kind]} {kind}" for kind in (*_KINDS[1:], "wrong"))
+    lines = [f"### transformers {release}", "", f"{len(outcomes)} architectures: {totals}.", ""]
+    lines += ["| Outcome | Detail | Model types |", "|---|---|---|"]
+    lines += [f"| {_KINDS[kind]} | {note} | {', '.join(names)} |" for (kind, note), names in sorted(rows.items())]
+    if unchecked:
+        gaps = "; ".join(f"{calls} for {', '.join(names)}" for calls, names in sorted(unchecked.items()))
+        lines += ["", f"Not compared, because the untouched small model fails: {gaps}."]
+    return "\n".join(lines) + "\n"
+
+
+def with_section(page: str, new: str) -> str:
+    """The page with `new` in place of the section that has its heading. Releases stand newest first."""
+    prose, *sections = re.split(r"(?m)^(?=### transformers )", page)
+    by_heading = {text.partition("\n")[0]: text.strip() for text in (*sections, new)}
+    order = sorted(by_heading, key=lambda heading: list(map(int, re.findall(r"\d+", heading))), reverse=True)
+    return "\n\n".join([prose.strip(), *(by_heading[heading] for heading in order)]) + "\n"
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model_types", nargs="*")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.model_types) - MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys():
+        parser.error(f"transformers {transformers.__version__} has no causal LM of type {', '.join(sorted(unknown))}")
+
+    outcomes = {}
+    for model_type in options.model_types or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        outcome = outcomes[model_type] = judge(model_type, options.device)
+        print(f"{model_type:28}{outcome.kind:11}{outcome.note}".rstrip(), flush=True)
+    if not options.model_types:
+        release = ".".join(transformers.__version__.split(".")[:2])
+        PAGE.write_text(with_section(PAGE.read_text(), section(release, outcomes)))
+    return int(any(outcome.kind == "wrong" for outcome in outcomes.values()))
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(logging.CRITICAL)
+    logging.getLogger("ds_ops").setLevel(logging.ERROR)
+    sys.exit(main())

@@ -1,0 +1,200 @@
+"""The attention tier: what reaches the op, what is left to the original attention, and what else keeps working."""
+
+import copy
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, CLIPConfig, T5Config
+
+import ds_ops
+from ds_ops import ops
+from ds_ops.inject import masks
+from scripts.small_models import WINDOW, small_model
+from tests.models.twins import assert_ran_on_ds_ops, assert_same_logits, inject, left_padded, token_ids
+
+both_originals = pytest.mark.parametrize("original", ["sdpa", "eager"])
+GREEDY = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+
+
+def pair(device, original="sdpa", model_type="starcoder2", **options):
+    model = small_model(model_type, original, **options)
+    return inject(copy.deepcopy(model), device), model.to(device)
+
+
+def generated(model, inputs, **options):
+    return torch.stack(model.generate(**inputs, **GREEDY, disable_compile=True, **options).logits)
+
+
+@pytest.fixture
+def attend():
+    with mock.patch.object(ops, "attend", wraps=ops.attend) as spy:
+        yield spy
+
+
+@both_originals
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("window", [None, WINDOW])
+@pytest.mark.parametrize("lengths", [[9, 9], [9, 3]], ids=["full", "padded"])
+def test_padding_and_windows_cost_no_dense_mask(device, attend, monkeypatch, original, cache, window, lengths):
+    engine, untouched = pair(device, original, sliding_window=window)
+    inputs = left_padded(lengths, device)
+    monkeypatch.setattr(masks, "_build", None)
+    assert_same_logits(generated(engine, inputs, cache_implementation=cache), generated(untouched, inputs))
+    options = [call.args[3] for call in attend.call_args_list]
+    assert len(options) == 4 * 4
+    assert (options[0].causal, options[0].window) == (True, window)
+    assert all(each.mask is None or each.mask.shape[1:3] == (1, 1) for each in options)
+    if lengths == [9, 9]:
+        assert all(each.mask is None for each in (options if cache == "dynamic" else options[:4]))
+    assert_ran_on_ds_ops(engine)
+
+
+@both_originals
+@pytest.mark.parametrize("form", ["packed", "4-D"])
+@torch.no_grad()
+def test_any_other_mask_goes_to_the_op_dense(device, attend, original, form):
+    engine, untouched = pair(device, original)
+    inputs = {"input_ids": token_ids(1, 8, device), "use_cache": False}
+    if form == "packed":
+        inputs["position_ids"] = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]], device=device)
+    else:
+        inputs["attention_mask"] = torch.randn(1, 1, 8, 8, device=device)
+    assert_same_logits(engine(**inputs).logits, untouched(**inputs).logits)
+    assert attend.call_args.args[3].mask.shape == (1, 1, 8, 8)
+
+
+@both_originals
+@torch.no_grad()
+def test_tokens_that_see_no_key_get_the_original_result_too(device, original):
+    engine, untouched = pair(device, original)
+    mask = torch.tensor([[0] * 4 + [1] * 5, [1] * 2 + [0] * 7], device=device)
+    inputs = {"input_ids": token_ids(2, 9, device), "attention_mask": mask}
+    assert_same_logits(engine(**inputs).logits, untouched(**inputs).logits)
+
+
+@both_originals
+@torch.no_grad()
+def test_a_mask_that_the_model_edits_in_place_is_honoured(device, original):
+    def hide_a_key(layer, args, kwargs):
+        kwargs["attention_mask"][:, :, 3:, 2] = False if original == "sdpa" else torch.finfo(torch.float32).min
+
+    engine, untouched = pair(device, original)
+    ids = token_ids(1, 8, device)
+    before = untouched(ids).logits
+    for model in (engine.module, untouched):
+        model.model.layers[1].self_attn.register_forward_pre_hook(hide_a_key, with_kwargs=True)
+    assert not torch.allclose(untouched(ids).logits, before, atol=0.01)
+    assert_same_logits(engine(ids).logits, untouched(ids).logits)
+
+
+@both_originals
+def test_autograd_runs_the_original_attention_and_warns_once(device, attend, caplog, original):
+    engine, untouched = pair(device, original)
+    ids = token_ids(2, 8, device)
+    for model in (engine, untouched):
+        model(ids, labels=ids).loss.backward()
+    assert_same_logits(engine.model.embed_tokens.weight.grad, untouched.model.embed_tokens.weight.grad)
+    [(reason, calls)] = ds_ops.report(engine).unserved.items()
+    assert (reason.split()[0], calls, attend.called) == ("autograd", 4, False)
+    assert caplog.text.count("original attention") == 1
+
+
+@both_originals
+@torch.no_grad()
+def test_dropout_runs_the_original_attention(device, original):
+    logits = []
+    engine, untouched = pair(device, original, attention_dropout=0.5)
+    for model in (engine, untouched):
+        torch.manual_seed(0)
+        logits.append(model.train()(token_ids(2, 8, device)).logits)
+    assert_same_logits(*logits)
+    assert "dropout" in next(iter(ds_ops.report(engine).unserved))
+
+
+@pytest.mark.parametrize("where", ["call", "config"])
+@torch.no_grad()
+def test_attention_weights_come_from_the_original_attention(device, tmp_path, where):
+    flag = {"output_attentions": True}
+    engine, untouched = pair(device, "eager", **flag if where == "config" else {})
+    inputs = left_padded([8, 3], device) | (flag if where == "call" else {})
+    assert_same_logits(engine(**inputs).attentions, untouched(**inputs).attentions)
+    assert ds_ops.report(engine).unserved == {"output_attentions is set": 4}
+    engine.save_pretrained(tmp_path)
+
+
+@torch.no_grad()
+def test_an_unknown_argument_goes_to_the_original_attention(device, attend):
+    engine, untouched = pair(device)
+    ids = token_ids(2, 8, device)
+    assert_same_logits(engine(ids, novelty=1).logits, untouched(ids).logits)
+    assert (ds_ops.report(engine).unserved, attend.called) == ({"novelty was passed": 4}, False)
+
+
+@torch.no_grad()
+def test_autocast_gives_the_op_one_dtype(attend):
+    engine, _ = pair(torch.device("cpu"))
+    with torch.autocast("cpu", torch.bfloat16):
+        engine(token_ids(2, 8, "cpu"))
+    assert [tensor.dtype for tensor in attend.call_args.args[:3]] == [torch.bfloat16] * 3
+
+
+@both_originals
+def test_an_encoder_decoder_with_a_position_bias_runs_on_the_op(device, original):
+    config = T5Config(vocab_size=97, d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2, decoder_start_token_id=0)
+    torch.manual_seed(0)
+    untouched = AutoModelForSeq2SeqLM.from_config(config, attn_implementation=original).eval()
+    engine, inputs = inject(copy.deepcopy(untouched), device), left_padded([8, 3], device)
+    assert_same_logits(generated(engine, inputs), generated(untouched.to(device), inputs))
+    report = ds_ops.report(engine)
+    assert (report.layers, report.unserved) == (3, {})
+
+
+@torch.no_grad()
+def test_each_tower_of_a_composite_model_runs_on_the_op(device, attend):
+    tower = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 32}
+    config = CLIPConfig(text_config=tower, vision_config=tower | {"image_size": 8, "patch_size": 4})
+    untouched = AutoModel.from_config(config).eval()
+    engine = inject(copy.deepcopy(untouched), device)
+    inputs = {"input_ids": token_ids(2, 6, device), "pixel_values": torch.randn(2, 3, 8, 8, device=device)}
+    assert_same_logits(engine(**inputs).logits_per_text, untouched.to(device)(**inputs).logits_per_text)
+    assert sorted(call.args[3].causal for call in attend.call_args_list) == [False, True]
+    assert engine.config.text_config is engine.text_model.config
+
+
+@torch.no_grad()
+def test_a_model_that_shares_the_config_stays_untouched(device, attend):
+    model = small_model("olmo")
+    sibling = type(model)(model.config).eval()
+    inject(model, device)
+    sibling(token_ids(1, 4, "cpu"))
+    assert (sibling.config._attn_implementation, attend.called) == ("sdpa", False)
+
+
+def test_copies_of_an_injected_model_work_and_a_saved_one_is_stock(device, tmp_path):
+    engine, untouched = pair(device)
+    inputs = left_padded([8, 3], device)
+    expected = generated(untouched, inputs)
+    for model in (copy.deepcopy(engine.module), pickle.loads(pickle.dumps(engine.module)), engine.module):
+        assert_same_logits(generated(model, inputs), expected)
+        assert ds_ops.report(model).layers == 4
+        assert_same_logits(generated(inject(model, device), inputs), expected)
+    engine.save_pretrained(tmp_path)
+    reloaded = AutoModelForCausalLM.from_pretrained(tmp_path).to(device)
+    assert reloaded.config._attn_implementation == "sdpa"
+    assert_same_logits(generated(reloaded, inputs), expected)
+
+
+def test_a_compiled_forward_holds_the_op_and_takes_the_masks_of_generate(device):
+    targets = []
+
+    def backend(graph, _):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    engine, untouched = pair(device, num_hidden_layers=1)
+    inputs = left_padded([8, 3], device)
+    engine.module.forward = torch.compile(engine.module.forward, backend=backend, fullgraph=True)
+    assert_same_logits(generated(engine, inputs, cache_implementation="static"), generated(untouched, inputs))
+    assert any("ds_ops" in target for target in targets)

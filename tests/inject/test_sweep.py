@@ -1,0 +1,72 @@
+"""A part of the sweep in `scripts/`: the families that people ask for, and one model for each special case."""
+
+import pytest
+import torch
+
+from ds_ops import ops
+from ds_ops.models.families import FAMILIES
+from scripts import sweep_models
+from scripts.comparison import Outcome, compare
+
+CPU = torch.device("cpu")
+COMMON = ["mixtral", "qwen3_moe", "phi", "olmo", "starcoder2", "granite", "cohere"]
+SPECIAL = {
+    "a V head size unlike K's": "deepseek_v3",
+    "sparse indices, and a branch on the attention's name": "deepseek_v32",
+    "a softcap that sdpa drops": "vaultgemma",
+    "chunked attention": "llama4_text",
+    "a model that edits its mask": "doge",
+    "a position bias": "inkling_text",
+    "recurrent layers": "lfm2",
+    "sub-configs": "gemma3",
+    "the decoder of an encoder-decoder": "bart",
+}
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_fused_family_is_right(model_type):
+    assert compare(model_type, CPU)[:2] == ("fused", "")
+
+
+@pytest.mark.parametrize("original", [None, "eager"])
+@pytest.mark.parametrize("model_type", COMMON)
+def test_a_common_family_is_right_on_the_attention_tier(device, model_type, original):
+    assert compare(model_type, device, original) == Outcome("attention")
+
+
+@pytest.mark.parametrize("original", [None, "eager"])
+@pytest.mark.parametrize("case", SPECIAL)
+def test_a_special_case_is_right_on_the_attention_tier(device, case, original):
+    assert compare(SPECIAL[case], device, original) == Outcome("attention")
+
+
+@pytest.mark.parametrize("alibi", [False, True])
+def test_falcon_is_right_or_refused_with_the_cure(device, alibi):
+    outcome = compare("falcon", device, "eager", alibi=alibi)
+    assert outcome[:2] == ("attention", "") or (outcome.kind == "refused" and "upgrade" in outcome.note)
+
+
+def test_layers_with_sinks_keep_their_attention_beside_those_without():
+    outcome = compare("mimo_v2_flash", CPU)
+    assert outcome == Outcome("attention", "some calls run the original, because the layer has attention sinks")
+
+
+def test_the_sweep_fails_if_a_window_is_dropped(monkeypatch, capsys):
+    assert sweep_models.main(["starcoder2"]) == 0
+    attend = ops.attend
+    monkeypatch.setattr(ops, "attend", lambda q, k, v, options: attend(q, k, v, options._replace(window=None)))
+    assert sweep_models.main(["starcoder2"]) == 1
+    assert "wrong" in capsys.readouterr().out
+
+
+def test_a_release_rewrites_its_own_table_alone():
+    page = "# Models\n"
+    for release, kind in (("5.9", "refused"), ("5.27", "wrong"), ("5.27", "attention")):
+        page = sweep_models.with_section(page, sweep_models.section(release, {"olmo": Outcome(kind)}))
+    assert [line for line in page.splitlines() if line.startswith("#") or "olmo" in line] == [
+        "# Models",
+        "### transformers 5.27",
+        "| attention |  | `olmo` |",
+        "### transformers 5.9",
+        "| refused |  | `olmo` |",
+    ]
