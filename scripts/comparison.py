@@ -14,7 +14,7 @@ from ds_ops import ops
 from ds_ops.models.compat import CACHE_NAMES
 from scripts.small_models import VOCABULARY, small_model
 
-# Of the largest value. Rounding in float32 stays under a tenth of this, and a wrong mask is 100 times over it.
+# Of the largest value: two float32 runs differ only in the order of their sums.
 TOLERANCE = 1e-4
 
 

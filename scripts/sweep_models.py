@@ -46,7 +46,7 @@ def section(release: str, outcomes: dict[str, Outcome]) -> str:
     lines += [f"| {_KINDS[kind]} | {note} | {', '.join(names)} |" for (kind, note), names in sorted(rows.items())]
     if unchecked:
         gaps = "; ".join(f"{calls} for {', '.join(names)}" for calls, names in sorted(unchecked.items()))
-        lines += ["", f"Not compared, because the untouched small model fails: {gaps}."]
+        lines += ["", f"Not compared, because the call fails on the untouched model: {gaps}."]
     return "\n".join(lines) + "\n"
 
 
