@@ -5,13 +5,9 @@ Prints the tables, and writes them with the JSON and the plots to a folder. docs
 
 import argparse
 import functools
-import json
-import os
-import subprocess
 import sys
 import warnings
 from collections.abc import Mapping
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +17,7 @@ from tqdm import tqdm
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))  # so that it also runs as a plain script
 
-from benchmarks import overheads, plots, tables, timing  # noqa: E402
+from benchmarks import overheads, runs, timing  # noqa: E402
 from benchmarks.contenders import CONTENDERS, OURS, TOLERANCE, Problem, missing_peers  # noqa: E402
 from benchmarks.workloads import COMPARISONS, GRIDS, Comparison, Workload  # noqa: E402
 
@@ -79,22 +75,7 @@ def feature_row(comparison: Comparison) -> dict[str, Any]:
     return {"label": comparison.label, **results, "ratio": results["baseline"]["us"] / results["workload"]["us"]}
 
 
-def environment(commit: str | None) -> dict[str, Any]:
-    versions = {"torch": torch.__version__, "CUDA": torch.version.cuda, "cuDNN": torch.backends.cudnn.version()}
-    if not missing_peers():
-        versions["fa3-fwd"] = next((found.version for found in metadata.distributions(name="fa3-fwd")), "unknown")
-    return {"device": torch.cuda.get_device_name(), "versions": versions, "commit": commit or _checked_out_commit()}
-
-
-def _checked_out_commit() -> str:
-    try:
-        described = subprocess.run(["git", "describe", "--always", "--dirty"], cwd=ROOT, capture_output=True, text=True)
-    except OSError:
-        return "unknown"
-    return described.stdout.strip() or "unknown"
-
-
-def measure(parts: list[str], commit: str | None) -> dict[str, Any]:
+def measure(parts: list[str]) -> dict[str, Any]:
     missing = missing_peers()
     for name, cure in missing.items():
         print(f"{name} is not installed, and is skipped: {cure}", file=sys.stderr)
@@ -115,29 +96,14 @@ def measure(parts: list[str], commit: str | None) -> dict[str, Any]:
             too_large.append(f"{part}, row {rows[part].index(row) + 1}")
             progress.write(f"{too_large[-1]} does not fit this GPU's memory, and is skipped", file=sys.stderr)
     skipped = {"missing_peers": list(missing), "too_large": too_large}
-    return {**environment(commit), "limits": limits, **skipped, "parts": {k: v for k, v in measured.items() if v}}
+    return {"limits": limits, **skipped, "parts": {k: v for k, v in measured.items() if v}}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./build.sh bench", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run (default: all)")
-    parser.add_argument("--out", type=Path, default=ROOT / "build" / "bench", help="the folder (default: build/bench)")
-    parser.add_argument("--commit", help="the commit to record, where the sources are not a git checkout")
-    arguments = parser.parse_args()
-    if not torch.cuda.is_available():
-        raise SystemExit("the benchmark times CUDA kernels, and torch finds no GPU: run it on a machine with one")
-    try:
-        arguments.out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise SystemExit(f"--out {arguments.out} cannot be made ({error.strerror}): name another folder") from None
-    os.environ["DS_OPS_BACKEND"] = "cuda"  # a fallback must never be timed under our name
-
-    results = measure(arguments.only, arguments.commit)
-    (arguments.out / "attention.json").write_text(json.dumps(results, indent=1) + "\n")
-    text = tables.render(results)
-    (arguments.out / "attention.md").write_text(text, encoding="utf-8")
-    plots.draw(results, arguments.out)
-    print(f"{text}\nThe JSON, these tables and the plots are in {arguments.out}")
+    arguments = runs.begin(parser)
+    runs.end("attention", measure(arguments.only), arguments, *([] if missing_peers() else ["fa3-fwd"]))
 
 
 if __name__ == "__main__":

@@ -10,11 +10,12 @@ from benchmarks.contenders import CONTENDERS, OURS
 from benchmarks.workloads import GRIDS
 
 COLOURS = dict(zip(CONTENDERS, ("#d1495b", "#c5ccd3", "#30638e", "#7aa6c2"), strict=True))
+COLOURS |= {"transformers": "#c5ccd3", "transformers, compiled": "#30638e"}
 
 
 def draw(results: dict[str, Any], folder: Path) -> None:
     for part, rows in results["parts"].items():
-        if part in GRIDS:
+        if part in (*GRIDS, "generation"):
             _grid(rows, f"{part} on {results['device']}: higher is faster").savefig(folder / f"{part}.png", dpi=100)
 
 
@@ -28,7 +29,7 @@ def _grid(rows: list[dict[str, Any]], title: str) -> Figure:
         shares = [_share(row, name) for row in rows]
         axes.bar([index + offset for index in range(len(rows))], shares, width, label=name, color=COLOURS[name])
     axes.set_xticks(range(len(rows)), [row["label"] for row in rows], rotation=35, ha="right", fontsize=9)
-    axes.set_ylabel("share of the read rate" if "mb" in rows[0] else "share of the matrix-product rate")
+    axes.set_ylabel("share of the matrix-product rate" if "gflop" in rows[0] else "share of the read rate")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title(title, loc="left")
@@ -38,4 +39,6 @@ def _grid(rows: list[dict[str, Any]], title: str) -> Figure:
 
 def _share(row: dict[str, Any], name: str) -> float:
     times = row["contenders"]
+    if "limit_ms" in row:
+        return row["limit_ms"] / times[name]["ms"] if name in times else 0
     return row["share_of_limit"] * times[OURS]["us"] / times[name]["us"] if "us" in times[name] else 0

@@ -15,7 +15,8 @@ def render(results: dict[str, Any]) -> str:
         f"Limits: reads {limits['read_tb_per_s']:.2f} TB/s, matrix products {limits['matmul_tflop_per_s']:.0f} TFLOP/s."
     ]
     for part, rows in results["parts"].items():
-        table = {"features": _features, "overheads": _overheads}.get(part, _grid)
+        tables = {"features": _features, "overheads": _overheads, "generation": _steps, "generation costs": _costs}
+        table = tables.get(part, _grid)
         sections.append(f"### {part}\n{table(rows)}")
     return "\n\n".join(sections) + "\n"
 
@@ -63,6 +64,27 @@ def _features(rows: list[Row]) -> str:
 
 def _overheads(rows: list[Row]) -> str:
     return _table(["cost", "measured"], ([row["label"], f"{row['value']:.1f} {row['unit']}"] for row in rows))
+
+
+def _steps(rows: list[Row]) -> str:
+    names = list(rows[0]["contenders"])
+
+    def cells(row: Row) -> list[str]:
+        times = {name: result["ms"] for name, result in row["contenders"].items()}
+        figures = (
+            f"{times[name]:.3f} ({row['limit_ms'] / times[name]:.0%})" if name in times else "" for name in names
+        )
+        return [row["label"], f"{row['limit_ms']:.3f}", *figures]
+
+    return _table(["ms a step (share of the limit)", "memory limit", *names], map(cells, rows))
+
+
+def _costs(rows: list[Row]) -> str:
+    names = list(rows[-1]["contenders"])
+    figures = (
+        [f"{row['contenders'][name]:.2f}" if name in row["contenders"] else "" for name in names] for row in rows
+    )
+    return _table(["cost", *names], ([row["label"], *cells] for row, cells in zip(rows, figures, strict=True)))
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -40,7 +40,13 @@ struct Rotary {
   Table<int64_t> positions;  // [B, S]; null means a token's place among the keys
 };
 
-struct Params {
+// Every kernel's parameters begin with this.
+struct Queue {
+  int device;
+  void* stream;
+};
+
+struct Params : Queue {
   Vectors q, k, v, out;
   Vectors new_k, new_v;  // null unless the call appends
   int batch, heads, kv_heads, head_size;
@@ -58,13 +64,15 @@ struct Params {
   ScoreTerm mask, key_bias;
   Rotary rotary;
 
+  // Null, or where k and v lie, as two entries in device memory: a graph then follows a cache that moves. No kernel
+  // that may overlap with this one writes them. The Hopper prefill does not read them.
+  const Vectors* place;
+
   void* scratch;
-  int device;
-  void* stream;
 };
 
-// The two symbols of a kernel library. A launch returns null, or the text of its error.
-using LaunchFunction = const char* (*)(const Params*);
+// The two symbols of a kernel library. A launch returns null, the text of its error, or "" to decline the call.
+using LaunchFunction = const char* (*)(const Queue*);
 using ScratchFunction = int64_t (*)(int multiprocessors);
 
 }  // namespace ds_ops

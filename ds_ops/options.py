@@ -61,3 +61,33 @@ class Projection(NamedTuple):
     bias: Tensor | None
     activation: Activation | None = None
     gated: bool = False
+
+
+class Choice(NamedTuple):
+    """How the next token is chosen. The steps apply in this order, each as in transformers."""
+
+    samples: bool = False  # else the best token is taken
+    penalty: float = 1.0  # on the tokens that are marked SEEN
+    temperature: float = 1.0
+    top_k: int = 0  # 0 for all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    least_length: int = 0  # a shorter sequence gets no token that is marked ENDS
+    pad_token: int = 0  # for the sequences that have ended
+    seed: int = 0  # the kernel's; the fallback draws from torch's generator
+
+
+SEEN, ENDS = 1, 2
+NO_TOKEN = -1  # logged for a sequence whose scores are no distribution
+
+
+class Progress(NamedTuple):
+    """Where B sequences stand, on the device. Choosing a token updates all but `choice`."""
+
+    choice: Tensor  # a `Choice` in float64
+    tokens: Tensor  # int64 [B, 1]: the last ones, which have not passed the model yet
+    positions: Tensor  # int64 [B, 1]: theirs
+    lengths: Tensor  # int32 [B]: the tokens before them
+    finished: Tensor  # bool [B]
+    marks: Tensor  # uint8 [B, V]: SEEN and ENDS
+    log: Tensor  # int64 [R, B] in host memory, pinned for a GPU: the last tokens, at their `lengths` modulo R

@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kThreads) append(const __grid_constant__ Param
   const bool is_q = group < groups.of_q, is_v = group >= groups.of_q + groups.of_k;
   if (sequence.broken && !is_q) return;
   const Vectors& source = is_q ? p.q : is_v ? p.new_v : p.new_k;
-  const Vectors& target = is_q ? p.out : is_v ? p.v : p.k;
+  const Vectors target = is_q ? p.out : cached(p, is_v);
   const int first_head = (group - (is_q ? 0 : groups.of_q) - (is_v ? groups.of_k : 0)) * kHeadsAtOnce;
   const int heads = (is_q ? p.heads : p.kv_heads) - first_head;
   Rotary rotary = p.rotary;

@@ -213,8 +213,9 @@ void launch_decode(const Params& p) {
   const int blocks = std::min(device_attribute<cudaDevAttrMultiProcessorCount>(p.device), kCounters / kSlotsPerBlock);
   const int room = device_attribute<cudaDevAttrMaxSharedMemoryPerBlockOptin>(p.device) - sizeof(Shared);
   const int stages = std::min(room / kStageBytes, kMostStages);
-  launch<decode>({std::min<int64_t>(blocks, most_tiles), kThreads, int(sizeof(Shared)) + stages * kStageBytes}, p,
-                 stages, CounterPool::counters_for(p));
+  launch<decode>(
+      {std::min<int64_t>(blocks, most_tiles), kThreads, int(sizeof(Shared)) + stages * kStageBytes, /*shares_sm=*/true},
+      p, stages, CounterPool::counters_for(p));
 }
 
 }  // namespace ds_ops

@@ -17,7 +17,7 @@ class Loader {
   __device__ void prefetch(const Segment& segment) const {
     constexpr int kPrefetchedKeys = 2 * kKeys;
     const int first = max(segment.keys.end - kPrefetchedKeys, segment.keys.begin);
-    const bool is_dense = p_.k.token == p_.head_size && p_.v.token == p_.head_size;
+    const bool is_dense = segment.k.stride() == p_.head_size && segment.v.stride() == p_.head_size;
     if (index() == kRoleThreads - 1 && is_dense && first < segment.keys.end) {
       const int bytes = (segment.keys.end - first) * p_.head_size * sizeof(Element);
       ptx::prefetch_to_l2(segment.k[first], bytes);

@@ -109,8 +109,8 @@ class Schedule {
     segment.new_tokens = tile == 0 && !segment.sequence.broken ? appended_tokens(p_) : 0;
     segment.q = {p_.q, batch_, segment.first_head};
     segment.out = {p_.out, batch_, segment.first_head};
-    segment.k = {p_.k, batch_, kv_head};
-    segment.v = {p_.v, batch_, kv_head};
+    segment.k = {cached_keys(p_), batch_, kv_head};
+    segment.v = {cached_values(p_), batch_, kv_head};
     segment.new_k = {p_.new_k, batch_, kv_head};
     segment.new_v = {p_.new_v, batch_, kv_head};
     segment.first_block = quotient(item_start, run_);

@@ -4,9 +4,9 @@
 // that share a row are a quad.
 #pragma once
 
-#include "attention/variant.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/math.cuh"
+#include "runtime/variant.cuh"
 
 namespace ds_ops {
 

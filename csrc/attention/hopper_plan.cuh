@@ -4,7 +4,7 @@
 #include <cuda.h>
 
 #include "attention/pipeline.cuh"
-#include "attention/variant.cuh"
+#include "runtime/variant.cuh"
 
 namespace ds_ops {
 

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_con
 
   const KeyRange keys =
       band(p, sequence.keys, sequence.position(max(block.first, 0)), sequence.position(block.first + kRows - 1));
-  const HeadVectors k(p.k, sequence.batch, kv_head), v(p.v, sequence.batch, kv_head);
+  const HeadVectors k(cached_keys(p), sequence.batch, kv_head), v(cached_values(p), sequence.batch, kv_head);
   const auto copy_keys = [&](int stage, int first) {
     copy_tile<kKeys, kThreads>(k_tile(stage), k, sequence.first_key + first, p.head_size, keys.from(first));
     copy_tile<kKeys, kThreads>(v_tile(stage), v, sequence.first_key + first, p.head_size, keys.from(first));

@@ -1,7 +1,7 @@
 // Where a sequence's tokens lie. Lengths come from the device, so each is checked before it becomes an address.
 #pragma once
 
-#include "attention/variant.cuh"
+#include "runtime/variant.cuh"
 
 namespace ds_ops {
 
@@ -20,6 +20,15 @@ class HeadVectors {
   Element* first_;
   int64_t stride_;
 };
+
+__device__ inline Vectors cached(const Params& p, bool values) {
+  if (!p.place) return values ? p.v : p.k;
+  const int64_t* fields = reinterpret_cast<const int64_t*>(p.place + values);
+  return {reinterpret_cast<void*>(__ldg(fields)), __ldg(fields + 1), __ldg(fields + 2), __ldg(fields + 3)};
+}
+
+__device__ inline Vectors cached_keys(const Params& p) { return cached(p, false); }
+__device__ inline Vectors cached_values(const Params& p) { return cached(p, true); }
 
 struct Sequence {
   int batch;

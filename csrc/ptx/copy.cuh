@@ -28,6 +28,14 @@ __device__ inline void copy_value_async(bool wanted, T* shared, const T* global)
 
 __device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+__device__ inline void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until only the latest kPending of this thread's groups may still be under way.
+template <int kPending>
+__device__ inline void wait_for_groups_of_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // These two read from L2, where the writes of other blocks are.
 __device__ inline void load_if(bool wanted, const float2* global, float& x, float& y) {
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p ld.global.cg.v2.f32 {%0, %1}, [%3]; }"

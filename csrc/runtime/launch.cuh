@@ -71,46 +71,71 @@ class DeviceGuard {
   CUcontext previous_ = nullptr;
 };
 
+// A launcher throws this for a call that its caller should make in another way.
+struct Declined {};
+
 // The body of ds_ops_launch: no exception may cross the library's C interface.
-inline const char* run_launcher(void (*launcher)(const Params&), const Params& p) {
+template <typename Parameters>
+const char* run_launcher(void (*launcher)(const Parameters&), const Parameters& p) {
   thread_local std::string message;
   try {
     const DeviceGuard guard(p.device);
     launcher(p);
     return nullptr;
+  } catch (Declined) {
+    return "";
   } catch (const std::exception& error) {
     message = error.what();
     return message.c_str();
   }
 }
 
+constexpr bool kHasClusters = __CUDA_ARCH_LIST__ >= 900;
+
 struct Grid {
   int64_t blocks;
   int threads;
   int shared_bytes = 0;
+  bool shares_sm = false;  // with the next kernel, for whose block the SM must keep all its shared memory
+  int cluster = 1;
 };
+
+// The most dynamic shared memory that a block of the kernel can have.
+template <auto kKernel>
+int shared_room(int device) {
+  static const int fixed = [] {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kKernel));
+    return attributes.sharedSizeBytes;
+  }();
+  return device_attribute<cudaDevAttrMaxSharedMemoryPerBlockOptin>(device) - fixed;
+}
 
 // On Hopper the kernel may start while the one before it ends. It must call ptx::wait_for_earlier_kernels() before it
 // writes global memory or relies on what it reads there.
-template <auto kKernel, typename... Arguments>
-void launch(const Grid& grid, const Params& p, const Arguments&... arguments) {
+template <auto kKernel, typename Parameters, typename... Arguments>
+void launch(const Grid& grid, const Parameters& p, const Arguments&... arguments) {
   check_work_count(grid.blocks);
   static std::atomic<uint64_t> prepared_devices{0};
   const uint64_t device_bit = p.device < 64 ? uint64_t(1) << p.device : 0;
   if (!(prepared_devices & device_bit)) {
-    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_room<kKernel>(p.device)));
+    const int carveout = grid.shares_sm ? cudaSharedmemCarveoutMaxShared : cudaSharedmemCarveoutDefault;
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout, carveout));
     prepared_devices |= device_bit;
   }
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2]{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {unsigned(grid.cluster), 1, 1};
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(grid.blocks);
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(p.stream);
-  config.attrs = &overlap;
-  config.numAttrs = __CUDA_ARCH_LIST__ >= 900;
+  config.attrs = attributes;
+  config.numAttrs = kHasClusters ? 1 + (grid.cluster > 1) : 0;
   check(cudaLaunchKernelEx(&config, kKernel, p, arguments...));
 }
 

@@ -2,6 +2,7 @@
 
 from ds_ops.fallback.attention import attend
 from ds_ops.fallback.cache import attend_cached
+from ds_ops.fallback.choose import choose
 from ds_ops.fallback.layers import activate, normalize, project
 from ds_ops.fallback.transforms import bias_add_transform_0213, transform4d_0213
 from ds_ops.fallback.weights import softmax
@@ -11,6 +12,7 @@ __all__ = [
     "attend",
     "attend_cached",
     "bias_add_transform_0213",
+    "choose",
     "normalize",
     "project",
     "softmax",

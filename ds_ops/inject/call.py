@@ -58,9 +58,8 @@ def read_call(model: Any, decoder: Decoder, arguments: dict[str, Any]) -> Call:
     if positions is None and mask is not None and decoder.family.positions_skip_padding:
         positions = (mask.cumsum(3) * mask - 1)[:, 0, 0, past:]
     if decoder.position_range is not None:
-        # Read on the host, because a row outside a table would be a CUDA fault.
         ends = (0, past + tokens - 1) if positions is None else positions.cpu().aminmax()
-        check_positions(decoder.position_range, *map(int, ends))
+        decoder.check_positions(*map(int, ends))
     if positions is None:
         positions = torch.arange(past, past + tokens, device=decoder.device)[None]
     key_bias = None if decoder.slopes is None or mask is None else alibi.gap_bias(decoder.slopes, mask)
@@ -120,15 +119,6 @@ def _read_positions(positions: Tensor | None, batch: int, tokens: int, device: t
             f"position_ids is {list(positions.shape)}, and the input {[batch, tokens]}: give one for each new token"
         )
     return positions.to(device, torch.int64)
-
-
-def check_positions(known: range, *positions: int) -> None:
-    for position in positions:
-        if position not in known:
-            raise ValueError(
-                f"the model has positions 0 to {known[-1]}, and this call needs {position}: "
-                "shorten the prompt or the output, or check position_ids"
-            )
 
 
 def _read_mask(mask: Tensor | None, batch: int, keys: int, device: torch.device) -> Tensor | None:

@@ -13,6 +13,7 @@ from ds_ops.inject import interface
 from ds_ops.inject.callers import callers, stated_head_size
 from ds_ops.inject.checkpoint import load_weights
 from ds_ops.inject.forward import FusedForward
+from ds_ops.inject.generate import FusedGenerate
 from ds_ops.inject.precision import cast, check_cast
 from ds_ops.inject.settings import check_settings
 from ds_ops.inject.tiers import transformers_models, why_no_fused_forward
@@ -60,14 +61,18 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
         not_fused = unknown_part(body, family, stock)
     if not_fused and no_interface:
         raise ValueError(_refusal(inner, not_fused, no_interface))
+    if not_fused and config.enable_cuda_graph:
+        raise ValueError(
+            f"ds_ops cannot honour enable_cuda_graph=True: leave it out. Only the fused tier has graphs, and {not_fused}"
+        )
     check_cast(inner, config.dtype)
     device = _device(inner, config)
-    head_sizes = {family.head_size_of(body)} if family and not not_fused else set(map(stated_head_size, callers(inner)))
-    for head_size in head_sizes:
-        if head_size is None:
-            ops.path(device)  # raises where the kernels are demanded and cannot run
-        else:
-            ops.prepare(device, config.dtype, head_size)
+    if family and not not_fused:
+        ops.prepare(
+            device, config.dtype, family.head_size_of(body), softcap=family.has_softcap(body), alibi=family.alibi
+        )
+    else:
+        _prepare_attention_tier(inner, device, config.dtype)
     load_weights(model, config)
 
     cast(model, inner, config.dtype)
@@ -77,7 +82,10 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
     _place(engine, model, config, device)
     if family:
         # Also with an unknown part, which may be merged or removed later.
-        FusedForward(body, family, stock, max(config.max_out_tokens, config.min_out_tokens)).attach()
+        forward = FusedForward(body, family, stock, max(config.max_out_tokens, config.min_out_tokens))
+        forward.attach()
+        if hasattr(inner, "generate"):
+            FusedGenerate(inner, forward).attach()
     if type(engine) is InferenceEngine:
         engine.__class__ = InjectedEngine
     if hasattr(model, "generate"):
@@ -108,8 +116,17 @@ def _device(model: Any, config: DeepSpeedInferenceConfig) -> torch.device:
     return torch.device("cpu") if model.device.type == "meta" else model.device
 
 
+def _prepare_attention_tier(model: Any, device: torch.device, dtype: torch.dtype) -> None:
+    for head_size in set(map(stated_head_size, callers(model))):
+        if head_size is None:
+            ops.path(device)  # raises where the kernels are demanded and cannot run
+        else:
+            ops.prepare(device, dtype, head_size)
+
+
 def _place(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig, device: torch.device) -> None:
     """Runs DeepSpeed's constructor. Without the flag it places the model, and builds none of its extensions."""
+    config = config.model_copy(update={"enable_cuda_graph": False})  # its graph would replay the first call's shapes
     changes: dict[str, Any] = {"replace_with_kernel_inject": False}
     if device.type == "cpu" and config.dtype not in get_accelerator().supported_dtypes():
         changes["dtype"] = torch.float32  # DeepSpeed refuses its own default, float16, on most CPUs

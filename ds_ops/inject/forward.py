@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_ops.generation import graphs, step
 from ds_ops.inject.call import Call, Unserved, read_call
 from ds_ops.models import passes
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.family import Family, part
-from ds_ops.models.inspection import unfit_state, unknown_part
+from ds_ops.models.inspection import OWN_ATTENTION, unfit_state, unknown_part
 from ds_ops.models.kv_cache import KVCache
 from ds_ops.models.rotary import restore_frequencies
 from ds_ops.models.snapshot import Snapshot
@@ -34,32 +35,37 @@ class FusedForward:
         self.family = family
         self.unserved: Counter[str] = Counter()
         self.was_traced = False
+        self._warned: set[str] = set()
         self._stock = stock
-        self._first_capacity = first_capacity
+        self.first_capacity = first_capacity
         self._positional = list(inspect.signature(type(model).forward).parameters)[1:]
-        self._reading: tuple[Snapshot, Decoder | str] | None = None
+        self._reading: tuple[Snapshot, Decoder | str, graphs.Shelf] | None = None
 
     def attach(self) -> None:
         self.model.forward = self
         self.model._apply = self._apply
         if isinstance(obstacle := self.decoder(), str):
-            _logger.warning("ds_ops will leave calls to the model's original forward, because %s", obstacle)
+            self._warn_once(obstacle)
 
     def decoder(self) -> Decoder | str:
         """The decoder for the model as it is now, or why there is none."""
+        return self.reading()[0]
+
+    def reading(self) -> tuple[Decoder | str, graphs.Shelf]:
+        """`decoder()`, and the graphs that were captured of it."""
         reading = self._reading
         if reading is None or not reading[0].is_current():
             with _lock:
                 decoder = self._read()
-                reading = self._reading = Snapshot(self.model), decoder
-        return reading[1]
+                reading = self._reading = Snapshot(self.model), decoder, graphs.Shelf()
+        return reading[1:]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             self.was_traced = True
             return type(self.model).forward(self.model, *args, **kwargs)
         try:
-            decoder = self.decoder()
+            decoder, shelf = self.reading()
             if isinstance(decoder, str):
                 raise Unserved(decoder)
             arguments = dict(zip(self._positional, args, strict=False), **kwargs)
@@ -69,7 +75,7 @@ class FusedForward:
         except Unserved as unserved:
             self._count(str(unserved))
         else:
-            output = self.family.output(last_hidden_state=self._run(decoder, call), **{CACHE_NAME: call.cache})
+            output = self.family.output(last_hidden_state=self._run(decoder, call, shelf), **{CACHE_NAME: call.cache})
             return output.to_tuple() if kwargs.get("return_dict", self.model.config.return_dict) is False else output
         return type(self.model).forward(self.model, *args, **kwargs)
 
@@ -81,12 +87,12 @@ class FusedForward:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_reading": None}  # a copy of the model has other weights
 
-    def _run(self, decoder: Decoder, call: Call) -> Tensor:
+    def _run(self, decoder: Decoder, call: Call, shelf: graphs.Shelf) -> Tensor:
         if call.cache is None:
             return passes.run_uncached(decoder, call.inputs)
         cache, (batch, tokens) = KVCache.adopt(call.cache), call.inputs.tokens.shape[:2]
-        workspace = cache.reserve(decoder, batch, call.past + tokens, self._first_capacity)
-        hidden = passes.run(decoder, call.inputs, workspace, call.past)
+        workspace = cache.reserve(decoder, batch, call.past + tokens, self.first_capacity)
+        hidden = step.decode(decoder, call.inputs, workspace, call.past, shelf)
         cache.commit(workspace, call.past + tokens)
         return hidden
 
@@ -103,6 +109,12 @@ class FusedForward:
         return type(self.model)._apply(self.model, *args, **kwargs)
 
     def _count(self, reason: str) -> None:
-        if reason not in self.unserved:
-            _logger.warning("ds_ops leaves this call to the model's original forward, because %s", reason)
+        self._warn_once(reason)
         self.unserved[reason] += 1
+
+    def _warn_once(self, reason: str) -> None:
+        if reason not in self._warned:
+            self._warned.add(reason)
+            has_our_attention = self.model.config._attn_implementation.startswith(OWN_ATTENTION)
+            where = "the attention tier" if has_our_attention else "the model's original forward"
+            _logger.warning("ds_ops leaves calls to %s, which is slower, because %s", where, reason)

@@ -1,7 +1,7 @@
 """What an engine runs on, and why."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -10,6 +10,7 @@ from ds_ops import jit, ops
 from ds_ops.inject.attention import TALLY
 from ds_ops.inject.callers import callers, has_sinks, stated_head_size
 from ds_ops.inject.forward import FusedForward
+from ds_ops.inject.generate import last_loop
 from ds_ops.inject.interface import is_switched
 from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
 
@@ -22,6 +23,7 @@ class Report:
     path: Literal["cuda", "fallback"]
     reason: str
     unserved: dict[str, int]  # by reason, the calls of the original forward, or on the attention tier of its attention
+    loop: str | None = None  # which loop the last `generate` of a fused family ran, and why
 
     def __str__(self) -> str:
         lines = [
@@ -31,6 +33,8 @@ class Report:
             f"  path:   {self.path}",
             f"  reason: {self.reason}",
         ]
+        if self.loop:
+            lines.append(f"  loop:   {self.loop}")
         original = "forward" if self.tier == "fused" else "attention"
         for reason, calls in self.unserved.items():
             lines.append(f"  {calls} {'call' if calls == 1 else 'calls'} ran the original {original}, because {reason}")
@@ -44,9 +48,9 @@ def report(engine: Any) -> Report:
         decoder = forward.decoder() if forward else why_no_fused_forward(model) or "its fused forward was taken off"
         layers = [layer for layer in callers(model) if hasattr(layer, TALLY) or is_switched(layer)]
         if isinstance(decoder, str) and layers:
-            return _attention_report(model, layers, decoder)
+            return replace(_attention_report(model, layers, decoder), loop=last_loop(model))
         if forward:
-            return _fused_report(model, forward)
+            return replace(_fused_report(model, forward), loop=last_loop(model))
     raise ValueError(
         f"this {type(getattr(engine, 'module', engine)).__name__} does not run on ds_ops: call ds_ops.install(), "
         "then deepspeed.init_inference(model, replace_with_kernel_inject=True)"

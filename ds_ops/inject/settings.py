@@ -16,6 +16,7 @@ _HONOURED = {
     "min_out_tokens",
     "checkpoint",
     "base_dir",
+    "enable_cuda_graph",  # by the fused tier, which always uses graphs; engine.py refuses it for the other
 }
 
 _WITHOUT_EFFECT = {
@@ -40,7 +41,6 @@ _POLICY_CURE = "a policy excludes kernel injection, so leave out either it or re
 # By top-level field.
 _CURES = {
     "tensor_parallel": "ds_ops runs a model on one device; for DeepSpeed's AutoTP, drop replace_with_kernel_inject",
-    "enable_cuda_graph": "ds_ops does not capture the model in a CUDA graph, so leave it out",
     "use_triton": "ds_ops runs its own CUDA kernels in place of DeepSpeed's Triton ones, so leave it out",
     "zero": "ds_ops keeps all the weights on one device; for ZeRO-Inference, use deepspeed.initialize",
     "triangular_masking": "the model itself decides whether its attention is causal, so leave it out",

@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 HOPPER = (9, 0)
 
+_LAYER_KERNELS = ("normalize", "activate", "choose", "project")
 _C_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16", "float32": "float", "bool": "bool", None: "void"}
 
 
 class Variant(NamedTuple):
     """One compiled kernel. Whatever is not a field here is a run-time parameter."""
 
-    kernel: str  # the stem of a .cu file in csrc/attention
+    kernel: str  # the stem of a .cu file in csrc/attention or csrc/layers
     dtype: str
     head_size: int = 0  # rounded up to a multiple of 16; 0 where the kernel serves every size
     rows: int = 0  # decode only: the query rows (heads of a group x new tokens) that share one pass over K and V
@@ -22,7 +23,7 @@ class Variant(NamedTuple):
     @property
     def source(self) -> str:
         """The source file, relative to csrc."""
-        return f"attention/{self.kernel}.cu"
+        return f"{'layers' if self.kernel in _LAYER_KERNELS else 'attention'}/{self.kernel}.cu"
 
     @property
     def name(self) -> str:
@@ -41,7 +42,7 @@ class Variant(NamedTuple):
 
     @property
     def defines(self) -> dict[str, str | int]:
-        """The macros that csrc/attention/variant.cuh reads."""
+        """The macros that csrc/runtime/variant.cuh reads."""
         return {
             "DS_OPS_ELEMENT": _C_TYPES[self.dtype],
             "DS_OPS_HEAD_SIZE": self.head_size,
@@ -67,15 +68,16 @@ def decode_rows(head_size: int) -> tuple[int, ...]:
     return (16, 32, 64) if head_size <= 128 else (16, 32)
 
 
-def model_variants(arch: tuple[int, int], dtype: str, head_size: int) -> list[Variant]:
-    """The variants that generation needs for a model without softcap or ALiBi, with and without padding."""
-    size = padded_head_size(head_size)
-    variants = [Variant("append", dtype)]
+def model_variants(
+    arch: tuple[int, int], dtype: str, head_size: int, softcap: bool = False, alibi: bool = False
+) -> list[Variant]:
+    """The variants that generation needs for a model, with and without padding."""
+    size, is_half = padded_head_size(head_size), dtype != "float32"
+    variants = [Variant(kernel, dtype) for kernel in ("append", *_LAYER_KERNELS) if is_half or kernel != "project"]
+    prefill = "prefill_hopper" if is_half and arch == HOPPER else "prefill_portable"
     for mask in (None, "bool"):
-        if dtype == "float32":
-            variants.append(Variant("prefill_portable", dtype, size, mask=mask))
-            continue
-        prefill = "prefill_hopper" if arch == HOPPER else "prefill_portable"
-        variants.append(Variant(prefill, dtype, size, mask=mask))
-        variants += [Variant("decode", dtype, size, rows, mask=mask) for rows in decode_rows(size)]
+        variants.append(Variant(prefill, dtype, size, 0, softcap, alibi, mask))
+        variants += [
+            Variant("decode", dtype, size, rows, softcap, alibi, mask) for rows in decode_rows(size) if is_half
+        ]
     return variants

@@ -59,6 +59,15 @@ class Decoder:
             for path in (family.input_projection, family.output_projection)
         )
 
+    def check_positions(self, *positions: int) -> None:
+        """A row outside a table would be a CUDA fault."""
+        for position in positions:
+            if self.position_range is not None and position not in self.position_range:
+                raise ValueError(
+                    f"the model has positions 0 to {self.position_range[-1]}, and this call needs {position}: "
+                    "shorten the prompt or the output, or check position_ids"
+                )
+
     def rotations(self, positions: Tensor) -> Rotations:
         """For a call at these positions. Some rope types follow the largest of them."""
         return {kind: rope.at(positions) for kind, rope in self.ropes.items()}

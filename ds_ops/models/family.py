@@ -74,3 +74,6 @@ class Family:
 
     def head_size_of(self, body: Any) -> int:
         return part(part(body, self.layers)[0], self.head_size)
+
+    def has_softcap(self, body: Any) -> bool:
+        return part(part(body, self.layers)[0], self.softcap) is not None

@@ -91,17 +91,25 @@ def _replaced_part(model: nn.Module, family: Family, stock: dict[str, type]) -> 
 
 
 def _patched_part(model: nn.Module) -> str | None:
-    for name, module in model.named_modules():
-        if not type(module).forward.__module__.startswith(("torch.", "transformers.")):
-            return f"{type(module).__name__}.forward is not the stock one: remove the patch"
-        if module is model:
-            continue  # its own hooks still run, and its own `forward` is the way into the decoder
-        if "forward" in vars(module):
-            return f"{name}.forward was replaced: remove the patch, or load the model without a device_map"
-        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-        # transformers leaves its hooks for `output_hidden_states` in place, and they change nothing.
-        if any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks):
-            return f"{name} has a forward hook: remove it"
+    # The model's own hooks still run, and its own `forward` is the way into the decoder.
+    found = (interception(name, module) for name, module in model.named_modules() if module is not model)
+    return _patched_class(model) or next(filter(None, found), None)
+
+
+def interception(name: str, module: nn.Module, has_own_forward: bool = False) -> str | None:
+    """Names a patch or a hook that a call of the module would run, with the cure."""
+    if "forward" in vars(module) and not has_own_forward:
+        return f"{name}.forward was replaced: remove the patch, or load the model without a device_map"
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    # transformers leaves its hooks for `output_hidden_states` in place, and they change nothing.
+    if any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks):
+        return f"{name} has a forward hook: remove it"
+    return _patched_class(module)
+
+
+def _patched_class(module: nn.Module) -> str | None:
+    if not type(module).forward.__module__.startswith(("torch.", "transformers.")):
+        return f"{type(module).__name__}.forward is not the stock one: remove the patch"
     return None
 
 

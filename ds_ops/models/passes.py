@@ -7,16 +7,17 @@ from torch import Tensor
 
 from ds_ops import ops
 from ds_ops.cache import Workspace
-from ds_ops.models.decoder import Decoder, Inputs
+from ds_ops.models.decoder import Decoder, Inputs, Rotations
 from ds_ops.options import Options, Rotation
 
 # Tokens of all sequences in one pass: enough for the matrix products to run at full speed, and a bound on their memory.
 CHUNK_TOKENS = 8192
 
 
-def run(decoder: Decoder, inputs: Inputs, workspace: Workspace, past: int, *, last_only: bool = False) -> Tensor:
+def run(
+    decoder: Decoder, inputs: Inputs, rotations: Rotations, workspace: Workspace, past: int, *, last_only: bool = False
+) -> Tensor:
     """The decoder's result for tokens that follow the first `past` in the workspace, where their K and V go too."""
-    rotations = decoder.rotations(inputs.positions)
     batch, tokens = inputs.tokens.shape[:2]
     size = max(CHUNK_TOKENS // batch, 1)
     if tokens <= size:

@@ -13,9 +13,12 @@ class Snapshot:
     def __init__(self, model: Any) -> None:
         self._modules = list(model.modules())
         self._classes = list({type(module) for module in self._modules})
-        self._parameter_tables = [module._parameters for module in self._modules if module._parameters]
+        self._tensor_tables: list[dict[str, Any]] = [
+            module._parameters for module in self._modules if module._parameters
+        ]
         # A rotary module rewrites its own attributes as it runs, and the decoder reads them afresh.
         self._rotaries = [module for module in self._modules if hasattr(module, "rope_type")]
+        self._tensor_tables += [each._buffers for each in self._modules if each._buffers and each not in self._rotaries]
         self._tables: list[dict[Any, Any]] = [vars(model.config), _global_forward_hooks, _global_forward_pre_hooks]
         self._tables += [vars(module) for module in self._modules if module not in self._rotaries]
         for module in self._modules:
@@ -37,7 +40,7 @@ class Snapshot:
 
     def _identify(self) -> tuple[list[Any], ...]:
         return (
-            [id(parameter) for table in self._parameter_tables for parameter in table.values()],
+            [id(tensor) for table in self._tensor_tables for tensor in table.values()],
             list(map(type, self._modules)),
             [owner.forward for owner in self._classes + self._rotaries],
         )

@@ -39,8 +39,11 @@ def read_activation(activation: nn.Module) -> Activation:
 
 
 def read_projection(owner: nn.Module, *paths: str) -> Projection:
-    """Linear layers of one input as one projection. Their weights are fused if they are not yet."""
-    linears = [part(owner, path) for path in paths]
+    """Linear layers of one input as one projection. Their weights are fused if they are not yet.
+
+    With no path, the owner is the one linear layer.
+    """
+    linears = [part(owner, path) for path in paths] or [owner]
     if isinstance(linears[0], Conv1D):
         weight = _by_output(linears[0].weight)
     else:

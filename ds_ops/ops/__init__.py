@@ -1,12 +1,13 @@
 """Stateless attention ops: check, then kernel or fallback."""
 
-from ds_ops.ops.choice import MAX_HEAD_SIZE, Path, has_extension, path, prepare
+from ds_ops.ops.choice import MAX_HEAD_SIZE, Path, has_extension, on_kernels, path, prepare
 from ds_ops.ops.eager import fused_decode
 from ds_ops.ops.functional import attention, attention_with_cache
-from ds_ops.ops.layers import normalize, project
+from ds_ops.ops.kernels import attend_placed, place_of
+from ds_ops.ops.layers import choose, normalize, project
 from ds_ops.ops.masks import as_mask
 from ds_ops.ops.rotary import Rotary
-from ds_ops.ops.routing import attend, attend_cached, softmax
+from ds_ops.ops.routing import attend, attend_cached, softmax, unwatched
 
 __all__ = [
     "MAX_HEAD_SIZE",
@@ -15,13 +16,18 @@ __all__ = [
     "as_mask",
     "attend",
     "attend_cached",
+    "attend_placed",
     "attention",
     "attention_with_cache",
+    "choose",
     "fused_decode",
     "has_extension",
     "normalize",
+    "on_kernels",
     "path",
+    "place_of",
     "prepare",
     "project",
     "softmax",
+    "unwatched",
 ]

@@ -48,10 +48,18 @@ def has_extension(device: torch.device | str) -> bool:
     return run(jit.extension, lambda: None, _indexed(device), None) is not None
 
 
-def prepare(device: torch.device | str, dtype: torch.dtype, head_size: int) -> None:
+def on_kernels(device: torch.device, head_size: int | None) -> bool:
+    """Whether no call of this head size, or of none, has fallen back or will. Quicker than `path`, and never raises."""
+    missing = any(where == device and size in (None, head_size) for where, size, _ in list(_missing))
+    return not missing and _obstacle(device, head_size) is None
+
+
+def prepare(
+    device: torch.device | str, dtype: torch.dtype, head_size: int, *, softcap: bool = False, alibi: bool = False
+) -> None:
     """Compiles in parallel the kernels that a model will need. On the fallback there is nothing to do."""
     device = _indexed(device)
-    run(lambda: kernels.prepare(device, dtype, head_size), lambda: None, device, head_size)
+    run(lambda: kernels.prepare(device, dtype, head_size, softcap, alibi), lambda: None, device, head_size)
 
 
 def run(

@@ -85,10 +85,10 @@ def portable_only() -> Iterator[None]:
         _portable_only.reset(token)
 
 
-def prepare(device: torch.device, dtype: torch.dtype, head_size: int) -> None:
+def prepare(device: torch.device, dtype: torch.dtype, head_size: int, softcap: bool, alibi: bool) -> None:
     """Compiles a model's variants in parallel, where its first calls would compile them one by one."""
     jit.extension()
-    jit.libraries(variants.model_variants(_arch(device), _name(dtype), head_size), _arch(device))
+    jit.libraries(variants.model_variants(_arch(device), _name(dtype), head_size, softcap, alibi), _arch(device))
 
 
 def attend(
@@ -97,8 +97,8 @@ def attend(
     if cu_seqlens_q is None:
         return attend_cached(q, k.transpose(1, 2), v.transpose(1, 2), None, None, None, None, options)
     q, k, v = _aligned(q)[None], _aligned(k).transpose(0, 1)[None], _aligned(v).transpose(0, 1)[None]
-    out = q.new_empty(q.shape)
-    _launch(_prefill(q, k, v, options), out, q, k, v, options, None, None, None, None, cu_seqlens_q, cu_seqlens_k)
+    out, bounds = q.new_empty(q.shape), (cu_seqlens_q, cu_seqlens_k)
+    _launch(_prefill(q, k, v, options), out, q, k, v, options, None, None, None, None, *bounds, None)
     return out.squeeze_(0)
 
 
@@ -111,9 +111,10 @@ def attend_cached(
     cache_lengths: Tensor | None,
     rotation: Rotation | None,
     options: Options,
+    place: Tensor | None = None,
 ) -> Tensor:
     out = q.new_empty(*q.shape)  # torch parses separate ints faster than a Size
-    rest = k_cache, v_cache, options, k, v, cache_lengths, rotation, None, None
+    rest = k_cache, v_cache, options, k, v, cache_lengths, rotation, None, None, place
     if decode := _decode(q, k_cache.shape[1], options):
         launched = _launch(decode, out, q, *rest)
     else:
@@ -121,18 +122,43 @@ def attend_cached(
         queries = q if rotation is None else out
         prefill = _prefill(queries, k_cache, v_cache, options)
         launched = k is None and rotation is None
-        launched = launched or _launch(_load("append", q.device, q.dtype), out, q, *rest)
+        launched = launched or _launch(load("append", q.device, q.dtype), out, q, *rest)
         launched = launched and _launch(prefill, out, queries, *rest)
     if launched:
         return out
 
     # The binding has declined a layout. Asking it is cheaper than looking at every stride here first.
     k_copy, v_copy = _aligned(k_cache), _aligned(v_cache)
-    out = attend_cached(_aligned(q), k_copy, v_copy, _aligned(k), _aligned(v), cache_lengths, rotation, options)
+    out = attend_cached(_aligned(q), k_copy, v_copy, _aligned(k), _aligned(v), cache_lengths, rotation, options, place)
     for cache, copy in ((k_cache, k_copy), (v_cache, v_copy)):
         if k is not None and copy is not cache:
             cache.copy_(copy)
     return out
+
+
+def attend_placed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    place: Tensor,
+    limit: int,
+    lengths: Tensor,
+    rotation: Rotation | None,
+    options: Options,
+) -> Tensor:
+    """`attend_cached` of one token, for a CUDA graph that must follow caches as they move. It checks nothing.
+
+    `place`, int64 [2, 4] on the device, holds `place_of` the K and the V cache. They must have room for each of
+    `lengths` plus one, and that must not pass `limit`.
+    """
+    batch, _, kv_heads, head_size = k.shape
+    shape_only = k.as_strided((batch, kv_heads, limit, head_size), (0, 0, 0, 1))
+    return attend_cached(q, shape_only, shape_only, k, v, lengths, rotation, options, place)
+
+
+def place_of(cache: Tensor) -> tuple[int, ...]:
+    """The `Vectors` of csrc/params.h, for a cache [B, Hkv, capacity, D] with dense and aligned head vectors."""
+    return cache.data_ptr(), *cache.stride()[:3]
 
 
 def fused_decode(q: Tensor, k: Tensor, rotation: Rotation | None, options: Options) -> FusedDecode | None:
@@ -201,7 +227,7 @@ def _launch(kernel: _Kernel, out: Tensor, *arguments: object) -> bool:
 
 def _kernel(name: str, like: Tensor, head_size: int, rows: int, options: Options) -> _Kernel:
     _, _, _, softcap, slopes, mask, key_bias = options
-    return _load(
+    return load(
         name,
         like.device,
         like.dtype,
@@ -215,7 +241,7 @@ def _kernel(name: str, like: Tensor, head_size: int, rows: int, options: Options
 
 
 @functools.cache
-def _load(
+def load(
     name: str,
     device: torch.device,
     dtype: torch.dtype,

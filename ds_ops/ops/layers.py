@@ -1,16 +1,34 @@
 """The ops between a model's attention calls. They check nothing: their caller has read the shapes off the weights."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from torch import Tensor
 
 from ds_ops import fallback
-from ds_ops.options import Norm, Projection
+from ds_ops.ops import choice, layer_kernels
+from ds_ops.ops.routing import unwatched
+from ds_ops.options import Norm, Progress, Projection
+
+_Result = TypeVar("_Result")
 
 
 def normalize(x: Tensor, norm: Norm, *, add_to: Tensor | None = None) -> Tensor:
-    """The norm of x [B, S, width] or [B, S, H, width]. With `add_to`, it is added to that tensor in place."""
-    return fallback.normalize(x, norm, add_to)
+    """The norm of x [B, S, width] or [B, S, H, width]. It is added to `add_to`, a dense tensor, in place."""
+    return _run(layer_kernels.normalize, fallback.normalize, x, norm, add_to)
 
 
 def project(x: Tensor, projection: Projection, *, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
-    """The projection of x [B, S, inputs], after `norm`. With `add_to`, it is added to that tensor in place."""
-    return fallback.project(x, projection, norm, add_to)
+    """The projection of x [B, S, inputs], after `norm`. It is added to `add_to`, a dense tensor, in place."""
+    return _run(layer_kernels.project, fallback.project, x, projection, norm, add_to)
+
+
+def choose(logits: Tensor, progress: Progress) -> None:
+    """Chooses each sequence's next token from its logits [B, V], and moves `progress` on by it."""
+    _run(layer_kernels.choose, fallback.choose, logits, progress)
+
+
+def _run(kernel: Callable[..., _Result], in_torch: Callable[..., _Result], x: Tensor, *arguments: object) -> _Result:
+    if not unwatched(x):  # a dispatch mode, such as a count of FLOPs, can follow torch's ops only
+        return in_torch(x, *arguments)
+    return choice.run(kernel, in_torch, x.device, None, x, *arguments)

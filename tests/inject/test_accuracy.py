@@ -16,6 +16,7 @@ from tests.models.twins import (
     left_padded,
     random_model,
     stepwise_logits,
+    with_weights_in,
 )
 
 PROMPTS = [
@@ -39,14 +40,6 @@ def checkpoint():
 def on(device, checkpoint):
     model, inputs = checkpoint
     return copy.deepcopy(model).to(device), {name: tensor.to(device) for name, tensor in inputs.items()}
-
-
-def with_weights_in(dtype, model):
-    """The model as `from_pretrained(dtype=dtype)` gives it: unlike `to`, that leaves the rotary frequencies exact."""
-    model = copy.deepcopy(model)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(dtype)
-    return model
 
 
 def assert_as_accurate_as_transformers(model, inputs, dtype, padded):
@@ -114,7 +107,7 @@ def test_a_profile_of_generate_shows_our_kernels_and_no_other_attention(checkpoi
     assert any("decode" in name for name in ours)
     launched, layers = kernels.launches - before, model.config.num_hidden_layers
     assert launched["prefill_hopper"] + launched["prefill_portable"] == layers
-    assert launched["decode"] == layers * (tokens - 1)
+    assert sum("decode" in name for name in ours) == layers * (tokens - 1)
     others = {event.name.lower() for event in events} - {name.lower() for name in ours}
     foreign = ("scaled_dot_product", "sdpa", "flash", "fmha", "cudnn", "softmax")
     assert [name for name in others if any(word in name for word in foreign)] == []

@@ -26,6 +26,7 @@ HONOURED = {
     "min_out_tokens": 4,
     "checkpoint": "weights.json",
     "base_dir": "weights",
+    "enable_cuda_graph": True,
 }
 WITHOUT_EFFECT = {
     "return_tuple": False,
@@ -44,7 +45,6 @@ WITHOUT_EFFECT = {
 # The fields that are refused, or the groups whose other fields are, with words of the cure.
 REFUSED = {
     "tensor_parallel": "one device",
-    "enable_cuda_graph": "CUDA graph",
     "use_triton": "its own CUDA kernels",
     "zero": "deepspeed.initialize",
     "triangular_masking": "the model itself decides",
@@ -141,7 +141,6 @@ def test_a_field_that_a_later_deepspeed_adds_is_refused(monkeypatch):
         ({"dtype": "int8"}, "dtype=torch.int8: use torch.float16, .* does not quantise"),
         ({"tp": {"tp_size": 2}}, "tensor_parallel.tp_size=2 .* one device"),
         ({"tm": False}, r"triangular_masking=False \(also spelled tm\)"),
-        ({"enable_cuda_graph": True}, "enable_cuda_graph=True: .* leave it out"),
         ({"quant": {"weight": {"num_bits": 4}}}, "quant.weight.num_bits=4"),
         ({"zero": {"stage": 3}}, "zero.stage="),
         ({"zero": {"offload_param": {"device": "cpu"}}}, "zero.offload_param="),
@@ -197,3 +196,12 @@ def test_settings_that_ask_for_nothing_are_accepted_and_change_no_answer(device,
     engine = inject(copy.deepcopy(model), device, **settings)
     assert_same_logits(engine(ids).logits, model.to(device)(ids).logits)
     assert_ran_on_ds_ops(engine)
+
+
+@torch.no_grad()
+def test_enable_cuda_graph_serves_any_shapes_on_the_fused_tier_and_is_refused_on_the_other(device):
+    engine, untouched = inject(random_model("llama"), device, enable_cuda_graph=True), random_model("llama").to(device)
+    for ids in (token_ids(1, 4, device), token_ids(2, 7, device)):
+        assert_same_logits(engine(ids).logits, untouched(ids).logits)
+    with pytest.raises(ValueError, match=r"enable_cuda_graph=True: leave it out\. Only the fused tier .*is_causal"):
+        inject(random_model("llama", is_causal=False), device, enable_cuda_graph=True)

@@ -18,6 +18,8 @@ EVERY_FEATURE = {"softcap": True, "alibi": True, "mask": "float32", "key_bias": 
 VARIANTS = {
     AMPERE: [
         Variant("append", "float16"),
+        Variant("project", "float16"),
+        Variant("choose", "float32"),
         Variant("softmax", "float32", mask="bool"),
         Variant("decode", "float16", 64, 64, mask="bool"),
         Variant("decode", "bfloat16", 128, 16),
@@ -29,6 +31,10 @@ VARIANTS = {
     ],
     HOPPER: [
         Variant("append", "bfloat16"),
+        Variant("project", "bfloat16"),
+        Variant("normalize", "float16"),
+        Variant("activate", "float32"),
+        Variant("choose", "bfloat16"),
         Variant("softmax", "float16", **EVERY_FEATURE),
         Variant("decode", "bfloat16", 64, 16),
         Variant("decode", "float16", 80, 32, **EVERY_FEATURE),
@@ -44,7 +50,9 @@ VARIANTS = {
     ],
 }
 BUILDS = [(arch, variant) for arch, variants in VARIANTS.items() for variant in variants]
-HOT_BUILDS = [(arch, variant) for arch, variant in BUILDS if variant.kernel.startswith(("decode", "prefill"))]
+HOT_BUILDS = [
+    (arch, variant) for arch, variant in BUILDS if variant.kernel.startswith(("decode", "prefill", "project"))
+]
 
 
 def each(builds):

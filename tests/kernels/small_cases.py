@@ -5,8 +5,9 @@ import torch
 import ds_ops
 from ds_ops import ops
 from ds_ops.ops import kernels
-from ds_ops.options import Options
+from ds_ops.options import Choice, Norm, Options, Projection
 from tests.ops.harness import BF16, FP32, Target, frequencies
+from tests.ops.test_choose import progress_of
 
 target = Target(torch.device("cuda"), None)
 
@@ -24,6 +25,21 @@ def packed():
     return ds_ops.attention(q, k, v, causal=True, cu_seqlens_q=bounds, cu_seqlens_k=bounds)
 
 
+def project(tokens, inputs, outputs, gated):
+    x, (weight, bias) = target.randn(tokens, 1, inputs, dtype=BF16), target.randn(2, inputs, dtype=BF16)
+    rows = target.randn(outputs * (1 + gated), inputs, dtype=BF16)
+    projection = Projection(rows, rows[:, 0].clone(), "silu", gated)
+    add_to = x.new_zeros(tokens, 1, outputs)
+    return ops.project(x, projection, norm=Norm(True, weight, bias, 1e-5), add_to=add_to)
+
+
+def choose(vocabulary):
+    logits = target.randn(2, vocabulary, dtype=BF16)
+    progress = progress_of(logits, Choice(samples=True, temperature=1.5, top_k=50, top_p=0.9))
+    ops.choose(logits, progress)
+    return progress.tokens
+
+
 def results():
     yield step(1, [0, 1500, 70])  # whole items, and one that is merged from several blocks
     yield step(1, [12000], heads=2, kv_heads=1)  # a merge in two rounds
@@ -38,6 +54,11 @@ def results():
         yield packed()
     yield step(40, [0, 9], dtype=FP32)
     yield ops.softmax(target.randn(1, 2, 3, 300), Options(1.0, causal=True))
+    yield project(3, 1096, 5001, gated=False)  # several tiles to a block, and a partial chunk
+    yield project(8, 72, 150, gated=True)
+    yield project(9, 75, 75, gated=True)  # the norm and the activation by themselves, on rows that are not aligned
+    yield choose(97)
+    yield choose(20001)  # a cluster
 
 
 if __name__ == "__main__":

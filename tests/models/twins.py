@@ -66,6 +66,14 @@ def random_model(family, seed=0, auto_class=AutoModelForCausalLM, **options):
     return model.eval()
 
 
+def with_weights_in(dtype, model):
+    """The model as `from_pretrained(dtype=dtype)` gives it: unlike `to`, that leaves the rotary frequencies exact."""
+    model = copy.deepcopy(model)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return model
+
+
 def inject(model, device, dtype=torch.float32, **settings):
     ds_ops.install()
     try:

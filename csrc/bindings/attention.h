@@ -1,0 +1,147 @@
+// From tensors and options to the parameters of the kernels in csrc/attention.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "bindings/library.h"
+
+namespace ds_ops::attention {
+
+// The fields of ds_ops.options.Options and Rotation, in order.
+enum OptionField { kScale, kCausal, kWindow, kSoftcap, kAlibiSlopes, kMask, kKeyBias };
+enum RotationField { kInvFreq, kInterleaved, kRotaryScale, kPositions };
+
+// [B, tokens, heads, D]
+inline Vectors tokens_first(const Tensor& t) { return {t.data(), t.stride(0), t.stride(2), t.stride(1)}; }
+// [B, heads, tokens, D]
+inline Vectors heads_first(const Tensor& t) { return {t.data(), t.stride(0), t.stride(1), t.stride(2)}; }
+
+// The heads of [B, tokens, heads * D], from head `first` on.
+inline Vectors fused_heads(const Tensor& t, int first, int count, int head_size) {
+  char* data = static_cast<char*>(t.data()) + int64_t(first) * head_size * t.element_bytes();
+  return {data, t.stride(0), count > 1 ? head_size : 0, t.stride(1)};
+}
+
+// The last axis must be dense, and every other must step by a multiple of 16 bytes.
+inline bool has_aligned_vectors(const Tensor& t) {
+  if (!t.data()) return true;
+  const int last = t.axes() - 1;
+  int64_t offsets = reinterpret_cast<intptr_t>(t.data());
+  for (int axis = 0; axis < last; ++axis) offsets |= t.stride(axis) * t.element_bytes();
+  return t.stride(last) == 1 && offsets % 16 == 0;
+}
+
+template <typename T>
+Table<T> table(const Tensor& t) {
+  return {static_cast<const T*>(t.data()), t.stride(0), t.stride(1)};
+}
+
+// [B, H, S, T] or [B, T]
+inline ScoreTerm score_term(const Tensor& t, int capacity) {
+  if (t.axes() == 2) return {t.data(), t.stride(0), 0, 0, t.stride(1), int(std::min<int64_t>(t.size(1), capacity))};
+  const int keys = std::min<int64_t>(t.size(3), capacity);
+  return {t.data(), t.stride(0), t.stride(1), t.stride(2), t.stride(3), keys};
+}
+
+inline void read_options(const py::tuple& options, Params& p) {
+  p.before = p.capacity;
+  p.after = options[kCausal].cast<bool>() ? 0 : p.queries;
+  if (!options[kWindow].is_none()) {
+    // As a double, since a window may be any Python integer.
+    const double reach = options[kWindow].cast<double>() - 1;
+    p.before = std::min<double>(p.before, reach);
+    p.after = std::min<double>(p.after, reach);
+  }
+  const double scale = options[kScale].cast<double>();
+  const double unit = options[kSoftcap].is_none() ? scale : options[kSoftcap].cast<double>();
+  p.scoring = {float(unit * M_LOG2E), float(1 / unit), float(scale / unit)};
+  p.slopes = table<float>(Tensor(options[kAlibiSlopes]));
+  p.mask = score_term(Tensor(options[kMask]), p.capacity);
+  p.key_bias = score_term(Tensor(options[kKeyBias]), p.capacity);
+}
+
+inline Rotary read_rotation(const py::tuple& rotation) {
+  const Tensor inv_freq(rotation[kInvFreq]);
+  return {static_cast<const float*>(inv_freq.data()), int(inv_freq.size(0)), rotation[kInterleaved].cast<bool>(),
+          rotation[kRotaryScale].cast<float>(), table<int64_t>(Tensor(rotation[kPositions]))};
+}
+
+// All but where the queries, the new keys and values, and the result lie.
+inline Params common_params(int batch, int queries, int heads, const Tensor& k, const Tensor& v,
+                            const py::tuple& options, py::handle rotation, py::handle scratch) {
+  Params p{};
+  p.k = heads_first(k);
+  p.v = heads_first(v);
+  p.batch = batch;
+  p.queries = queries;
+  p.heads = heads;
+  p.kv_heads = k.size(1);
+  p.group = heads / p.kv_heads;
+  p.capacity = k.size(2);
+  p.head_size = k.size(3);
+  read_options(options, p);
+  if (!rotation.is_none()) p.rotary = read_rotation(rotation.cast<py::tuple>());
+  p.scratch = Tensor(scratch).data();
+  return p;
+}
+
+inline bool attend(const Library& library, py::handle out, py::handle q_object, py::handle k_object,
+                   py::handle v_object, const py::tuple& options, py::handle new_k_object, py::handle new_v_object,
+                   py::handle lengths, py::handle rotation, py::handle cu_queries_object, py::handle cu_keys,
+                   py::handle place, py::handle scratch) {
+  const Tensor q(q_object), k(k_object), v(v_object), new_k(new_k_object), new_v(new_v_object);
+  for (const Tensor* t : {&q, &k, &v, &new_k, &new_v}) {
+    if (!has_aligned_vectors(*t)) return false;
+  }
+  const Tensor cu_queries(cu_queries_object);
+  const int batch = cu_queries.data() ? cu_queries.size(0) - 1 : q.size(0);
+  Params p = common_params(batch, q.size(1), q.size(2), k, v, options, rotation, scratch);
+  p.q = tokens_first(q);
+  p.out = tokens_first(Tensor(out));
+  p.new_k = tokens_first(new_k);
+  p.new_v = tokens_first(new_v);
+  p.lengths = table<int>(Tensor(lengths));
+  p.cu_queries = table<int>(cu_queries);
+  p.cu_keys = table<int>(Tensor(cu_keys));
+  p.place = static_cast<const Vectors*>(Tensor(place).data());
+  return library.launch(p, q);
+}
+
+// `attend` for a fused projection, which spares Python the views. The tensors that change from call to call come
+// apart from `options` and `rotation`, so that those are built once.
+inline bool attend_fused(const Library& library, py::handle out, py::handle qkv_object, py::handle k_object,
+                         py::handle v_object, const py::tuple& options, py::handle rotation, py::handle mask,
+                         py::handle key_bias, py::handle positions, py::handle token_idx, py::handle scratch) {
+  const Tensor qkv(qkv_object), k(k_object), v(v_object);
+  for (const Tensor* t : {&qkv, &k, &v}) {
+    if (!has_aligned_vectors(*t)) return false;
+  }
+  const int heads = qkv.size(2) / k.size(3) - 2 * k.size(1);
+  Params p = common_params(qkv.size(0), qkv.size(1), heads, k, v, options, rotation, scratch);
+  p.q = fused_heads(qkv, 0, p.heads, p.head_size);
+  p.out = fused_heads(Tensor(out), 0, p.heads, p.head_size);
+  p.new_k = fused_heads(qkv, p.heads, p.kv_heads, p.head_size);
+  p.new_v = fused_heads(qkv, p.heads + p.kv_heads, p.kv_heads, p.head_size);
+  p.lengths = {static_cast<const int*>(Tensor(token_idx).data()), 0, 0};  // of an int64, the low half
+  p.lengths_lead = p.queries;
+  p.mask = score_term(Tensor(mask), p.capacity);
+  p.key_bias = score_term(Tensor(key_bias), p.capacity);
+  p.rotary.positions = table<int64_t>(Tensor(positions));
+  return library.launch(p, qkv);
+}
+
+inline void softmax(const Library& library, py::handle out, py::handle scores_object, const py::tuple& options) {
+  const Tensor scores(scores_object);
+  Params p{};
+  p.q = heads_first(scores);
+  p.out = heads_first(Tensor(out));
+  p.batch = scores.size(0);
+  p.heads = scores.size(1);
+  p.queries = scores.size(2);
+  p.capacity = scores.size(3);
+  read_options(options, p);
+  library.launch(p, scores);
+}
+
+}  // namespace ds_ops::attention

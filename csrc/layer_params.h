@@ -1,0 +1,64 @@
+// What the binding hands to the kernels in layers/. Tensors are dense unless strides are given.
+#pragma once
+
+#include "params.h"
+
+namespace ds_ops {
+
+// ds_ops.options.Norm
+struct Norm {
+  bool exists, centred;
+  const void *weight, *bias;  // either may be null
+  float eps, offset;
+};
+
+// In the order of ACTIVATIONS in ds_ops/ops/layer_kernels.py.
+enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh };
+
+struct NormalizeParams : Queue {
+  Vectors x;  // with any alignment
+  void* out;
+  bool adds;  // to what `out` holds
+  int batch, tokens, heads, width;
+  Norm norm;
+};
+
+struct ActivateParams : Queue {
+  const void* x;  // [tokens, width], or with `gated` [tokens, 2 * width]
+  void* out;
+  int tokens, width;
+  Activation activation;
+  bool gated;
+};
+
+struct ProjectParams : Queue {
+  const void* x;       // [tokens, inputs]
+  const void* weight;  // [outputs, inputs], or with `gated` [2 * outputs, inputs]
+  const void* bias;
+  void* out;
+  bool adds;
+  int tokens, inputs, outputs;
+  Norm norm;
+  Activation activation;
+  bool gated;
+};
+
+// ds_ops.options.Choice, as float64 in device memory, so that one graph serves any settings.
+struct Choice {
+  double samples, penalty, temperature, top_k, top_p, min_p, least_length, pad_token, seed;
+};
+
+// ds_ops.options.Progress, and the logits that it goes on from.
+struct ChooseParams : Queue {
+  const void* logits;  // [B, V]
+  float* scores;       // [B, V rounded up to 4], scratch
+  const Choice* choice;
+  int64_t *tokens, *positions;
+  int* lengths;
+  bool* finished;
+  uint8_t* marks;
+  int64_t* log;
+  int batch, vocabulary, log_length;
+};
+
+}  // namespace ds_ops

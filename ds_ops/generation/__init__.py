@@ -1,0 +1,1 @@
+"""Decode steps as CUDA graphs, and the loop that generates with them."""

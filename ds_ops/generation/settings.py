@@ -1,0 +1,80 @@
+"""Reads transformers' logits processors and stopping criteria into what the loop takes."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import generation as g
+
+from ds_ops.options import Choice
+
+# In the order in which they must come, with the attribute that is also the field of `Choice`.
+_SCORE_STEPS = {
+    g.RepetitionPenaltyLogitsProcessor: "penalty",
+    g.TemperatureLogitsWarper: "temperature",
+    g.TopKLogitsWarper: "top_k",
+    g.TopPLogitsWarper: "top_p",
+    g.MinPLogitsWarper: "min_p",
+}
+_PLAIN = {"filter_value": -math.inf, "min_tokens_to_keep": 1}
+
+
+class Settings(NamedTuple):
+    choice: Choice
+    seen: Tensor  # the ids [B, any number] that the penalty knows of at the start, and -1 for those that it ignores
+    end_tokens: frozenset[int]
+    most_tokens: int
+
+
+def read_settings(processors: Any, criteria: Any, config: Any, ids: Tensor, prompt_length: int) -> Settings | str:
+    """The settings, or what in them the loop lacks. A prompt may be longer than its ids, which the limits count."""
+    ends, lengths, ids_length = [], [], ids.shape[1]
+    for criterion in criteria:
+        if type(criterion) is g.EosTokenCriteria:
+            ends += criterion.eos_token_id.reshape(-1).tolist()
+        elif type(criterion) is g.MaxLengthCriteria:
+            lengths.append(criterion.max_length)
+        else:
+            return f"{type(criterion).__name__} is among the stopping criteria"
+    if not lengths or (ends and config._pad_token_tensor is None):
+        return "there is no maximum length, or no pad token"
+
+    fields: dict[str, Any] = {
+        "samples": bool(config.do_sample),
+        "pad_token": int(config._pad_token_tensor) if ends else 0,
+    }
+    later_steps, least = list(_SCORE_STEPS), 0
+    for processor in processors:
+        kind = type(processor)
+        if kind in (g.MinLengthLogitsProcessor, g.MinNewTokensLengthLogitsProcessor):
+            served = set(processor.eos_token_id.reshape(-1).tolist()) == set(ends) and not _truncates(fields)
+            least = max(least, _least_ids(processor))
+        elif served := kind in later_steps and _is_plain(processor):
+            fields[_SCORE_STEPS[kind]] = getattr(processor, _SCORE_STEPS[kind])
+            later_steps = later_steps[later_steps.index(kind) + 1 :]
+            if (ignored := getattr(processor, "prompt_ignore_length", None)) is not None:
+                ignored = torch.as_tensor(ignored, device=ids.device).view(-1, 1)
+                served = bool((ignored <= ids_length).all())
+                ids = ids.masked_fill(torch.arange(ids_length, device=ids.device) < ignored, -1)
+        if not served:
+            return f"{kind.__name__} is among the logits processors"
+    choice = Choice(**fields, least_length=least - ids_length + prompt_length)
+    if not choice.samples and choice.top_p < 1:
+        return "top-p settles the ties of a greedy search"
+    return Settings(choice, ids, frozenset(ends), max(min(lengths) - ids_length, 1))
+
+
+def _least_ids(processor: Any) -> int:
+    if type(processor) is g.MinLengthLogitsProcessor:
+        return processor.min_length
+    return processor.prompt_length_to_skip + processor.min_new_tokens
+
+
+def _truncates(fields: dict[str, Any]) -> bool:
+    return not fields.keys().isdisjoint(("top_k", "top_p", "min_p"))
+
+
+def _is_plain(processor: Any) -> bool:
+    settings = ((getattr(processor, name, plain), plain) for name, plain in _PLAIN.items())
+    return all(type(value) is type(plain) and value == plain for value, plain in settings)

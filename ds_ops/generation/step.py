@@ -1,0 +1,121 @@
+"""One token of each sequence through the decoder: launch by launch the first time, and from then on as a graph."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ds_ops import ops
+from ds_ops.cache import Workspace
+from ds_ops.generation import graphs
+from ds_ops.models import passes
+from ds_ops.models.decoder import Decoder, Inputs, Rotations
+from ds_ops.options import Options, Rotation
+
+_LEAST_LIMIT = 2**17  # a graph serves sequences up to its limit, which costs a padded batch a byte for each token
+
+
+class Shape(NamedTuple):
+    """All that a step's graph depends on, beside the decoder."""
+
+    batch: int
+    limit: int
+    masked: bool
+    rotary_scales: tuple[float, ...]
+    stream: Hashable  # None where no graph can run
+
+
+def graph_obstacle(decoder: Decoder) -> str | None:
+    """Why this decoder's steps cannot be a graph at present."""
+    if not ops.on_kernels(decoder.device, decoder.layers[0].head_size):
+        return "the fallback runs"
+    if not all(isinstance(layer.mlp.input.activation, str) for layer in decoder.layers):
+        return "the kernels lack the model's activation"
+    if torch.cuda.is_current_stream_capturing() or not ops.unwatched():
+        return "a capture or a dispatch mode is under way"
+    return None
+
+
+def shape_of(decoder: Decoder, inputs: Inputs, rotations: Rotations, longest: int) -> Shape:
+    limit = max(_LEAST_LIMIT, 1 << (longest - 1).bit_length())
+    stream = None if graph_obstacle(decoder) else torch.cuda.current_stream(decoder.device)
+    scales = tuple(rotation.scale for rotation in rotations.values())
+    return Shape(len(inputs.tokens), limit, inputs.mask is not None, scales, stream)
+
+
+class Step:
+    """Reads all that varies from tensors of its own, the place of the KV cache too. So its graph never goes stale."""
+
+    def __init__(self, decoder: Decoder, shape: Shape, rotations: Rotations) -> None:
+        device = decoder.device
+        self.decoder = decoder
+        self.shape = shape
+        self.tokens, self.positions = (torch.zeros(shape.batch, 1, dtype=torch.int64, device=device) for _ in range(2))
+        self.lengths = torch.zeros(shape.batch, dtype=torch.int32, device=device)
+        self._mask = (
+            torch.ones(shape.batch, 1, 1, shape.limit, dtype=torch.bool, device=device) if shape.masked else None
+        )
+        self._rotations = {kind: turn._replace(inv_freq=turn.inv_freq.clone()) for kind, turn in rotations.items()}
+        self._places = torch.zeros(len(decoder.layers), 2, 4, dtype=torch.int64, device=device)
+        self._known_places: list[Any] = []
+        self._replay: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+
+    def go_on_from(self, inputs: Inputs, rotations: Rotations, length: int) -> None:
+        """Takes the place of the last token of `inputs`, which has `length` before it. Later tokens are no padding."""
+        self.positions.copy_(inputs.positions[:, -1:])
+        self.lengths.fill_(length)
+        if self._mask is not None and inputs.mask is not None:
+            self._mask.fill_(True)[..., : length + 1] = inputs.mask
+        for kind, rotation in rotations.items():
+            self._rotations[kind].inv_freq.copy_(rotation.inv_freq)
+
+    def use(self, workspace: Workspace) -> None:
+        """Must come before the first run, and again whenever the workspace has grown."""
+        if self.shape.stream is None:
+            return
+        places = [list(map(ops.place_of, workspace.stored(layer) or ())) for layer in range(workspace.layers)]
+        if places != self._known_places:
+            self._places.copy_(torch.tensor(places))
+            self._known_places = places
+
+    def run(self, workspace: Workspace, length: int) -> Tensor:
+        """The result of `finish`, which the next run may overwrite. `length` is what `lengths` holds."""
+        if length >= min(workspace.capacity, self.shape.limit):
+            raise RuntimeError(f"a step has room for {min(workspace.capacity, self.shape.limit)} tokens, not more")
+        if self._replay is not None:
+            self._replay[0].replay()
+            return self._replay[1]
+        inputs = Inputs(self.tokens, self.positions, None if self._mask is None else self._mask[..., : length + 1])
+        result = self.finish(passes.run(self.decoder, inputs, self._rotations, workspace, length))
+        # Asked again, because that pass may have missed a kernel.
+        if self.shape.stream is not None and not graph_obstacle(self.decoder):
+            self._replay = graphs.capture(self._launch, self.decoder.device)
+        return result
+
+    @property
+    def is_graph(self) -> bool:
+        return self._replay is not None
+
+    def finish(self, hidden: Tensor) -> Tensor:
+        """What follows the decoder within the graph."""
+        return hidden
+
+    def _launch(self) -> Tensor:
+        return self.finish(self.decoder(Inputs(self.tokens, self.positions, self._mask), self._rotations, self._attend))
+
+    def _attend(self, layer: int, turn: Rotation | None, options: Options, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return ops.attend_placed(q, k, v, self._places[layer], self.shape.limit, self.lengths, turn, options)
+
+
+def decode(decoder: Decoder, inputs: Inputs, workspace: Workspace, past: int, shelf: graphs.Shelf) -> Tensor:
+    """`passes.run`, through a graph where the call is a decode step that one can serve."""
+    rotations = decoder.rotations(inputs.positions)
+    is_step = past and inputs.tokens.shape[1:] == (1,) and inputs.key_bias is None
+    if not is_step or (shape := shape_of(decoder, inputs, rotations, past + 1)).stream is None:
+        return passes.run(decoder, inputs, rotations, workspace, past)
+    with shelf.borrow(shape, lambda: Step(decoder, shape, rotations)) as step:
+        step.tokens.copy_(inputs.tokens)
+        step.go_on_from(inputs, rotations, past)
+        step.use(workspace)
+        return step.run(workspace, past).clone()

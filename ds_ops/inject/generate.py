@@ -1,0 +1,185 @@
+"""The `generate` of a model on the fused tier: transformers reads the arguments, and our loop runs where it can."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.generation import GenerateDecoderOnlyOutput, GenerationMixin, GenerationMode
+
+from ds_ops.generation.loop import Generation, Request
+from ds_ops.generation.settings import read_settings
+from ds_ops.generation.step import graph_obstacle
+from ds_ops.generation.token_step import Head
+from ds_ops.inject.call import Unserved, read_call
+from ds_ops.inject.forward import FusedForward
+from ds_ops.models.compat import CACHE_NAME, CACHE_NAMES
+from ds_ops.models.decoder import Decoder
+from ds_ops.models.family import part
+from ds_ops.models.inspection import interception
+from ds_ops.models.kv_cache import KVCache
+from ds_ops.models.weights import read_projection
+
+_SIGNATURE = inspect.signature(GenerationMixin.generate)
+_POSITIONAL = [name for name, each in _SIGNATURE.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
+_OWN_LOOP_ARGUMENTS = ("custom_generate", "assistant_model", "synced_gpus")
+_OWN_LOOP_SETTINGS = ("stop_strings", "token_healing", "is_assistant", "prefill_chunk_size", "cache_implementation")
+_STEP_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
+_STOCK_METHODS = ("generate", "_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+
+
+def last_loop(model: Any) -> str | None:
+    """Which loop the model's last `generate` ran, and why."""
+    generate = vars(model).get("generate")
+    return generate.last_loop if isinstance(generate, FusedGenerate) else None
+
+
+class FusedGenerate:
+    """Stands in for a model's `generate`."""
+
+    def __init__(self, model: Any, forward: FusedForward) -> None:
+        self.model = model
+        self.last_loop: str | None = None
+        self._forward = forward
+
+    def attach(self) -> None:
+        """A `generate` that the user has set stays."""
+        if isinstance(vars(self.model).get("generate", self), FusedGenerate):
+            self.model.generate = self
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(type(self.model).generate.__get__(self.model))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        original = type(self.model).generate.__get__(self.model)
+        arguments = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
+        if len(arguments) != len(args) + len(kwargs):
+            return original(*args, **kwargs)  # for its TypeError
+        if obstacle := self._model_obstacle() or self._mode_obstacle(arguments):
+            self._note_transformers_loop(obstacle)
+            return original(*args, **kwargs)
+        # transformers gives a custom loop no streamer, though it does stream the prompt.
+        return original(**arguments | {"custom_generate": functools.partial(self._loop, arguments.get("streamer"))})
+
+    def _model_obstacle(self) -> str | None:
+        model, family = self.model, self._forward.family
+        if isinstance(decoder := self._forward.decoder(), str):
+            return decoder
+        if type(model) is not getattr(transformers, family.generating_class):
+            return f"{type(model).__name__} is not transformers' {family.generating_class}"
+        for name in _STOCK_METHODS:
+            if not getattr(type(model), name).__module__.startswith("transformers.") or (
+                name != "generate" and name in vars(model)
+            ):
+                return f"{name} was replaced"
+        head = model.get_output_embeddings()
+        if type(head) is not nn.Linear or any(type(each) is not nn.Parameter for each in head.parameters()):
+            return "the head is no plain linear layer"
+        if (head.weight.dtype, head.weight.device) != (decoder.dtype, decoder.device):
+            return "the head has another dtype or device than the layers"
+        body = self._forward.model
+        around = {"the model": model, "the head": head, "the base model": body}
+        found = (interception(name, module, module is body) for name, module in around.items())
+        return next(
+            filter(None, found), None if body.forward is self._forward else "the base model's forward was replaced"
+        )
+
+    def _mode_obstacle(self, arguments: dict[str, Any]) -> str | None:
+        """What must be known before transformers prepares the call, since it prepares less for a custom loop."""
+        if name := next((name for name in _OWN_LOOP_ARGUMENTS if arguments.get(name) not in (None, False)), None):
+            return f"{name} was passed"
+        given = arguments.get("generation_config")
+        # Later sources win, as in transformers.
+        config = transformers.GenerationConfig()
+        for source in (vars(self.model.generation_config), vars(given) if given is not None else {}):
+            vars(config).update((name, value) for name, value in source.items() if value is not None)
+        vars(config).update((name, value) for name, value in arguments.items() if name in vars(config))
+        if (mode := config.get_generation_mode()) not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+            return f"the mode is {mode.value.replace('_', ' ')}"
+        name = next(
+            (name for name in _OWN_LOOP_SETTINGS if getattr(config, name, None) not in (None, False, "dynamic")), None
+        )
+        return name and f"{name} is set"
+
+    def _loop(
+        self,
+        streamer: Any,
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **model_kwargs: Any,
+    ) -> Any:
+        prepared = input_ids, logits_processor, stopping_criteria, generation_config
+        decoder, shelf = self._forward.reading()
+        try:
+            if isinstance(decoder, str):
+                raise Unserved(decoder)
+            generation, cache = self._read(decoder, *prepared, model_kwargs)
+        except Unserved as unserved:
+            self._note_transformers_loop(str(unserved))
+            return type(model)._sample(model, *prepared, streamer=streamer, **model_kwargs)
+
+        obstacle = graph_obstacle(decoder)
+        self.last_loop = (
+            f"ds_ops', with no graph, because {obstacle}" if obstacle else "ds_ops', one CUDA graph a token"
+        )
+        steps: list[list[int]] = []
+
+        def on_tokens(tokens: list[int]) -> None:
+            steps.append(tokens)
+            if streamer is not None:
+                streamer.put(torch.tensor(tokens, device="cpu"))
+
+        softcap = part(model.config, decoder.family.logit_softcap)
+        head = Head(read_projection(model.get_output_embeddings()), softcap)
+        generation.run(head, shelf, on_tokens)
+        if streamer is not None:
+            streamer.end()
+        sequences: Any = torch.cat([input_ids, torch.tensor(steps, device=input_ids.device).t()], 1)
+        if generation_config.return_dict_in_generate:
+            return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE_NAME: cache})
+        return sequences
+
+    def _read(
+        self, decoder: Decoder, ids: Tensor, processors: Any, criteria: Any, config: Any, model_kwargs: dict[str, Any]
+    ) -> tuple[Generation, Any]:
+        arguments = dict(model_kwargs)
+        if config.return_dict_in_generate and (name := next((n for n in _STEP_OUTPUTS if getattr(config, n)), None)):
+            raise Unserved(f"{name} is set")
+        cache = next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
+        if not config.use_cache or cache is None:
+            raise Unserved("use_cache is off")
+        if obstacle := KVCache.obstacle(cache, decoder):
+            raise Unserved(obstacle)
+        if not isinstance(arguments.pop("logits_to_keep", 1), int):
+            raise Unserved("logits_to_keep is a tensor")
+
+        name = "input_ids" if arguments.get("inputs_embeds") is None else "inputs_embeds"
+        prompt, mask = arguments.get(name, ids), arguments.get("attention_mask")
+        length = getattr(config, "_mask_length", prompt.shape[1]) if mask is None else mask.shape[-1]
+        new = length - cache.get_seq_length()
+        if new < 1 or prompt.shape[1] not in (new, length) or {prompt.device, ids.device} != {decoder.device}:
+            raise Unserved("the prompt is on another device, or does not go on from the cache")
+        arguments[name] = prompt[:, -new:]
+        if arguments.get("position_ids") is not None:
+            arguments["position_ids"] = arguments["position_ids"][..., -new:]
+        call = read_call(self._forward.model, decoder, arguments)
+        if call.inputs.key_bias is not None:
+            raise Unserved("padding follows a token, which shifts ALiBi's distances")
+        if isinstance(settings := read_settings(processors, criteria, config, ids, length), str):
+            raise Unserved(settings)
+
+        request = Request(call.inputs, KVCache.adopt(cache), *settings, self._forward.first_capacity)
+        generation, restart = Generation(decoder, request), part(self.model.config, decoder.family.restart_length)
+        restarts = restart is not None and call.past <= restart < length + settings.most_tokens - 1
+        if not generation.keeps_its_frequencies() or (restarts and (call.past or length <= restart)):
+            raise Unserved("the sequence may pass the length at which the rope changes")
+        return generation, cache
+
+    def _note_transformers_loop(self, reason: str) -> None:
+        self.last_loop = f"transformers', because {reason}"

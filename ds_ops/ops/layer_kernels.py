@@ -1,0 +1,75 @@
+"""Launches the kernels of csrc/layers, and cuBLAS for the projections that they leave."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ds_ops import fallback
+from ds_ops.ops.kernels import launches, load
+from ds_ops.options import Activation, Norm, Progress, Projection
+
+ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")  # in the order of csrc/layer_params.h
+MAX_PROJECTED_TOKENS = 8
+
+
+def normalize(x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
+    binding = _binding("normalize", x)
+    out = x.new_empty(x.shape) if add_to is None else add_to
+    binding.normalize(out, add_to is not None, x if x.stride(-1) == 1 else x.contiguous(), _dense(norm))
+    launches["normalize"] += 1
+    return out
+
+
+def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor | None) -> Tensor:
+    weight, bias, activation, gated = projection
+    batch, tokens, inputs = x.shape
+    x = x.contiguous()
+    is_small = batch * tokens <= MAX_PROJECTED_TOKENS and x.dtype is not torch.float32
+    if is_small and activation in ACTIVATIONS and weight.is_contiguous():
+        binding = _binding("project", x)
+        out = x.new_empty(batch, tokens, weight.shape[0] >> gated) if add_to is None else add_to
+        bias = None if bias is None else bias.contiguous()
+        norm = None if norm is None else _dense(norm)
+        if binding.project(out, add_to is not None, x, norm, weight, bias, ACTIVATIONS.index(activation), gated):
+            launches["project"] += 1
+            return out
+
+    if norm is not None:
+        x = normalize(x, norm, None)
+    if add_to is not None and bias is None and activation is None:
+        add_to.view(batch * tokens, -1).addmm_(x.view(-1, inputs), weight.t())
+        return add_to
+    x = linear(x, weight, bias)
+    if activation is not None:
+        x = _activate(x, activation, gated)
+    return x if add_to is None else add_to.add_(x)
+
+
+def choose(logits: Tensor, progress: Progress) -> None:
+    batch, vocabulary = logits.shape
+    scratch = logits.new_empty(batch, -(-vocabulary // 4) * 4, dtype=torch.float32)
+    _binding("choose", logits).choose(logits.contiguous(), scratch, progress)
+    launches["choose"] += 1
+
+
+def _activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    if activation not in ACTIVATIONS:
+        return fallback.activate(x, activation, gated)
+    out = x.new_empty(*x.shape[:2], x.shape[2] >> gated)
+    _binding("activate", x).activate(out, x, ACTIVATIONS.index(activation), gated)
+    launches["activate"] += 1
+    return out
+
+
+def _binding(kernel: str, like: Tensor) -> Any:
+    return load(kernel, like.device, like.dtype).binding
+
+
+def _dense(norm: Norm) -> Norm:
+    centred, weight, bias, eps, offset = norm
+    if (weight is None or weight.is_contiguous()) and (bias is None or bias.is_contiguous()):
+        return norm
+    weight, bias = (None if vector is None else vector.contiguous() for vector in (weight, bias))
+    return Norm(centred, weight, bias, eps, offset)

@@ -1,0 +1,134 @@
+"""Norms and projections against float64 arithmetic."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ds_ops import ops
+from ds_ops.ops import kernels
+from ds_ops.options import Norm, Projection
+from tests.oracle import assert_accurate
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+NORMS = {  # centred, has a weight, has a bias, offset
+    "layer": (True, True, True, 0.0),
+    "bare layer": (True, False, False, 0.0),
+    "rms": (False, True, False, 0.0),
+    "rms from one": (False, True, False, 1.0),
+}
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": lambda x: x.clamp(min=0),
+    "silu": lambda x: x / (1 + (-x).exp()),
+    "gelu": lambda x: x * (1 + (x / math.sqrt(2)).erf()) / 2,
+    "gelu_tanh": lambda x: x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()) / 2,
+    torch.sin: torch.sin,
+}
+
+
+def randn(*shape, like, scale=1.0):
+    return (scale * torch.randn(shape, device=like[0])).to(like[1])
+
+
+def random_norm(kind, width, like):
+    centred, has_weight, has_bias, offset = NORMS[kind]
+    weight, bias = (randn(width, like=like) if wanted else None for wanted in (has_weight, has_bias))
+    return Norm(centred, weight, bias, 0.01, offset)
+
+
+def normalized(x, norm):
+    if norm.centred:
+        x = x - x.mean(-1, keepdim=True)
+    x = x / ((x * x).mean(-1, keepdim=True) + norm.eps).sqrt()
+    if norm.weight is not None:
+        x = x * (norm.offset + norm.weight.to(x.dtype))
+    return x if norm.bias is None else x + norm.bias.to(x.dtype)
+
+
+def check_projection(like, tokens, inputs, outputs, norm=None, bias=False, activation=None, gated=False, adds=False):
+    """Returns the kernels that ran."""
+    torch.manual_seed(0)
+    x, rows = randn(*tokens, inputs, like=like) + 0.5, outputs * (1 + gated)
+    weight = randn(rows, inputs, like=like, scale=inputs**-0.5)
+    bias = randn(rows, like=like) if bias else None
+    norm, residual = norm and random_norm(norm, inputs, like), randn(*tokens, outputs, like=like)
+
+    def reference(dtype):
+        y = (x.to(dtype) if norm is None else normalized(x.to(dtype), norm)) @ weight.to(dtype).T
+        y = y if bias is None else y + bias.to(dtype)
+        y = ACTIVATIONS[activation](y[..., :outputs]) * (y[..., outputs:] if gated else 1)
+        return y + residual.to(dtype) if adds else y
+
+    before, add_to = kernels.launches.copy(), residual.clone() if adds else None
+    result = ops.project(x, Projection(weight, bias, activation, gated), norm=norm, add_to=add_to)
+    assert_accurate(result, reference)
+    assert not adds or result is add_to
+    return set(kernels.launches - before)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("kind", NORMS)
+@pytest.mark.parametrize("shape", [(2, 3, 768), (1, 5, 9000), (3, 2, 75), (2, 3, 5, 64)], ids=str)
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_norm_of_sliced_rows_is_accurate(device, dtype, kind, shape, adds):
+    torch.manual_seed(0)
+    like, before = (device, dtype), kernels.launches["normalize"]
+    x = (randn(*shape[:-2], shape[-2] + 2, shape[-1], like=like) + 0.5)[..., 1:-1, :]
+    norm, residual = random_norm(kind, shape[-1], like), randn(*shape, like=like)
+    result = ops.normalize(x, norm, add_to=residual.clone() if adds else None)
+    assert_accurate(result, lambda dtype: normalized(x.to(dtype), norm) + (residual.to(dtype) if adds else 0))
+    assert kernels.launches["normalize"] - before == (device.type == "cuda")
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name], ids=str)
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("tokens", [(1, 1), (4, 2), (3, 5)], ids=str)
+def test_an_activation_is_accurate_in_one_kernel_for_few_tokens_and_after_cublas_for_more(
+    device, dtype, activation, gated, tokens
+):
+    ran = check_projection((device, dtype), tokens, 200, 2500, "rms", True, activation, gated)
+    if device.type == "cuda" and isinstance(activation, str):
+        is_fused = math.prod(tokens) <= 8 and dtype != torch.float32
+        assert ran == ({"project"} if is_fused else {"normalize", "activate"})
+
+
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs", "is_fused"),
+    [(1, 8, 300, True), (3, 14336, 140, True), (8, 4096, 300, True), (2, 64, 50257, True), (8, 20000, 60, False)],
+)
+def test_extreme_sizes_are_accurate_and_those_that_do_not_fit_go_to_cublas(device, tokens, inputs, outputs, is_fused):
+    ran = check_projection((device, torch.bfloat16), (tokens, 1), inputs, outputs, "layer", True, adds=True)
+    assert ("project" in ran) == (is_fused and device.type == "cuda")
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_any_projection_is_accurate(device, dtype):
+    @settings(max_examples=60)
+    @given(
+        st.tuples(st.integers(1, 5), st.integers(1, 2)),
+        st.one_of(st.integers(1, 330).map(lambda eights: 8 * eights), st.integers(20, 99)),
+        st.integers(100, 5000 if device.type == "cuda" else 300),
+        st.sampled_from([None, *NORMS]),
+        st.booleans(),
+        st.sampled_from([(None, False), ("silu", True), ("gelu", False)]),
+        st.booleans(),
+    )
+    def check(tokens, inputs, outputs, norm, bias, activation, adds):
+        check_projection((device, dtype), tokens, inputs, outputs, norm, bias, *activation, adds)
+
+    check()
+
+
+def test_a_nan_token_spoils_no_other_and_the_same_input_gives_the_same_bits(device):
+    like = device, torch.bfloat16
+    x, projection = randn(3, 1, 1096, like=like), Projection(randn(700, 1096, like=like), None)
+    norm = random_norm("layer", 1096, like)
+    clean = ops.project(x, projection, norm=norm)
+    x[1] = torch.nan
+    spoilt = ops.project(x, projection, norm=norm)
+    assert spoilt[1].isnan().all()
+    assert torch.equal(spoilt[::2], clean[::2])
