@@ -48,10 +48,12 @@ struct Choice {
   double samples, penalty, temperature, top_k, top_p, min_p, least_length, pad_token, seed;
 };
 
+constexpr int kScratchPadding = 1 << 14;  // SCRATCH_PADDING in ds_ops/ops/layer_kernels.py
+
 // ds_ops.options.Progress, and the logits that it goes on from.
 struct ChooseParams : Queue {
   const void* logits;  // [B, V]
-  float* scores;       // [B, V rounded up to 4], scratch
+  void* scratch;       // float32 [B, V rounded up to kScratchPadding]
   const Choice* choice;
   int64_t *tokens, *positions;
   int* lengths;

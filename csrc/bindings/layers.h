@@ -64,12 +64,12 @@ inline bool project(const Library& library, py::handle out_object, bool adds, py
   return library.launch(p, x);
 }
 
-inline void choose(const Library& library, py::handle logits_object, py::handle scores, const py::tuple& progress) {
+inline void choose(const Library& library, py::handle logits_object, py::handle scratch, const py::tuple& progress) {
   enum Field { kChoice, kTokens, kPositions, kLengths, kFinished, kMarks, kLog };
   const Tensor logits(logits_object), log(progress[kLog]);
   ChooseParams p{};
   p.logits = logits.data();
-  p.scores = static_cast<float*>(Tensor(scores).data());
+  p.scratch = Tensor(scratch).data();
   p.choice = static_cast<const Choice*>(Tensor(progress[kChoice]).data());
   p.tokens = static_cast<int64_t*>(Tensor(progress[kTokens]).data());
   p.positions = static_cast<int64_t*>(Tensor(progress[kPositions]).data());

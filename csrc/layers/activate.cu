@@ -5,6 +5,8 @@
 
 namespace ds_ops {
 
+using Piece = RowPiece<false>;
+
 constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads) activate(const __grid_constant__ ActivateParams p, int blocks_per_token) {

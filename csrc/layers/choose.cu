@@ -47,7 +47,7 @@ __device__ float gumbel(uint32_t bits) { return -__logf(-log1pf(-fminf((bits + 0
 
 class Chooser {
  public:
-  __device__ Chooser(const ChooseParams& p, Team& team, int blocks)
+  __device__ Chooser(const ChooseParams& p, Team& team, int blocks, float4* scores)
       : p_(p),
         choice_(*p.choice),
         team_(team),
@@ -55,7 +55,7 @@ class Chooser {
         first_((blockIdx.x % blocks * kThreads + threadIdx.x) * kQuad),
         stride_(blocks * kThreads * kQuad),
         length_(p.lengths[row_]),
-        scores_(p.scores + int64_t(row_) * ceil_div(p.vocabulary, kQuad) * kQuad),
+        scores_(scores + threadIdx.x),
         marks_(p.marks + int64_t(row_) * p.vocabulary) {}
 
   // Negative if the scores are no distribution.
@@ -93,6 +93,7 @@ class Chooser {
     const bool samples = choice_.samples;
     uint64_t best = 0;
     constexpr int kQuadsAtOnce = 4;
+    float4* stored = scores_;
     for (int base = first_; base < p_.vocabulary; base += kQuadsAtOnce * stride_) {
       Element raw[kQuadsAtOnce][kQuad];
       uint8_t marks[kQuadsAtOnce][kQuad];
@@ -102,7 +103,7 @@ class Chooser {
         raw[i / kQuad][i % kQuad] = logits[token], marks[i / kQuad][i % kQuad] = marks_[token];
       }
 #pragma unroll
-      for (int quad = 0, start = base; quad < kQuadsAtOnce; ++quad, start += stride_) {
+      for (int quad = 0, start = base; quad < kQuadsAtOnce; ++quad, start += stride_, stored += kThreads) {
         float scores[kQuad];
 #pragma unroll
         for (int i = 0; i < kQuad; ++i) {
@@ -111,9 +112,7 @@ class Chooser {
           scores[i] = marks[quad][i] & forbidden || start + i >= p_.vocabulary ? -INFINITY : score * coldness;
           best = max(best, candidate(scores[i], start + i));
         }
-        if (samples && start < p_.vocabulary) {
-          *reinterpret_cast<float4*>(scores_ + start) = {scores[0], scores[1], scores[2], scores[3]};
-        }
+        if (samples && start < p_.vocabulary) *stored = {scores[0], scores[1], scores[2], scores[3]};
       }
     }
     return best;
@@ -122,12 +121,10 @@ class Chooser {
   // visit(how far below the best each of four scores is, the first of their tokens)
   template <typename Visitor>
   __device__ void for_own_quads(Visitor visit) const {
-    if (first_ >= p_.vocabulary) return;
-    float4 next = *reinterpret_cast<const float4*>(scores_ + first_);
-    for (int start = first_; start < p_.vocabulary; start += stride_) {
-      const float gaps[kQuad] = {best_ - next.x, best_ - next.y, best_ - next.z, best_ - next.w};
-      if (start + stride_ < p_.vocabulary) next = *reinterpret_cast<const float4*>(scores_ + start + stride_);
-      visit(gaps, start);
+    const float4* stored = scores_;
+    for (int start = first_; start < p_.vocabulary; start += stride_, stored += kThreads) {
+      const float4 scores = *stored;
+      visit({best_ - scores.x, best_ - scores.y, best_ - scores.z, best_ - scores.w}, start);
     }
   }
 
@@ -198,24 +195,30 @@ class Chooser {
   const Choice& choice_;
   Team& team_;
   const int row_, first_, stride_, length_;
-  float* const scores_;
+  float4* const scores_;  // this thread's quads lie kThreads apart
   uint8_t* const marks_;
   float best_, to_distance_ = 0;
   uint64_t last_key_ = ~uint64_t(0);
 };
 
-__global__ void __launch_bounds__(kThreads) choose(const __grid_constant__ ChooseParams p, int blocks) {
+// A block's scores lie in its shared memory if they fit, and else in `quads` of the scratch memory.
+__global__ void __launch_bounds__(kThreads) choose(const __grid_constant__ ChooseParams p, int blocks, int quads) {
+  extern __shared__ float4 scores[];
   __shared__ Team::Shared shared;
   Team team(shared, blocks);
   ptx::wait_for_earlier_kernels();
-  Chooser chooser(p, team, blocks);
+  Chooser chooser(p, team, blocks, quads ? static_cast<float4*>(p.scratch) + int64_t(blockIdx.x) * quads : scores);
   chooser.advance(chooser.choose());
 }
 
 void launch_choose(const ChooseParams& p) {
   if (p.vocabulary > kFieldMask) throw std::runtime_error("a vocabulary must have under 2^24 tokens");
+  static_assert(kScratchPadding % (kMostBlocks * kThreads * kQuad) == 0);
   const int blocks = kHasClusters && p.vocabulary > kThreads * kQuad * 2 ? kMostBlocks : 1;
-  launch<choose>({int64_t(p.batch) * blocks, kThreads, 0, /*shares_sm=*/false, blocks}, p, blocks);
+  const int quads = ceil_div(p.vocabulary, blocks * kThreads * kQuad) * kThreads, bytes = quads * sizeof(float4);
+  const bool fits = bytes <= shared_room<choose>(p.device);
+  launch<choose>({int64_t(p.batch) * blocks, kThreads, fits ? bytes : 0, /*shares_sm=*/true, blocks}, p, blocks,
+                 fits ? 0 : quads);
 }
 
 }  // namespace ds_ops

@@ -15,7 +15,8 @@ __global__ void __launch_bounds__(kMostThreads) normalize(const __grid_constant_
   const int batch = blockIdx.x / p.heads / p.tokens;
   const Element* row = static_cast<const Element*>(p.x.data) + batch * p.x.batch + token * p.x.token + head * p.x.head;
   ptx::wait_for_earlier_kernels();
-  normalize_row(p.norm, row, static_cast<Element*>(p.out) + int64_t(blockIdx.x) * p.width, p.adds, p.width);
+  const Crew<false> crew{int(blockDim.x), int(threadIdx.x)};
+  crew.normalize(p.norm, row, static_cast<Element*>(p.out) + int64_t(blockIdx.x) * p.width, p.adds, p.width);
 }
 
 void launch_normalize(const NormalizeParams& p) {

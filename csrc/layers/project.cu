@@ -22,6 +22,9 @@ namespace ds_ops {
 #ifndef DS_OPS_PREFETCH
 #define DS_OPS_PREFETCH 128
 #endif
+#ifndef DS_OPS_LEAD
+#define DS_OPS_LEAD 8
+#endif
 #ifndef DS_OPS_BLOCKS
 #define DS_OPS_BLOCKS 1
 #endif
@@ -30,6 +33,7 @@ constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 constexpr int kTileRows = 16, kMostTokens = 8;  // the shape of an mma
 constexpr int kChunk = 64;                      // a cache line of each row
 constexpr int kStages = DS_OPS_STAGES;          // 64 KB in flight, which leaves room for the next kernel's block
+constexpr int kLeadSteps = DS_OPS_LEAD;
 constexpr int kPrefetchedBytes = DS_OPS_PREFETCH * 1024;
 
 struct alignas(128) Stage {
@@ -104,9 +108,9 @@ class WeightStream {
   int output_, column_;
 };
 
-// Each thread copies the pieces that it will normalize. Zeros fill the last chunk.
+// Zeros fill the last chunk.
 __device__ void copy_row(Element* to, const void* from, int inputs) {
-  for_own_pieces(ceil_div(inputs, kChunk) * kChunk, [&](int start) {
+  Crew<true>{kThreads, int(threadIdx.x)}.for_own_pieces(ceil_div(inputs, kChunk) * kChunk, [&](int start) {
     ptx::copy_async(true, to + start, static_cast<const Element*>(from) + (start < inputs ? start : 0), start < inputs);
   });
 }
@@ -122,9 +126,11 @@ __device__ void stage_tokens(const ProjectParams& p, Shared& shared) {
     copy_row(shared.row(token, p.inputs), static_cast<const Element*>(p.x) + token * p.inputs, p.inputs);
   }
   ptx::wait_for_copies();
-  for (int token = 0; norm.exists && token < p.tokens; ++token) {
-    normalize_row(norm, shared.row(token, p.inputs), shared.row(token, p.inputs), false, p.inputs);
-  }
+  __syncthreads();
+  if (!norm.exists) return;
+  const int threads = kThreads >> (32 - __clz(p.tokens - 1)), token = threadIdx.x / threads;
+  Element* const row = shared.row(token, p.inputs);
+  Crew<true>{threads, int(threadIdx.x) % threads}.normalize(norm, row, row, false, token < p.tokens ? p.inputs : 0);
   __syncthreads();
 }
 
@@ -162,10 +168,13 @@ class Result {
 __global__ void __launch_bounds__(kThreads, 3) project(const __grid_constant__ ProjectParams p) {
   extern __shared__ __align__(128) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  ptx::let_next_kernel_start();
   const int own_warp = warp(), first_column = own_warp * kChunk;
   const Run run(p);
   WeightStream stream(p, run, first_column);
+  // What the next kernel prefetches must still be in L2 when its turn comes, so it starts only near this one's end.
+  int steps_to_lead =
+      ceil_div(run.end - run.begin, run.step) * ceil_div(max(p.inputs - first_column, 0), kWarps * kChunk) - kLeadSteps;
+  if (steps_to_lead <= 0) ptx::let_next_kernel_start();
   Stage* const ring = shared.rings[own_warp];
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) stream.copy_next(ring[stage]);
@@ -190,6 +199,7 @@ __global__ void __launch_bounds__(kThreads, 3) project(const __grid_constant__ P
         ptx::mma<Element>(sum, weights[i], tokens[i / 2][i % 2 * 2], tokens[i / 2][i % 2 * 2 + 1]);
       __syncwarp();
       stream.copy_next(ring[stage]);
+      if (--steps_to_lead == 0) ptx::let_next_kernel_start();
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }
     auto& sums = shared.sums[tile % 2];

@@ -8,11 +8,13 @@ namespace ds_ops {
 
 constexpr int kPiece = 16 / sizeof(Element);
 
-// A row's elements from `start` on. A row may have any width and alignment, and reads as zeros past its end.
-struct Piece {
+// A row's elements from `start` on. With kWhole, rows are known to consist of aligned pieces. Otherwise one may have
+// any width and alignment, and reads as zeros past its end.
+template <bool kWhole>
+struct RowPiece {
   float values[kPiece];
 
-  __device__ static Piece load(const Element* row, int start, int width) {
+  __device__ static RowPiece load(const Element* row, int start, int width) {
     Packed packed;
     if (is_whole(row, start, width)) {
       packed = *reinterpret_cast<const Packed*>(row + start);
@@ -20,7 +22,7 @@ struct Piece {
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) packed.elements[i] = start + i < width ? row[start + i] : Element(0.f);
     }
-    Piece piece;
+    RowPiece piece;
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) piece.values[i] = packed.elements[i];
     return piece;
@@ -42,7 +44,7 @@ struct Piece {
 
   // value = change(value, the other's value)
   template <typename Change>
-  __device__ void update(const Piece& other, Change change) {
+  __device__ void update(const RowPiece& other, Change change) {
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) values[i] = change(values[i], other.values[i]);
   }
@@ -53,51 +55,58 @@ struct Piece {
   };
 
   __device__ static bool is_whole(const Element* row, int start, int width) {
-    return start + kPiece <= width && reinterpret_cast<uintptr_t>(row) % 16 == 0;
+    return kWhole || (start + kPiece <= width && reinterpret_cast<uintptr_t>(row) % 16 == 0);
   }
 };
 
-template <typename Visitor>
-__device__ void for_own_pieces(int width, Visitor visit) {
-  for (int start = threadIdx.x * kPiece; start < width; start += blockDim.x * kPiece) visit(start);
-}
+// The adjacent warps that share a row. A block may hold several crews, which then all call the same functions.
+template <bool kWhole>
+struct Crew {
+  using Piece = RowPiece<kWhole>;
+  int threads, member;
 
-// The mean of term(x) over a row, in every thread of the block.
-template <typename Term>
-__device__ float row_mean(const Element* row, int width, Term term) {
-  __shared__ float of_warps[kWarp];
-  float sum = 0;
-  for_own_pieces(width, [&](int start) {
-    const Piece piece = Piece::load(row, start, width);
-#pragma unroll
-    for (int i = 0; i < kPiece; ++i) sum += start + i < width ? term(piece.values[i]) : 0;
-  });
-#pragma unroll
-  for (int distance = kWarp / 2; distance; distance /= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-  if (lane() == 0) of_warps[threadIdx.x / kWarp] = sum;
-  __syncthreads();
-  sum = 0;
-  for (int i = 0; i < blockDim.x / kWarp; ++i) sum += of_warps[i];
-  __syncthreads();
-  return sum / width;
-}
+  template <typename Visitor>
+  __device__ void for_own_pieces(int width, Visitor visit) const {
+    for (int start = member * kPiece; start < width; start += threads * kPiece) visit(start);
+  }
 
-// The whole block calls this. A thread reads only its own pieces, of the row and of the norm's weight and bias.
-__device__ inline void normalize_row(const Norm& norm, const Element* row, Element* out, bool adds, int width) {
-  const float mean = norm.centred ? row_mean(row, width, [](float x) { return x; }) : 0;
-  const float factor = rsqrtf(row_mean(row, width, [&](float x) { return (x - mean) * (x - mean); }) + norm.eps);
-  const auto *weight = static_cast<const Element*>(norm.weight), *bias = static_cast<const Element*>(norm.bias);
-  for_own_pieces(width, [&](int start) {
-    const auto sum = [](float x, float y) { return x + y; };
-    Piece piece = Piece::load(row, start, width);
-    piece.update(piece, [&](float x, float) { return (x - mean) * factor; });
-    if (weight)
-      piece.update(Piece::load(weight, start, width), [&](float x, float w) { return x * (w + norm.offset); });
-    if (bias) piece.update(Piece::load(bias, start, width), sum);
-    if (adds) piece.update(Piece::load(out, start, width), sum);
-    piece.store(out, start, width);
-  });
-}
+  // The sum of term(x) over the row, in every member. `of_warps` is shared memory that no other call uses.
+  template <typename Term>
+  __device__ float sum(const Element* row, int width, float* of_warps, Term term) const {
+    float total = 0;
+    for_own_pieces(width, [&](int start) {
+      const Piece piece = Piece::load(row, start, width);
+#pragma unroll
+      for (int i = 0; i < kPiece; ++i) total += kWhole || start + i < width ? term(piece.values[i]) : 0;
+    });
+#pragma unroll
+    for (int distance = kWarp / 2; distance; distance /= 2) total += __shfl_xor_sync(kAllLanes, total, distance);
+    if (lane() == 0) of_warps[threadIdx.x / kWarp] = total;
+    __syncthreads();
+    total = 0;
+    for (int i = 0; i < threads / kWarp; ++i) total += of_warps[(threadIdx.x - member) / kWarp + i];
+    return total;
+  }
+
+  // Once in a kernel.
+  __device__ void normalize(const Norm& norm, const Element* row, Element* out, bool adds, int width) const {
+    __shared__ float of_warps[2][kWarp];
+    const float share = 1.f / width;
+    const float mean = norm.centred ? share * sum(row, width, of_warps[0], [](float x) { return x; }) : 0;
+    const float squares = sum(row, width, of_warps[1], [&](float x) { return (x - mean) * (x - mean); });
+    const float factor = rsqrtf(fmaf(squares, share, norm.eps)), offset = norm.offset;
+    const auto *weight = static_cast<const Element*>(norm.weight), *bias = static_cast<const Element*>(norm.bias);
+    for_own_pieces(width, [&](int start) {
+      const auto plus = [](float x, float y) { return x + y; };
+      Piece piece = Piece::load(row, start, width);
+      piece.update(piece, [&](float x, float) { return (x - mean) * factor; });
+      if (weight) piece.update(Piece::load(weight, start, width), [&](float x, float w) { return x * (w + offset); });
+      if (bias) piece.update(Piece::load(bias, start, width), plus);
+      if (adds) piece.update(Piece::load(out, start, width), plus);
+      piece.store(out, start, width);
+    });
+  }
+};
 
 __device__ inline float times_sigmoid(float x, float argument) {
   return kIsFloat32 ? x / (1 + expf(-argument)) : __fdividef(x, 1 + __expf(-argument));

@@ -12,6 +12,7 @@ from ds_ops.options import Activation, Norm, Progress, Projection
 
 ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")  # in the order of csrc/layer_params.h
 MAX_PROJECTED_TOKENS = 8
+SCRATCH_PADDING = 2**14
 
 
 def normalize(x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
@@ -49,7 +50,7 @@ def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor
 
 def choose(logits: Tensor, progress: Progress) -> None:
     batch, vocabulary = logits.shape
-    scratch = logits.new_empty(batch, -(-vocabulary // 4) * 4, dtype=torch.float32)
+    scratch = logits.new_empty(batch, -(-vocabulary // SCRATCH_PADDING) * SCRATCH_PADDING, dtype=torch.float32)
     _binding("choose", logits).choose(logits.contiguous(), scratch, progress)
     launches["choose"] += 1
 

@@ -126,3 +126,13 @@ def test_scores_that_are_no_distribution_give_no_token_and_spoil_no_other_row(de
     logits = torch.zeros(3, 5000, device=device)
     logits[0, 4000], logits[1, 17], logits[2] = value, 100, -torch.inf
     assert choose(logits, progress_of(logits, Choice(samples=True, top_p=0.9))).tolist() == [NO_TOKEN, 17, NO_TOKEN]
+
+
+@pytest.mark.parametrize("vocabulary", [128256, 600_000])
+def test_a_large_vocabulary_is_cut_to_the_same_tokens_wherever_they_lie(device, vocabulary):
+    torch.manual_seed(0)
+    logits, likely = torch.randn(vocabulary), [0, 70_001, vocabulary - 1, 2048, 99_999]
+    logits[likely] = torch.tensor([9.0, 8.9, 8.8, 8.0, 7.0])
+    batch = logits.to(device).expand(40 if device.type == "cuda" else 8, -1)
+    progress = progress_of(batch, Choice(samples=True, top_k=5, top_p=0.8, seed=5))
+    assert {token for _ in range(3) for token in choose(batch, progress).tolist()} == set(likely[:3])

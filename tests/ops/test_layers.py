@@ -84,7 +84,9 @@ def test_a_norm_of_sliced_rows_is_accurate(device, dtype, kind, shape, adds):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("activation", [name for name in ACTIVATIONS if name], ids=str)
+@pytest.mark.parametrize(
+    "activation", [name for name in ACTIVATIONS if name], ids=lambda name: getattr(name, "__name__", name)
+)
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("tokens", [(1, 1), (4, 2), (3, 5)], ids=str)
 def test_an_activation_is_accurate_in_one_kernel_for_few_tokens_and_after_cublas_for_more(
