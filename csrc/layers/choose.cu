@@ -214,7 +214,7 @@ __global__ void __launch_bounds__(kThreads) choose(const __grid_constant__ Choos
 void launch_choose(const ChooseParams& p) {
   if (p.vocabulary > kFieldMask) throw std::runtime_error("a vocabulary must have under 2^24 tokens");
   static_assert(kScratchPadding % (kMostBlocks * kThreads * kQuad) == 0);
-  const int blocks = kHasClusters && p.vocabulary > kThreads * kQuad * 2 ? kMostBlocks : 1;
+  const int blocks = kIsHopperOrLater && p.vocabulary > kThreads * kQuad * 2 ? kMostBlocks : 1;
   const int quads = ceil_div(p.vocabulary, blocks * kThreads * kQuad) * kThreads, bytes = quads * sizeof(float4);
   const bool fits = bytes <= shared_room<choose>(p.device);
   launch<choose>({int64_t(p.batch) * blocks, kThreads, fits ? bytes : 0, /*shares_sm=*/true, blocks}, p, blocks,

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "layers/row.cuh"
-#include "ptx/sync.cuh"
+#include "ptx/copy.cuh"
 #include "runtime/launch.cuh"
 
 namespace ds_ops {
@@ -14,8 +14,12 @@ __global__ void __launch_bounds__(kMostThreads) normalize(const __grid_constant_
   const int head = blockIdx.x % p.heads, token = blockIdx.x / p.heads % p.tokens;
   const int batch = blockIdx.x / p.heads / p.tokens;
   const Element* row = static_cast<const Element*>(p.x.data) + batch * p.x.batch + token * p.x.token + head * p.x.head;
-  ptx::wait_for_earlier_kernels();
   const Crew<false> crew{int(blockDim.x), int(threadIdx.x)};
+  if (blockIdx.x == 0 && p.norm.weight) {  // or a step would wait for it after the sums
+    crew.for_own_pieces(p.width,
+                        [&](int start) { ptx::prefetch_to_l2(static_cast<const Element*>(p.norm.weight) + start); });
+  }
+  ptx::wait_for_earlier_kernels();
   crew.normalize(p.norm, row, static_cast<Element*>(p.out) + int64_t(blockIdx.x) * p.width, p.adds, p.width);
 }
 

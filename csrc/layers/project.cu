@@ -5,8 +5,9 @@
 // turns at a tile's chunks of 64 columns, each through a ring of its own, and sum their results at the tile's end. A
 // gated tile holds 8 rows of the gate and the 8 rows that they scale.
 //
-// The weights do not depend on the kernel before this one. So a block fills its rings, and prefetches further rows
-// into L2, while that kernel still runs. Shared memory holds the rings, the sums, the tokens, and the norm's vectors.
+// The weights do not depend on earlier kernels. So a block starts as soon as one of the kernel before the last has
+// left its SM, and fills its rings in just the gap in which that last kernel fetches its tokens. Shared memory holds
+// the rings, the sums, the tokens, and the norm's vectors.
 #include <algorithm>
 
 #include "layers/row.cuh"
@@ -16,25 +17,11 @@
 
 namespace ds_ops {
 
-#ifndef DS_OPS_STAGES
-#define DS_OPS_STAGES 4
-#endif
-#ifndef DS_OPS_PREFETCH
-#define DS_OPS_PREFETCH 128
-#endif
-#ifndef DS_OPS_LEAD
-#define DS_OPS_LEAD 8
-#endif
-#ifndef DS_OPS_BLOCKS
-#define DS_OPS_BLOCKS 1
-#endif
-
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 constexpr int kTileRows = 16, kMostTokens = 8;  // the shape of an mma
 constexpr int kChunk = 64;                      // a cache line of each row
-constexpr int kStages = DS_OPS_STAGES;          // 64 KB in flight, which leaves room for the next kernel's block
-constexpr int kLeadSteps = DS_OPS_LEAD;
-constexpr int kPrefetchedBytes = DS_OPS_PREFETCH * 1024;
+// 16 KB each: as many as leave room for the next kernel's block on Hopper, and for the tokens on the smallest parts.
+constexpr int kStages = kIsHopperOrLater ? 5 : 4;
 
 struct alignas(128) Stage {
   uint4 pieces[kTileRows][kChunk / kPiece];
@@ -87,14 +74,6 @@ class WeightStream {
     ptx::end_group_of_copies();
     column_ += kWarps * kChunk;
     if (column_ >= p_.inputs) column_ = first_column_, output_ += run_.step;
-  }
-
-  __device__ void prefetch() const {
-    const int halves = p_.gated ? 2 : 1, row_bytes = p_.inputs * sizeof(Element);
-    const int outputs = min(run_.end - run_.begin, kPrefetchedBytes / (halves * row_bytes));
-    for (int i = threadIdx.x; i < outputs * halves; i += kThreads) {
-      ptx::prefetch_to_l2(weight_row(run_.begin + i / halves + i % halves * p_.outputs), row_bytes);
-    }
   }
 
  private:
@@ -168,17 +147,13 @@ class Result {
 __global__ void __launch_bounds__(kThreads, 3) project(const __grid_constant__ ProjectParams p) {
   extern __shared__ __align__(128) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
+  ptx::let_next_kernel_start();
   const int own_warp = warp(), first_column = own_warp * kChunk;
   const Run run(p);
   WeightStream stream(p, run, first_column);
-  // What the next kernel prefetches must still be in L2 when its turn comes, so it starts only near this one's end.
-  int steps_to_lead =
-      ceil_div(run.end - run.begin, run.step) * ceil_div(max(p.inputs - first_column, 0), kWarps * kChunk) - kLeadSteps;
-  if (steps_to_lead <= 0) ptx::let_next_kernel_start();
   Stage* const ring = shared.rings[own_warp];
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) stream.copy_next(ring[stage]);
-  stream.prefetch();
   stage_tokens(p, shared);
 
   const Element* const x = shared.row(min(lane() % 8, p.tokens - 1), p.inputs) + lane() / 8 * kPiece;
@@ -199,7 +174,6 @@ __global__ void __launch_bounds__(kThreads, 3) project(const __grid_constant__ P
         ptx::mma<Element>(sum, weights[i], tokens[i / 2][i % 2 * 2], tokens[i / 2][i % 2 * 2 + 1]);
       __syncwarp();
       stream.copy_next(ring[stage]);
-      if (--steps_to_lead == 0) ptx::let_next_kernel_start();
       stage = stage + 1 == kStages ? 0 : stage + 1;
     }
     auto& sums = shared.sums[tile % 2];
@@ -223,7 +197,7 @@ bool takes(const ProjectParams& p) {
 
 void launch_project(const ProjectParams& p) {
   if (!takes(p)) throw Declined();
-  const int blocks = std::min(DS_OPS_BLOCKS * device_attribute<cudaDevAttrMultiProcessorCount>(p.device), p.outputs);
+  const int blocks = std::min(device_attribute<cudaDevAttrMultiProcessorCount>(p.device), p.outputs);
   launch<project>({blocks, kThreads, shared_bytes(p), /*shares_sm=*/true}, p);
 }
 

@@ -90,7 +90,7 @@ const char* run_launcher(void (*launcher)(const Parameters&), const Parameters& 
   }
 }
 
-constexpr bool kHasClusters = __CUDA_ARCH_LIST__ >= 900;
+constexpr bool kIsHopperOrLater = __CUDA_ARCH_LIST__ >= 900;
 
 struct Grid {
   int64_t blocks;
@@ -135,7 +135,7 @@ void launch(const Grid& grid, const Parameters& p, const Arguments&... arguments
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(p.stream);
   config.attrs = attributes;
-  config.numAttrs = kHasClusters ? 1 + (grid.cluster > 1) : 0;
+  config.numAttrs = kIsHopperOrLater ? 1 + (grid.cluster > 1) : 0;
   check(cudaLaunchKernelEx(&config, kKernel, p, arguments...));
 }
 

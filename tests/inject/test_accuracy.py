@@ -1,6 +1,7 @@
 """A real checkpoint is right, half precision is as accurate as transformers' own, and on a GPU our kernels run."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -27,14 +28,19 @@ PROMPTS = [
     "hard. That is why it takes longer to cook an egg there, and why climbers carry a",
 ]
 DECODE_STEPS = 24
+OTHER_CHECKPOINTS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"]
+
+
+def load(name):
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    inputs = tokenizer(PROMPTS, padding=True, return_token_type_ids=False, return_tensors="pt")
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), dict(inputs)
 
 
 @pytest.fixture(scope="module")
 def checkpoint():
-    tokenizer = AutoTokenizer.from_pretrained(CHECKPOINT, padding_side="left")
-    tokenizer.pad_token = tokenizer.eos_token
-    inputs = tokenizer(PROMPTS, padding=True, return_token_type_ids=False, return_tensors="pt")
-    return AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32), dict(inputs)
+    return load(CHECKPOINT)
 
 
 def on(device, checkpoint):
@@ -60,10 +66,13 @@ def assert_as_accurate_as_transformers(model, inputs, dtype, padded):
             assert errors[0] <= 2 * errors[1]
 
 
-def test_a_checkpoint_generates_the_untouched_tokens_in_a_padded_batch(device, checkpoint):
-    untouched, inputs = on(device, checkpoint)
-    engine = inject(copy.deepcopy(untouched), device)
-    ours, theirs = (model.generate(**inputs, do_sample=False, max_new_tokens=32) for model in (engine, untouched))
+@pytest.mark.parametrize("name", [CHECKPOINT, *OTHER_CHECKPOINTS], ids=os.path.basename)
+def test_a_checkpoint_generates_the_untouched_tokens_in_a_padded_batch(device, name):
+    if name != CHECKPOINT and "DS_OPS_TEST_MODEL" in os.environ:
+        pytest.skip("DS_OPS_TEST_MODEL names the only checkpoint to use")
+    untouched, inputs = on(device, load(name))
+    engine, request = inject(copy.deepcopy(untouched), device), {"min_new_tokens": 64, "max_new_tokens": 64}
+    ours, theirs = (model.generate(**inputs, do_sample=False, **request) for model in (engine, untouched))
     assert ours.tolist() == theirs.tolist()
     assert_ran_on_ds_ops(engine)
 
