@@ -6,14 +6,31 @@
 
 namespace ds_ops::layers {
 
-inline Norm read_norm(py::handle object) {
+// A model's weights may have been edited in any way. Here the check costs a few nanoseconds.
+inline void* checked(const char* name, py::handle object, std::initializer_list<int64_t> shape, const Tensor& x) {
+  if (object.is_none()) return nullptr;
+  const Tensor tensor(object);
+  bool fits = tensor.axes() == int(shape.size()) && tensor.has_kind_of(x);
+  for (int axis = 0; fits && axis < tensor.axes(); ++axis) fits = tensor.size(axis) == shape.begin()[axis];
+  if (fits) return tensor.data();
+  py::list wanted;
+  for (const int64_t size : shape) wanted.append(size);
+  const py::str message(
+      "{} is {} in {} on {}, and must be {} in its input's dtype and on its device: check the model's weights");
+  throw py::value_error(
+      message.format(name, py::list(object.attr("shape")), object.attr("dtype"), object.attr("device"), wanted)
+          .cast<std::string>());
+}
+
+inline Norm read_norm(py::handle object, const Tensor& x) {
   enum Field { kCentred, kWeight, kBias, kEps, kOffset };
   if (object.is_none()) return {};
   const auto norm = object.cast<py::tuple>();
+  const int64_t width = x.size(x.axes() - 1);
   return {true,
           norm[kCentred].cast<bool>(),
-          Tensor(norm[kWeight]).data(),
-          Tensor(norm[kBias]).data(),
+          checked("a norm's weight", norm[kWeight], {width}, x),
+          checked("a norm's bias", norm[kBias], {width}, x),
           norm[kEps].cast<float>(),
           norm[kOffset].cast<float>()};
 }
@@ -24,20 +41,21 @@ inline void normalize(const Library& library, py::handle out, bool adds, py::han
   const bool has_heads = x.axes() == 4;
   NormalizeParams p{};
   p.x = {x.data(), x.stride(0), has_heads ? x.stride(2) : 0, x.stride(1)};
-  p.out = Tensor(out).data();
+  p.out = has_heads ? checked("the residual", out, {x.size(0), x.size(1), x.size(2), x.size(3)}, x)
+                    : checked("the residual", out, {x.size(0), x.size(1), x.size(2)}, x);
   p.adds = adds;
   p.batch = x.size(0);
   p.tokens = x.size(1);
   p.heads = has_heads ? x.size(2) : 1;
   p.width = x.size(x.axes() - 1);
-  p.norm = read_norm(norm);
+  p.norm = read_norm(norm, x);
   library.launch(p, x);
 }
 
 inline void activate(const Library& library, py::handle out_object, py::handle x, int activation, bool gated) {
   const Tensor out(out_object);
   ActivateParams p{};
-  p.x = Tensor(x).data();
+  p.x = checked("a projection's result", x, {out.size(0), out.size(1), out.size(2) << gated}, out);
   p.out = out.data();
   p.tokens = out.size(0) * out.size(1);
   p.width = out.size(2);
@@ -51,14 +69,14 @@ inline bool project(const Library& library, py::handle out_object, bool adds, py
   const Tensor x(x_object), out(out_object);
   ProjectParams p{};
   p.x = x.data();
-  p.weight = Tensor(weight).data();
-  p.bias = Tensor(bias).data();
+  p.weight = checked("a projection's weight", weight, {out.size(2) << gated, x.size(2)}, x);
+  p.bias = checked("a projection's bias", bias, {out.size(2) << gated}, x);
   p.out = out.data();
   p.adds = adds;
   p.tokens = x.size(0) * x.size(1);
   p.inputs = x.size(2);
   p.outputs = out.size(2);
-  p.norm = read_norm(norm);
+  p.norm = read_norm(norm, x);
   p.activation = Activation(activation);
   p.gated = gated;
   return library.launch(p, x);

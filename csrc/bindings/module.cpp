@@ -1,5 +1,5 @@
 // The Python extension: loads a kernel library, and launches it. Each method belongs to libraries of one kind.
-// ds_ops.ops has made sure of shapes, dtypes and devices before anything here runs.
+// ds_ops.ops has checked the shapes, dtypes and devices of an attention call before anything here runs.
 #include "bindings/attention.h"
 #include "bindings/layers.h"
 

@@ -30,6 +30,12 @@ class Tensor {
   int element_bytes() const { return view_.dtype.bits / 8; }
   int device() const { return view_.device.device_id; }
 
+  bool has_kind_of(const Tensor& other) const {
+    const DLTensor &a = view_, &b = other.view_;
+    return a.dtype.code == b.dtype.code && a.dtype.bits == b.dtype.bits &&
+           a.device.device_type == b.device.device_type && a.device.device_id == b.device.device_id;
+  }
+
   void* current_stream() const {
     if (view_.device.device_type != kDLCUDA) throw py::value_error("a kernel needs CUDA tensors");
     void* stream = nullptr;

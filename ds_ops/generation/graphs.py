@@ -1,31 +1,67 @@
 """Capturing CUDA graphs, and keeping a few."""
 
-import functools
 import gc
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
+from torch import Tensor
 
 KEPT_GRAPHS = 8  # each holds a few megabytes, and takes some milliseconds to capture again
 
-# torch's generator for a GPU refuses to draw while any thread captures.
+# In some releases, torch's generator for a GPU refuses to draw while any thread captures.
 no_capture = threading.RLock()
 
 _Result = TypeVar("_Result")
 
 
-def capture(body: Callable[[], _Result], device: torch.device) -> tuple[torch.cuda.CUDAGraph, _Result]:
+class _Pool:
+    """The memory for the temporaries of all graphs that one stream replays, which never run at the same time.
+
+    They must share it: cuBLAS takes its scratch memory from the first graph's pool, and later graphs use that too.
+    """
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._anchor = torch.cuda.CUDAGraph()  # a pool ends with its last graph
+        _record(self._anchor, lambda: torch.zeros(1, device=stream.device), stream, None)
+        self.handle = self._anchor.pool()
+
+
+class Graph(NamedTuple):
+    launches: torch.cuda.CUDAGraph
+    result: Tensor  # if it is a temporary, the next replay of any graph may overwrite it
+    pool: _Pool
+
+
+_capturing_streams: dict[torch.cuda.Stream, torch.cuda.Stream] = {}  # by the stream that replays
+_pools: WeakValueDictionary[torch.cuda.Stream, _Pool] = WeakValueDictionary()  # by the stream that captures
+
+
+def capture(body: Callable[[], Tensor], device: torch.device) -> Graph:
     """Records the launches of `body` without running them, to be replayed on the current stream.
 
     Unlike `torch.cuda.graph`, it neither waits for the device nor empties the allocator's cache.
     """
-    graph, stream = torch.cuda.CUDAGraph(), _capturing_stream(torch.cuda.current_stream(device))
-    with no_capture, _without_collection(), torch.cuda.stream(stream), torch.inference_mode(False), torch.no_grad():
+    replaying = torch.cuda.current_stream(device)
+    with no_capture, _without_collection(), torch.inference_mode(False), torch.no_grad():
+        if replaying not in _capturing_streams:
+            _capturing_streams[replaying] = torch.cuda.Stream(device, priority=-1)
+        stream, launches = _capturing_streams[replaying], torch.cuda.CUDAGraph()
         try:
-            graph.capture_begin(capture_error_mode="thread_local")
+            pool = _pools[stream] = _pools.get(stream) or _Pool(stream)
+            return Graph(launches, _record(launches, body, stream, pool.handle), pool)
+        except RuntimeError:
+            del _capturing_streams[replaying]  # torch may think that its pool is still being recorded to
+            raise
+
+
+def _record(graph: torch.cuda.CUDAGraph, body: Callable[[], Tensor], stream: torch.cuda.Stream, pool: Any) -> Tensor:
+    with torch.cuda.stream(stream):
+        try:
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             result = body()
             graph.capture_end()
         except BaseException:
@@ -33,7 +69,7 @@ def capture(body: Callable[[], _Result], device: torch.device) -> tuple[torch.cu
                 with suppress(RuntimeError):
                     graph.capture_end()
             raise
-    return graph, result
+    return result
 
 
 class Shelf:
@@ -56,12 +92,6 @@ class Shelf:
             self._idle[kind] = thing
             if len(self._idle) > KEPT_GRAPHS:
                 del self._idle[next(iter(self._idle))]
-
-
-@functools.cache
-def _capturing_stream(replaying: torch.cuda.Stream) -> torch.cuda.Stream:
-    """One for each stream that replays: cuBLAS's scratch memory belongs to the stream on which it was captured."""
-    return torch.cuda.Stream(replaying.device, priority=-1)
 
 
 @contextmanager

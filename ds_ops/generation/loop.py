@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ds_ops.generation import graphs
-from ds_ops.generation.step import shape_of
+from ds_ops.generation.step import graph_obstacle, shape_of
 from ds_ops.generation.token_step import Head, TokenStep
 from ds_ops.models import passes
 from ds_ops.models.decoder import Decoder, Inputs
@@ -79,6 +79,10 @@ class Generation:
                 if decoder.device.type == "cuda":  # a step that is under way still writes to the host's memory
                     torch.cuda.current_stream(decoder.device).synchronize()
                 request.cache.commit(self._workspace, self._prompt_length + max(received - 1, 0))
+
+    def graph_obstacle(self) -> str | None:
+        """After `run`: why its steps were no graph."""
+        return graph_obstacle(self._decoder) or self._step.capture_failure
 
     def _receive(self, index: int) -> list[int]:
         if self._launched == index:

@@ -1,5 +1,6 @@
 """One token of each sequence through the decoder: launch by launch the first time, and from then on as a graph."""
 
+import logging
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ from ds_ops.models.decoder import Decoder, Inputs, Rotations
 from ds_ops.options import Options, Rotation
 
 _LEAST_LIMIT = 2**17  # a graph serves sequences up to its limit, which costs a padded batch a byte for each token
+_CAPTURE_ATTEMPTS = 3
+
+_logger = logging.getLogger("ds_ops")
 
 
 class Shape(NamedTuple):
@@ -59,7 +63,10 @@ class Step:
         self._rotations = {kind: turn._replace(inv_freq=turn.inv_freq.clone()) for kind, turn in rotations.items()}
         self._places = torch.zeros(len(decoder.layers), 2, 4, dtype=torch.int64, device=device)
         self._known_places: list[Any] = []
-        self._replay: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+        self._hidden: Tensor | None = None
+        self._graph: graphs.Graph | None = None
+        self._attempts = 0
+        self.capture_failure: str | None = None
 
     def go_on_from(self, inputs: Inputs, rotations: Rotations, length: int) -> None:
         """Takes the place of the last token of `inputs`, which has `length` before it. Later tokens are no padding."""
@@ -83,23 +90,37 @@ class Step:
         """The result of `finish`, which the next run may overwrite. `length` is what `lengths` holds."""
         if length >= min(workspace.capacity, self.shape.limit):
             raise RuntimeError(f"a step has room for {min(workspace.capacity, self.shape.limit)} tokens, not more")
-        if self._replay is not None:
-            self._replay[0].replay()
-            return self._replay[1]
+        if self._graph is not None:
+            self._graph.launches.replay()
+            return self._graph.result
         inputs = Inputs(self.tokens, self.positions, None if self._mask is None else self._mask[..., : length + 1])
         result = self.finish(passes.run(self.decoder, inputs, self._rotations, workspace, length))
         # Asked again, because that pass may have missed a kernel.
-        if self.shape.stream is not None and not graph_obstacle(self.decoder):
-            self._replay = graphs.capture(self._launch, self.decoder.device)
+        if self.shape.stream is not None and self._attempts < _CAPTURE_ATTEMPTS and not graph_obstacle(self.decoder):
+            self._capture()
         return result
 
     @property
     def is_graph(self) -> bool:
-        return self._replay is not None
+        return self._graph is not None
 
     def finish(self, hidden: Tensor) -> Tensor:
         """What follows the decoder within the graph."""
-        return hidden
+        if self._hidden is None:
+            with torch.inference_mode(False):
+                self._hidden = torch.empty(hidden.shape, dtype=hidden.dtype, device=hidden.device)
+        return self._hidden.copy_(hidden)  # out of the memory that graphs share
+
+    def _capture(self) -> None:
+        """The step has run, so a failure, such as another thread's `torch.cuda.synchronize()`, costs only speed."""
+        self._attempts += 1
+        try:
+            self._graph, self.capture_failure = graphs.capture(self._launch, self.decoder.device), None
+        except RuntimeError as error:
+            self.capture_failure = f"the capture failed: {str(error).splitlines()[0]}"
+            _logger.warning("ds_ops runs a step without a graph, which is slower, because %s", self.capture_failure)
+            if isinstance(error, torch.OutOfMemoryError):  # a capture cannot draw on the allocator's cache
+                torch.cuda.empty_cache()
 
     def _launch(self) -> Tensor:
         return self.finish(self.decoder(Inputs(self.tokens, self.positions, self._mask), self._rotations, self._attend))

@@ -45,7 +45,7 @@ class TokenStep(Step):
         """Begins new sequences, which hold the tokens `seen` [B, any number]."""
         progress = self._progress
         progress.choice.copy_(torch.tensor(choice, dtype=torch.float64, device="cpu"))
-        if choice.samples and ops.on_kernels(self.decoder.device, None):
+        if choice.samples and progress.choice.is_cuda:
             with graphs.no_capture:
                 progress.choice[Choice._fields.index("seed")] = torch.randint(2**52, (), device=self.decoder.device)
         progress.finished.zero_()

@@ -26,7 +26,7 @@ _IN_THE_MASK = {"sliding_window", "position_ids", "indices", "block_indices"}
 # These are meant for other parts of a model, which passes all its keyword arguments down.
 _PASSING_BY = {
     *("use_cache", "cache_position", "return_dict", "output_hidden_states", "output_router_logits"),
-    *("logits_to_keep", "labels", "num_items_in_batch", "token_type_ids", "deterministic"),
+    *("logits_to_keep", "labels", "num_items_in_batch", "token_type_ids", "deterministic", "tokenizer"),
 }
 _KNOWN = _HONOURED | _IN_THE_MASK | _PASSING_BY
 

@@ -14,6 +14,7 @@ from ds_ops.models.kv_cache import KVCache
 _OUTPUT_FLAGS = ("output_attentions", "output_hidden_states")
 _UNDERSTOOD = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "return_dict"),
+    "tokenizer",  # `generate` passes it down beside stop strings, and no model reads it
     *CACHE_NAMES,
     *_OUTPUT_FLAGS,
 }
@@ -47,7 +48,7 @@ def read_call(model: Any, decoder: Decoder, arguments: dict[str, Any]) -> Call:
         raise Unserved("autograd is recording: call the model under torch.no_grad()")
 
     batch, tokens = inputs.shape[:2]
-    past = 0 if cache is None else cache.get_seq_length()
+    past = 0 if cache is None else int(cache.get_seq_length())
     if past:
         _check_cached(cache, batch, decoder)
     positions = _read_positions(arguments.get("position_ids"), batch, tokens, decoder.device)
@@ -76,6 +77,11 @@ def _read_inputs(ids: Tensor | None, embeddings: Tensor | None, decoder: Decoder
         raise ValueError(f"{name} is on {inputs.device}, and the model on {decoder.device}: move it to engine.device")
     if embeddings is not None and embeddings.dtype != decoder.dtype:
         raise Unserved("inputs_embeds has another dtype than the model")
+    if embeddings is not None and embeddings.shape[2] != decoder.embedding_width:
+        raise ValueError(
+            f"inputs_embeds is {embeddings.shape[2]} wide, and the model's embeddings {decoder.embedding_width}: "
+            "use those of this model"
+        )
     return inputs
 
 

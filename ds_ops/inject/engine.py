@@ -24,15 +24,27 @@ _stock_init = InferenceEngine.__init__
 
 
 class InjectedEngine(InferenceEngine):
-    """An engine that also has its model's public attributes, such as `device`, so that it can stand in for it."""
+    """An engine that also has its model's attributes, such as `device`, so that it can stand in for it."""
 
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name.startswith("_") or name == "module":
+            if name.startswith("__") or name == "module":
                 raise
             return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "generation_config":  # the model's `generate` reads it
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """Takes the model's own keys too, beside the engine's, which begin with "module."."""
+        if any(key.startswith("module.") for key in state_dict):
+            return super().load_state_dict(state_dict, *args, **kwargs)
+        return self.module.load_state_dict(state_dict, *args, **kwargs)
 
 
 def install() -> None:
@@ -63,7 +75,8 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
         raise ValueError(_refusal(inner, not_fused, no_interface))
     if not_fused and config.enable_cuda_graph:
         raise ValueError(
-            f"ds_ops cannot honour enable_cuda_graph=True: leave it out. Only the fused tier has graphs, and {not_fused}"
+            f"ds_ops cannot honour enable_cuda_graph=True: leave it out. "
+            f"Only the fused tier has graphs, and {not_fused}"
         )
     check_cast(inner, config.dtype)
     device = _device(inner, config)

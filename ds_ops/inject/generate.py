@@ -11,7 +11,6 @@ from transformers.generation import GenerateDecoderOnlyOutput, GenerationMixin, 
 
 from ds_ops.generation.loop import Generation, Request
 from ds_ops.generation.settings import read_settings
-from ds_ops.generation.step import graph_obstacle
 from ds_ops.generation.token_step import Head
 from ds_ops.inject.call import Unserved, read_call
 from ds_ops.inject.forward import FusedForward
@@ -38,6 +37,8 @@ def last_loop(model: Any) -> str | None:
 
 class FusedGenerate:
     """Stands in for a model's `generate`."""
+
+    __name__ = "generate"
 
     def __init__(self, model: Any, forward: FusedForward) -> None:
         self.model = model
@@ -91,12 +92,8 @@ class FusedGenerate:
         """What must be known before transformers prepares the call, since it prepares less for a custom loop."""
         if name := next((name for name in _OWN_LOOP_ARGUMENTS if arguments.get(name) not in (None, False)), None):
             return f"{name} was passed"
-        given = arguments.get("generation_config")
-        # Later sources win, as in transformers.
-        config = transformers.GenerationConfig()
-        for source in (vars(self.model.generation_config), vars(given) if given is not None else {}):
-            vars(config).update((name, value) for name, value in source.items() if value is not None)
-        vars(config).update((name, value) for name, value in arguments.items() if name in vars(config))
+        settings = {name: value for name, value in arguments.items() if name not in _POSITIONAL}
+        config, _ = self.model._prepare_generation_config(arguments.get("generation_config"), **settings)
         if (mode := config.get_generation_mode()) not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
             return f"the mode is {mode.value.replace('_', ' ')}"
         name = next(
@@ -124,10 +121,7 @@ class FusedGenerate:
             self._note_transformers_loop(str(unserved))
             return type(model)._sample(model, *prepared, streamer=streamer, **model_kwargs)
 
-        obstacle = graph_obstacle(decoder)
-        self.last_loop = (
-            f"ds_ops', with no graph, because {obstacle}" if obstacle else "ds_ops', one CUDA graph a token"
-        )
+        self.last_loop = "ds_ops, which has not finished"
         steps: list[list[int]] = []
 
         def on_tokens(tokens: list[int]) -> None:
@@ -138,6 +132,9 @@ class FusedGenerate:
         softcap = part(model.config, decoder.family.logit_softcap)
         head = Head(read_projection(model.get_output_embeddings()), softcap)
         generation.run(head, shelf, on_tokens)
+        obstacle = generation.graph_obstacle()
+        how = f"with no graph, because {obstacle}" if obstacle else "one CUDA graph a token"
+        self.last_loop = f"ds_ops, {how}"
         if streamer is not None:
             streamer.end()
         sequences: Any = torch.cat([input_ids, torch.tensor(steps, device=input_ids.device).t()], 1)
@@ -162,9 +159,9 @@ class FusedGenerate:
         name = "input_ids" if arguments.get("inputs_embeds") is None else "inputs_embeds"
         prompt, mask = arguments.get(name, ids), arguments.get("attention_mask")
         length = getattr(config, "_mask_length", prompt.shape[1]) if mask is None else mask.shape[-1]
-        new = length - cache.get_seq_length()
+        new = length - int(cache.get_seq_length())
         if new < 1 or prompt.shape[1] not in (new, length) or {prompt.device, ids.device} != {decoder.device}:
-            raise Unserved("the prompt is on another device, or does not go on from the cache")
+            raise Unserved("the prompt is empty, on another device, or at odds with the mask or the cache")
         arguments[name] = prompt[:, -new:]
         if arguments.get("position_ids") is not None:
             arguments["position_ids"] = arguments["position_ids"][..., -new:]
@@ -182,4 +179,4 @@ class FusedGenerate:
         return generation, cache
 
     def _note_transformers_loop(self, reason: str) -> None:
-        self.last_loop = f"transformers', because {reason}"
+        self.last_loop = f"transformers, because {reason}"

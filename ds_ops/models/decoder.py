@@ -45,6 +45,7 @@ class Decoder:
         self.context: int | None = getattr(config, "max_position_embeddings", None)
 
         self._embedding = part(model, family.embedding)
+        self.embedding_width: int = self._embedding.weight.shape[1]
         self._embedding_norm = read_norm(part(model, family.embedding_norm), family)
         self._position_table = None
         self.position_range: range | None = None  # of a model that has a table of positions

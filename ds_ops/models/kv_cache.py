@@ -34,7 +34,7 @@ class KVCache(DynamicCache):
         windows = [layer.window for layer in decoder.layers]
         if len(cache.layers) > len(windows) or not all(map(_can_serve, cache.layers, windows)):
             return "the cache's layers are not those of this model"
-        if len({cache.get_seq_length(index) for index in range(len(windows))}) > 1:
+        if len({int(cache.get_seq_length(index)) for index in range(len(windows))}) > 1:
             return "the cache's layers differ in length"
         return None
 
@@ -89,6 +89,9 @@ class KVCache(DynamicCache):
         if not self._views or self._context.workspace is not workspace:
             self._context = InferenceContext(workspace)
         self._note_views()
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return int(super().get_seq_length(layer_idx))  # some releases crop by a tensor, which a sliding layer keeps
 
     def crop(self, *args: Any, **kwargs: Any) -> None:
         in_workspace = self._in_workspace()

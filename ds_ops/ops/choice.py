@@ -48,7 +48,7 @@ def has_extension(device: torch.device | str) -> bool:
     return run(jit.extension, lambda: None, _indexed(device), None) is not None
 
 
-def on_kernels(device: torch.device, head_size: int | None) -> bool:
+def on_kernels(device: torch.device, head_size: int) -> bool:
     """Whether no call of this head size, or of none, has fallen back or will. Quicker than `path`, and never raises."""
     missing = any(where == device and size in (None, head_size) for where, size, _ in list(_missing))
     return not missing and _obstacle(device, head_size) is None

@@ -1,4 +1,4 @@
-"""The ops between a model's attention calls. They check nothing: their caller has read the shapes off the weights."""
+"""The ops between a model's attention calls. torch and the binding refuse weights that do not suit the input."""
 
 from collections.abc import Callable
 from typing import TypeVar

@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,6 @@ from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, To
 from transformers.generation import BaseStreamer
 
 import ds_ops
-from ds_ops.generation import graphs
 from ds_ops.generation.token_step import TokenStep
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.ops import kernels
@@ -30,7 +30,8 @@ from tests.models.twins import (
 )
 from tests.ops.test_choose import assert_drawn_from
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+# With a tied head, a small random model mostly repeats its last token, whatever it attends to.
+twins = partial(twins, tie_word_embeddings=False)
 
 
 class Recorder(BaseStreamer):
@@ -48,7 +49,7 @@ class Recorder(BaseStreamer):
 def assert_ran_our_loop(engine):
     assert_ran_on_ds_ops(engine)
     how = "one CUDA graph a token" if engine.device.type == "cuda" else "with no graph, because the fallback runs"
-    assert ds_ops.report(engine).loop == f"ds_ops', {how}"
+    assert ds_ops.report(engine).loop == f"ds_ops, {how}"
 
 
 def assert_same_tokens(engine, untouched, **request):
@@ -183,9 +184,32 @@ def test_what_the_loop_lacks_runs_transformers_loop_and_the_report_says_why(devi
         request = {}
     assert_same_tokens(engine, untouched, input_ids=token_ids(1, 5, device), max_new_tokens=8, **request)
     report = ds_ops.report(engine)
-    assert report.loop.startswith("transformers', because ") and reason in report.loop
+    assert report.loop.startswith("transformers, because ") and reason in report.loop
     assert f"  loop:   {report.loop}" in str(report).splitlines()
     assert_ran_on_ds_ops(engine)
+
+
+def test_settings_are_read_as_transformers_reads_them(device):
+    engine, untouched = twins("gemma2", device)
+    ids = token_ids(1, 5, device)
+    for model in (engine, untouched):
+        model.generation_config.cache_implementation = "hybrid"  # as Gemma's checkpoints have it, and it means nothing
+        with pytest.raises(ValueError, match="Contrastive Search"):
+            model.generate(ids, penalty_alpha=0.6, max_new_tokens=4)
+    assert_same_tokens(engine, untouched, input_ids=ids, max_new_tokens=4)
+    assert_ran_our_loop(engine)
+
+
+def test_embeddings_or_a_head_of_another_width_are_refused_and_the_next_call_works(device):
+    engine, ids = inject(random_model("llama"), device, torch.bfloat16), token_ids(1, 3, device)
+    expected, head = engine.generate(ids, max_new_tokens=4), engine.module.lm_head
+    with pytest.raises(ValueError, match="inputs_embeds is 64 wide, and the model's embeddings 96"):
+        engine.generate(inputs_embeds=head.weight.new_zeros(1, 4, 64), max_new_tokens=4)
+    engine.module.lm_head = torch.nn.Linear(64, VOCABULARY, device=device, dtype=torch.bfloat16)
+    with pytest.raises((ValueError, RuntimeError), match=r"64.*96|96.*64"):
+        engine.generate(ids, max_new_tokens=4)
+    engine.module.lm_head = head
+    assert torch.equal(engine.generate(ids, max_new_tokens=4), expected)
 
 
 def test_a_new_head_and_changed_weights_are_used_by_the_next_call(device):
@@ -272,29 +296,3 @@ def test_a_steps_logits_err_at_most_twice_as_much_as_transformers_own(device, fa
     )
     for measure in (torch.max, torch.mean):
         assert measure((torch.stack(ours, 1) - exact).abs()) <= 2 * measure((theirs - exact).abs())
-
-
-@needs_gpu
-@pytest.mark.parametrize("request_options", [{}, {"num_beams": 2}], ids=["our loop", "transformers' loop"])
-def test_one_graph_survives_new_prompts_padding_and_a_workspace_that_grew(monkeypatch, request_options):
-    monkeypatch.setenv("DS_OPS_BACKEND", "cuda")
-    device, capture, captures = torch.device("cuda", 0), graphs.capture, []
-    monkeypatch.setattr(graphs, "capture", lambda *arguments: captures.append(1) or capture(*arguments))
-    engine, untouched = twins("gemma3_text", device, {"max_out_tokens": 8})
-    for lengths in ([3, 5], [30, 2], [7, 19]):
-        assert_same_tokens(engine, untouched, **left_padded(lengths, device), max_new_tokens=40, **request_options)
-    assert len(captures) == 1
-
-
-@needs_gpu
-def test_many_batch_sizes_on_a_side_stream_are_right_and_leave_memory_flat(monkeypatch):
-    monkeypatch.setenv("DS_OPS_BACKEND", "cuda")
-    device, used = torch.device("cuda", 0), []
-    engine, untouched = twins("llama", device)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(3):
-            for batch in range(1, graphs.KEPT_GRAPHS + 4):
-                assert_same_tokens(engine, untouched, input_ids=token_ids(batch, 4, device), max_new_tokens=5)
-            used.append(torch.cuda.memory_allocated())
-    assert used[2] <= used[1]

@@ -3,10 +3,12 @@
 import re
 
 import pytest
+import torch
 
 from ds_ops import jit
 from ds_ops.jit import Variant, recipes, store, toolchain
 from ds_ops.jit.variants import HOPPER
+from ds_ops.options import Norm
 from tests.jit.sandbox import needs_nvcc
 
 pytestmark = needs_nvcc
@@ -91,6 +93,28 @@ def test_the_binding_names_a_library_that_it_cannot_load(tmp_path):
     binding = jit.extension()
     with pytest.raises(RuntimeError, match=r"absent\.so"):
         binding.Kernel(str(tmp_path / "absent.so"))
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({}, "a kernel needs CUDA tensors"),
+        ({"weight": torch.zeros(6, 16)}, r"a projection's weight is \[6, 16\] .* must be \[6, 8\]"),
+        ({"weight": torch.zeros(7, 8)}, r"a projection's weight is \[7, 8\] .* must be \[6, 8\]"),
+        ({"bias": torch.zeros(3)}, r"a projection's bias is \[3\] .* must be \[6\]"),
+        ({"bias": torch.zeros(6).half()}, r"a projection's bias is \[6\] in torch.float16 on cpu"),
+        ({"scale": torch.zeros(1)}, r"a norm's weight is \[1\] .* must be \[8\]"),
+    ],
+)
+def test_the_binding_refuses_weights_that_do_not_suit_the_input(libraries, wrong, message):
+    kernel = jit.extension().Kernel(str(libraries[HOPPER, Variant("project", "bfloat16")]))
+    weight, bias, scale = (
+        {"weight": torch.zeros(6, 8), "bias": torch.zeros(6), "scale": torch.zeros(8)} | wrong
+    ).values()
+    with pytest.raises(ValueError, match=message):
+        kernel.project(
+            torch.zeros(1, 1, 3), False, torch.zeros(1, 1, 8), Norm(False, scale, None, 1e-5), weight, bias, 2, True
+        )
 
 
 @each(HOT_BUILDS)
