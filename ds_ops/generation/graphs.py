@@ -50,11 +50,16 @@ def capture(body: Callable[[], Tensor], device: torch.device) -> Graph:
         if replaying not in _capturing_streams:
             _capturing_streams[replaying] = torch.cuda.Stream(device, priority=-1)
         stream, launches = _capturing_streams[replaying], torch.cuda.CUDAGraph()
+        pool = _pools[stream] = _pools.get(stream) or _Pool(stream)
         try:
-            pool = _pools[stream] = _pools.get(stream) or _Pool(stream)
             return Graph(launches, _record(launches, body, stream, pool.handle), pool)
-        except RuntimeError:
-            del _capturing_streams[replaying]  # torch may think that its pool is still being recorded to
+        except BaseException:
+            # After a capture that CUDA has invalidated, torch goes on recording to the pool, and its generator
+            # refuses to draw until another capture has ended well.
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(stream.device_index, pool.handle)
+            _capturing_streams[replaying] = torch.cuda.Stream(device, priority=-1)
+            _Pool(_capturing_streams[replaying])
             raise
 
 

@@ -93,7 +93,8 @@ def _dense(mask: Any) -> Any:
 
 
 def _unfit_mode(original: str, module: Any, arguments: dict[str, Any]) -> str | None:
-    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+    # The flag itself, because under torch 2.11 `is_exporting()` is true in torch.compile too.
+    if torch.jit.is_tracing() or torch.compiler._is_exporting_flag:
         return "the model is being exported"
     if has_sinks(module):
         return "the layer has attention sinks"

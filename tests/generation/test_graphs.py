@@ -83,6 +83,10 @@ def test_a_capture_that_fails_costs_no_token_and_is_reported(device, monkeypatch
     else:
         assert "with no graph, because the capture failed" in ds_ops.report(engine).loop
     assert torch.rand(1, device=device) < 1
+    spare, reserved = torch.empty(2**28, device=device), torch.cuda.memory_reserved()
+    del spare
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < reserved
 
 
 def test_sampling_follows_the_seed_after_another_kernel_was_missed(device, monkeypatch):

@@ -44,5 +44,5 @@ def test_an_unsupported_model_ends_with_a_message(demo, tmp_path):
     config = AutoConfig.for_model("mamba", vocab_size=16, hidden_size=8, num_hidden_layers=1)
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     AutoTokenizer.from_pretrained(CHECKPOINT).save_pretrained(tmp_path)
-    with pytest.raises(SystemExit, match="cannot inject MambaForCausalLM"):
+    with pytest.raises(SystemExit, match="cannot inject this MambaForCausalLM"):
         demo(tmp_path)

@@ -30,6 +30,10 @@ _SOURCES = {
     "attention/softmax.cu": _KERNEL,
     "attention/prefill_portable.cu": _KERNEL,
     "attention/prefill_hopper.cu": _KERNEL,
+    **{
+        f"layers/{name}.cu": _KERNEL.replace("near", "attention/near")
+        for name in ("project", "normalize", "activate", "choose")
+    },
     "attention/near.cuh": '#include "ptx/far.cuh"\n#define NEAR 1000\n#ifndef EXTRA\n#define EXTRA 0\n#endif\n',
     "ptx/far.cuh": "#define FAR 20000\n",
     "ptx/unused.cuh": "",

@@ -42,7 +42,7 @@ def rig(device, monkeypatch):
         monkeypatch.setattr(jit, "extension", Mock())
         monkeypatch.setattr(choice, "_hardware_obstacle", lambda *_: None)
         monkeypatch.setattr(kernels, "attend_cached", fallback.attend_cached)
-        monkeypatch.setattr(kernels, "_load", lambda name, *_: kernels._Kernel(name, PretendBinding(), 0))
+        monkeypatch.setattr(kernels, "load", lambda name, *_: kernels._Kernel(name, PretendBinding(), 0))
         monkeypatch.setattr(kernels, "_current_queue", lambda: (-1, 0))
         monkeypatch.setattr(kernels, "_empty_on_current_gpu", torch._C._dynamo.guards._empty_strided_cpu)
         monkeypatch.setattr("tests.op_binding.rig.on_the_kernels", nullcontext)

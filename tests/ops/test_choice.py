@@ -99,7 +99,7 @@ def test_a_missing_variant_leaves_the_path_of_other_head_sizes(pretend_gpu):
 
 
 def test_an_op_tries_the_kernels_unless_the_extension_itself_is_missing(pretend_gpu):
-    config = SimpleNamespace(dtype=torch.bfloat16)
+    config = SimpleNamespace(dtype=torch.bfloat16, rotary_dim=-1)
     run(Mock(side_effect=jit.Unavailable("no nvcc for one variant")))
     assert ds_ops.SoftmaxContextOp(config).softmax_context_func.__name__ == "softmax_context_bf16"
     jit.extension.side_effect = jit.Unavailable("no compiler")
@@ -114,7 +114,7 @@ def test_path_finds_a_missing_extension_before_any_call(pretend_gpu):
 def test_prepare_follows_the_same_policy(pretend_gpu, monkeypatch):
     monkeypatch.setattr(kernels, "prepare", Mock(side_effect=jit.Unavailable("no nvcc")))
     ops.prepare("cuda", torch.float16, 128)
-    kernels.prepare.assert_called_once_with(GPU, torch.float16, 128)
+    kernels.prepare.assert_called_once_with(GPU, torch.float16, 128, False, False)
     assert ops.path(GPU) == ("fallback", "no nvcc")
 
     monkeypatch.setenv("DS_OPS_BACKEND", "cuda")

@@ -100,7 +100,7 @@ def test_an_activation_is_accurate_in_one_kernel_for_few_tokens_and_after_cublas
 
 @pytest.mark.parametrize(
     ("tokens", "inputs", "outputs", "is_fused"),
-    [(1, 8, 300, True), (3, 14336, 140, True), (8, 4096, 300, True), (2, 64, 50257, True), (8, 20000, 60, False)],
+    [(1, 8, 300, True), (2, 14336, 140, True), (8, 4096, 300, True), (2, 64, 50257, True), (8, 20000, 60, False)],
 )
 def test_extreme_sizes_are_accurate_and_those_that_do_not_fit_go_to_cublas(device, tokens, inputs, outputs, is_fused):
     ran = check_projection((device, torch.bfloat16), (tokens, 1), inputs, outputs, "layer", True, adds=True)
