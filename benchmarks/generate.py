@@ -154,7 +154,7 @@ def measure(names: list[str], with_peers: bool) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./build.sh bench-generate", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS), help="the models (default: all)")
-    parser.add_argument("--no-peers", action="store_true", help="time ds_ops alone, in a fifth of the time")
+    parser.add_argument("--no-peers", action="store_true", help="time ds_ops alone, which is much quicker")
     arguments = runs.begin(parser)
     runs.end("generate", measure(arguments.only, not arguments.no_peers), arguments, "transformers")
 

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 
 from ds_ops.inject.checkpoint_files import weight_files
 from ds_ops.inject.checkpoint_tensors import read_tensors
+from ds_ops.models.weights import named_tensors
 
 _NAMES_SHOWN = 3
 _CPU = torch.device("cpu")
@@ -24,7 +25,7 @@ _CPU = torch.device("cpu")
 def load_weights(model: nn.Module, config: DeepSpeedInferenceConfig) -> None:
     """Leaves the model with all its weights, or raises and leaves it as it was."""
     if config.checkpoint is None:
-        if on_meta := [name for name, tensor in _tensors(model).items() if tensor.is_meta]:
+        if on_meta := [name for name, tensor in named_tensors(model).items() if tensor.is_meta]:
             raise ValueError(
                 f"ds_ops cannot inject this {type(model).__name__}: it has {_some(on_meta)} on the meta device: "
                 "pass checkpoint=, or load the model with from_pretrained and no device_map"
@@ -80,7 +81,7 @@ def _donor(model: Any, saved: dict[str, Tensor], dtype: torch.dtype) -> nn.Modul
 
 
 def _check_same_parts(model: nn.Module, donor: nn.Module) -> None:
-    own, given = _tensors(model), _tensors(donor)
+    own, given = named_tensors(model), named_tensors(donor)
     shapes = [{(name, tensor.shape) for name, tensor in tensors.items()} for tensors in (own, given)]
     if changed := {name for name, _ in shapes[0] ^ shapes[1]}:
         raise ValueError(
@@ -98,16 +99,12 @@ def _check_same_parts(model: nn.Module, donor: nn.Module) -> None:
 
 def _take_tensors(model: nn.Module, donor: nn.Module, copied: set[int]) -> None:
     """Each tensor stays on its device, or leaves meta for the host. Those at the addresses `copied` are copied."""
-    for name, tensor in _tensors(donor).items():
+    for name, tensor in named_tensors(donor).items():
         path, _, attribute = name.rpartition(".")
         owner = model.get_submodule(path)
         old = getattr(owner, attribute)
         tensor.data = tensor.data.to(_CPU if old.is_meta else old.device, copy=_address(tensor) in copied)
         setattr(owner, attribute, tensor.requires_grad_(old.requires_grad))
-
-
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
 
 
 def _address(tensor: Tensor) -> int:

@@ -23,8 +23,8 @@ from ds_ops.models.weights import read_projection
 
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
 _POSITIONAL = [name for name, each in _SIGNATURE.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
-_OWN_LOOP_ARGUMENTS = ("custom_generate", "assistant_model", "synced_gpus")
-_OWN_LOOP_SETTINGS = ("stop_strings", "token_healing", "is_assistant", "prefill_chunk_size", "cache_implementation")
+_UNSERVED_ARGUMENTS = ("custom_generate", "assistant_model", "synced_gpus")
+_UNSERVED_SETTINGS = ("stop_strings", "token_healing", "is_assistant", "prefill_chunk_size", "cache_implementation")
 _STEP_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 _STOCK_METHODS = ("generate", "_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
@@ -82,24 +82,23 @@ class FusedGenerate:
         if (head.weight.dtype, head.weight.device) != (decoder.dtype, decoder.device):
             return "the head has another dtype or device than the layers"
         body = self._forward.model
+        if body.forward is not self._forward:
+            return "the base model's forward was replaced"
         around = {"the model": model, "the head": head, "the base model": body}
-        found = (interception(name, module, module is body) for name, module in around.items())
-        return next(
-            filter(None, found), None if body.forward is self._forward else "the base model's forward was replaced"
-        )
+        return next(filter(None, (interception(name, module, module is body) for name, module in around.items())), None)
 
     def _mode_obstacle(self, arguments: dict[str, Any]) -> str | None:
         """What must be known before transformers prepares the call, since it prepares less for a custom loop."""
-        if name := next((name for name in _OWN_LOOP_ARGUMENTS if arguments.get(name) not in (None, False)), None):
+        if name := next((name for name in _UNSERVED_ARGUMENTS if arguments.get(name) not in (None, False)), None):
             return f"{name} was passed"
         settings = {name: value for name, value in arguments.items() if name not in _POSITIONAL}
         config, _ = self.model._prepare_generation_config(arguments.get("generation_config"), **settings)
         if (mode := config.get_generation_mode()) not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
             return f"the mode is {mode.value.replace('_', ' ')}"
-        name = next(
-            (name for name in _OWN_LOOP_SETTINGS if getattr(config, name, None) not in (None, False, "dynamic")), None
-        )
-        return name and f"{name} is set"
+        for name in _UNSERVED_SETTINGS:
+            if getattr(config, name, None) not in (None, False, "dynamic"):  # that cache is the default
+                return f"{name} is set"
+        return None
 
     def _loop(
         self,

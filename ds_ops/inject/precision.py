@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ds_ops.models.weights import named_tensors
+
 
 def check_cast(model: Any, dtype: torch.dtype) -> None:
     if getattr(model, "is_quantized", False) and model.dtype != dtype:
@@ -24,7 +26,7 @@ def cast(wrapper: nn.Module, model: Any, dtype: torch.dtype) -> None:
     kept = [re.compile(pattern.replace("*", ".*")) for pattern in model._get_dtype_plan(dtype)]
     loaded = model.state_dict(keep_vars=True) if kept else {}
     exact = set()
-    for name, tensor in _tensors(model).items():
+    for name, tensor in named_tensors(model).items():
         is_kept = name in loaded and any(pattern.search(name) for pattern in kept)
         if is_kept or stock.get(name, torch.float32 if name.endswith("inv_freq") else dtype) is torch.float32:
             exact |= {id(tensor), id(tensor.grad)}
@@ -45,9 +47,5 @@ def _stock_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
         if kind.__module__.startswith(("transformers.models.", "transformers_modules.")):
             with torch.device("meta"):
                 twin = kind._from_config(copy.deepcopy(model.config), dtype=dtype)
-            return {name: tensor.dtype for name, tensor in _tensors(twin).items()}
+            return {name: tensor.dtype for name, tensor in named_tensors(twin).items()}
     return {}
-
-
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])

@@ -24,6 +24,11 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers, a tied one under each of its names."""
+    return dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+
+
 def read_norm(norm: Any, family: Family) -> Norm | None:
     if norm is None:
         return None
