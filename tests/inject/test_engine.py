@@ -26,13 +26,6 @@ from tests.models.twins import (
 CPU = torch.device("cpu")
 
 
-@pytest.fixture
-def installed():
-    ds_ops.install()
-    yield
-    ds_ops.uninstall()
-
-
 def assert_refused_and_unchanged(model, message, **settings):
     def state():
         weights = [(parameter.dtype, parameter.data_ptr()) for parameter in model.parameters()]

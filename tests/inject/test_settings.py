@@ -11,7 +11,6 @@ import torch
 from deepspeed.inference.config import DeepSpeedInferenceConfig
 from pydantic import BaseModel
 
-import ds_ops
 from ds_ops.inject.settings import check_settings
 from tests.models.twins import assert_ran_on_ds_ops, assert_same_logits, inject, random_model, token_ids
 
@@ -85,13 +84,6 @@ def nested(settings):
         *groups, field = name.split(".")
         functools.reduce(lambda group, key: group.setdefault(key, {}), groups, result)[field] = value
     return result
-
-
-@pytest.fixture
-def installed():
-    ds_ops.install()
-    yield
-    ds_ops.uninstall()
 
 
 @pytest.fixture(params=["keywords", "dict", "JSON file"])
