@@ -8,10 +8,14 @@ from ds_ops import jit
 if TYPE_CHECKING:
     from ds_ops.cache import InferenceContext
     from ds_ops.inject import install, report, uninstall
+    from ds_ops.models.glide import GlideInput, GlideLlamaConfig, GlideLlamaForCausalLM
     from ds_ops.op_binding import SoftmaxContextOp, SoftmaxOp, WorkspaceOp
     from ds_ops.ops import Rotary, attention, attention_with_cache
 
 __all__ = [
+    "GlideInput",
+    "GlideLlamaConfig",
+    "GlideLlamaForCausalLM",
     "InferenceContext",
     "Rotary",
     "SoftmaxContextOp",
@@ -26,6 +30,9 @@ __all__ = [
 
 # Each name is imported at its first use, because deepspeed and transformers take seconds to import.
 _SUBPACKAGES = {
+    "GlideInput": "models.glide",
+    "GlideLlamaConfig": "models.glide",
+    "GlideLlamaForCausalLM": "models.glide",
     "InferenceContext": "cache",
     "Rotary": "ops",
     "SoftmaxContextOp": "op_binding",
