@@ -3,7 +3,8 @@
 import logging
 import sys
 from collections import Counter
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,22 +14,20 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils.output_capturing import _active_collector
 
 from ds_ops import ops
-from ds_ops.inject.callers import eager_function, has_sinks
-from ds_ops.inject.masks import Band, LazyMask
+from ds_ops.inject.callers import eager_function, has_sinks, options_read
+from ds_ops.inject.masks import Band, LazyMask, cut
 from ds_ops.models.inspection import DTYPES
 from ds_ops.options import HIDING_TERM, Options
 
 TALLY = "_ds_ops_tally"  # the attribute of an attention layer that holds its model's `Tally`
+_LIMITS = "_ds_ops_limits"  # and the one that holds its `_Limits`
 
 _HONOURED = {"scaling", "is_causal", "softcap", "position_bias", "dropout", "output_attentions"}
 # These repeat, for flash and sparse kernels, what a model under sdpa or eager attention has put in the mask.
 _IN_THE_MASK = {"sliding_window", "position_ids", "indices", "block_indices"}
-# These are meant for other parts of a model, which passes all its keyword arguments down.
-_PASSING_BY = {
-    *("use_cache", "cache_position", "return_dict", "output_hidden_states", "output_router_logits"),
-    *("logits_to_keep", "labels", "num_items_in_batch", "token_type_ids", "deterministic", "tokenizer"),
-}
-_KNOWN = _HONOURED | _IN_THE_MASK | _PASSING_BY
+_SINKS = {"s_aux", "sinks"}  # sdpa drops them without a word
+_MASK_DTYPES = (torch.bool, *DTYPES)
+_AUTOGRAD = "autograd is recording: call the model under torch.no_grad()"
 
 _logger = logging.getLogger("ds_ops")
 
@@ -48,42 +47,83 @@ class Tally:
         self.unserved[reason] += 1
 
 
+class _Limits(NamedTuple):
+    """What keeps a layer's calls from the op. It is found once, because `attend` runs for each layer and token."""
+
+    has_sinks: bool
+    unknown_options: tuple[str, ...]
+
+
+def adopt(layer: nn.Module, tally: Tally) -> None:
+    """Readies a layer for `attend`.
+
+    A model passes all its keyword arguments down. Those that the original attention does not read change nothing.
+    """
+    read = options_read(sdpa_attention_forward) | options_read(eager_function(type(layer))) | _SINKS
+    setattr(layer, _LIMITS, _Limits(has_sinks(layer), tuple(sorted(read - _HONOURED - _IN_THE_MASK))))
+    setattr(layer, TALLY, tally)
+
+
 def attend(
     original: str,
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Any,
     *extras: Any,
     **arguments: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Stands in for `original`, "sdpa" or "eager". Takes [B, H, S, D] and [B, Hkv, T, D], and gives [B, S, H, D]."""
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    if not hasattr(module, TALLY):
-        setattr(module, TALLY, Tally())  # the layer was put in after injection
+    is_compiled = torch.compiler.is_compiling()
+    # The flag itself, because under torch 2.11 `is_exporting()` is true in torch.compile too.
+    is_exported = torch.compiler._is_exporting_flag if is_compiled else torch._C._is_tracing()
+    if not hasattr(module, _LIMITS):
+        adopt(module, Tally())  # the layer was put in after injection
     tally = getattr(module, TALLY)
+    shapes = query.shape, key.shape, value.shape
+    bias = arguments.get("position_bias")
+
     obstacle = (
-        _unfit_mode(original, module, arguments)
-        or _unfit_arguments(extras, arguments)
-        or _unfit_tensors(query, key, value, attention_mask, arguments.get("position_bias"))
+        "the model is being exported"
+        if is_exported
+        else _unfit_call(original, module, extras, arguments) or _unfit_tensors(query, key, value, shapes)
     )
-    # Some layers keep the flag to themselves, and count on eager attention to return weights unasked.
-    if original == "eager" and not is_traced and sys._getframe(1).f_locals.get("output_attentions"):
-        obstacle = obstacle or "output_attentions is set"
+    if obstacle is None and (attention_mask is not None or bias is not None):
+        attention_mask = cut(attention_mask, shapes[1][2])
+        obstacle = _unfit_term(attention_mask, shapes) or _unfit_term(bias, shapes)
+    if obstacle is None and original == "eager" and not is_compiled and _wants_weights(sys._getframe(1), arguments):
+        obstacle = "output_attentions is set"
+
     if obstacle is None:
-        if not is_traced:
-            tally.head_sizes.add(max(query.shape[3], value.shape[3]))
-        band, term = _read_mask(original, module, query.shape[2], key.shape[2], attention_mask, arguments)
-        output = _run(query, key, value, band, term, arguments)
+        (_, _, tokens, head_size), (_, _, key_count, _), (_, _, _, value_size) = shapes
+        if not is_compiled:
+            tally.head_sizes.add(head_size if head_size > value_size else value_size)
+        band, term = _read_mask(original, module, tokens, key_count, attention_mask, arguments, is_compiled)
+        mask = band.padding if term is None and bias is None else _joined(band, term, bias, key)
+        scale = arguments.get("scaling") or head_size**-0.5
+        options = Options(scale, band.causal, band.window, arguments.get("softcap"), None, mask)
+        if (
+            band.key_count == key_count
+            and head_size == value_size
+            and query.dtype is key.dtype is value.dtype
+            and not (is_compiled or torch._C._is_any_autocast_enabled())
+        ):
+            output = _op(query, key, value, options)
+        else:
+            output = _run_fitted(module, query, key, value, band.key_count, options)
         return (_as_eager(output, value, band, term) if original == "eager" else output), None
 
-    if is_traced:
+    if is_compiled or is_exported:
         tally.was_traced = True
     else:
         tally.count(obstacle)
     stock: Any = eager_function(type(module)) if original == "eager" else ALL_ATTENTION_FUNCTIONS[original]
     return stock(module, query, key, value, _dense(attention_mask), *extras, **arguments)
+
+
+def _op(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    return ops.attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options)
 
 
 def _dense(mask: Any) -> Any:
@@ -92,102 +132,124 @@ def _dense(mask: Any) -> Any:
     return mask.clone() if torch.compiler.is_compiling() else mask.dense  # a compiler follows only operators
 
 
-def _unfit_mode(original: str, module: Any, arguments: dict[str, Any]) -> str | None:
-    # The flag itself, because under torch 2.11 `is_exporting()` is true in torch.compile too.
-    if torch.jit.is_tracing() or torch.compiler._is_exporting_flag:
-        return "the model is being exported"
-    if has_sinks(module):
+def _unfit_call(original: str, module: Any, extras: tuple[Any, ...], arguments: dict[str, Any]) -> str | None:
+    limits = getattr(module, _LIMITS)
+    if limits.has_sinks:
         return "the layer has attention sinks"
     # sdpa drops weights whenever it is told a rate, and eager attention only in training mode.
     if arguments.get("dropout") and (module.training or original == "sdpa"):
         return "the model is in training mode, with dropout: call model.eval()"
-    if arguments.get("output_attentions") or any("attentions" in name for name in _active_collector.get() or ()):
+    collected = _active_collector.get()
+    if arguments.get("output_attentions") or (collected and any("attentions" in name for name in collected)):
         return "output_attentions is set"
     if original == "sdpa" and ALL_ATTENTION_FUNCTIONS[original] is not sdpa_attention_forward:
         return "another function is registered as 'sdpa'"
-    return None
-
-
-def _unfit_arguments(extras: tuple[Any, ...], arguments: dict[str, Any]) -> str | None:
     if extras:
         return "the layer passes options by position"
-    for name, value in arguments.items():
-        if value is not None and name not in _KNOWN:
+    for name in limits.unknown_options:
+        if arguments.get(name) is not None:
             return f"{name} was passed"
     for name in ("scaling", "softcap"):
-        if (value := arguments.get(name)) is not None and not (isinstance(value, (int, float)) and value > 0):
+        if (value := arguments.get(name)) is not None and not (isinstance(value, (float, int)) and value > 0):
             return f"{name} is not a positive number"
     return None
 
 
-def _unfit_tensors(query: Tensor, key: Tensor, value: Tensor, mask: Any, bias: Any) -> str | None:
-    terms = [term for term in (mask, bias) if term is not None]
-    if not all(isinstance(term, Tensor) and term.dtype in (torch.bool, *DTYPES) for term in terms):
-        return "the mask or the bias is not a tensor of bool, float16, bfloat16 or float32"
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value, *terms)):
-        return "autograd is recording: call the model under torch.no_grad()"
-    dtypes = {query.dtype, key.dtype, value.dtype}
-    if not dtypes.issubset(DTYPES) or (len(dtypes) > 1 and not torch.is_autocast_enabled(query.device.type)):
-        return "Q, K and V are not all in one of float16, bfloat16 and float32"
-    if not query.dim() == key.dim() == value.dim() == 4 or key.shape[:3] != value.shape[:3]:
+def _wants_weights(caller: FrameType, arguments: dict[str, Any]) -> bool:
+    """Some layers keep the flag to themselves, and count on eager attention to return weights unasked."""
+    return "output_attentions" not in arguments and bool(caller.f_locals.get("output_attentions"))
+
+
+def _unfit_tensors(query: Tensor, key: Tensor, value: Tensor, shapes: tuple[torch.Size, ...]) -> str | None:
+    if torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad):
+        return _AUTOGRAD
+    if query.dtype not in DTYPES or key.dtype not in DTYPES or value.dtype not in DTYPES:
+        return "Q, K and V are not all in float16, bfloat16 or float32"
+    q, k, v = shapes
+    if not len(q) == len(k) == len(v) == 4 or (k != v and k[:3] != v[:3]):
         return "Q, K and V are not [B, H, S, D] and [B, Hkv, T, D]"
-    if query.shape[0] != key.shape[0] or query.shape[1] % key.shape[1]:
+    if q[0] != k[0] or q[1] % k[1]:
         return "Q is broadcast against K and V"
-    scores = (*query.shape[:3], key.shape[2])
-    for term in terms:
-        sizes = zip(reversed(term.shape), reversed(scores), strict=False)
-        if term.dim() > 4 or any(size != 1 and size != full for size, full in sizes):
+    return None
+
+
+def _unfit_term(term: Any, shapes: tuple[torch.Size, ...]) -> str | None:
+    if term is None:
+        return None
+    if not isinstance(term, Tensor) or term.dtype not in _MASK_DTYPES:
+        return "the mask or the bias is not a tensor of bool, float16, bfloat16 or float32"
+    if term.requires_grad and torch.is_grad_enabled():
+        return _AUTOGRAD
+    (batch, heads, tokens, _), (_, _, key_count, _), _ = shapes
+    shape = term.shape
+    if shape != (batch, 1, tokens, key_count):  # that of transformers' masks
+        sizes = zip(reversed(shape), (key_count, tokens, heads, batch), strict=False)
+        if len(shape) > 4 or any(size != 1 and size != full for size, full in sizes):
             return "the mask or the bias does not broadcast to [B, H, S, T]"
     return None
 
 
 def _read_mask(
-    original: str, module: nn.Module, tokens: int, key_count: int, mask: Any, arguments: dict[str, Any]
+    original: str, module: Any, tokens: int, key_count: int, mask: Any, arguments: dict[str, Any], is_compiled: bool
 ) -> tuple[Band, Tensor | None]:
     """The mask as a band, and what of it no band can say."""
-    is_lazy = isinstance(mask, LazyMask) and not torch.compiler.is_compiling()
-    if is_lazy and mask.shape[2:] == (tokens, key_count) and mask.band is not None:
-        return mask.band, None
-    is_causal = arguments.get("is_causal")
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
+    if mask is not None:
+        if type(mask) is LazyMask and not is_compiled and mask.band and mask.shape[2:] == (tokens, key_count):
+            return mask.band, None
+        return Band(False, None, key_count), _dense(mask)
     # Only sdpa reads the flag, and only without a mask. It aligns the first query with the first key.
-    if mask is None and original == "sdpa" and is_causal and tokens > 1:
-        if tokens <= key_count:
-            return Band(True, None, tokens), None
-        mask = torch.ones(tokens, key_count, dtype=torch.bool).tril()
-    return Band(False, None, key_count), _dense(mask)
+    if tokens > 1 and original == "sdpa":
+        is_causal = arguments.get("is_causal")
+        if getattr(module, "is_causal", True) if is_causal is None else is_causal:
+            if tokens <= key_count:
+                return Band(True, None, tokens), None
+            mask = torch.ones(tokens, key_count, dtype=torch.bool).tril()
+    return Band(False, None, key_count), mask
 
 
-def _run(
-    query: Tensor, key: Tensor, value: Tensor, band: Band, mask: Tensor | None, arguments: dict[str, Any]
-) -> Tensor:
+def _joined(band: Band, mask: Tensor | None, bias: Tensor | None, key: Tensor) -> Tensor | None:
+    """One term for the op, from the band's padding or a dense mask, and a position bias."""
+
     def fitted(term: Tensor) -> Tensor:
-        term = term[(None,) * (4 - term.dim())].to(query.device)
+        term = term[(None,) * (4 - term.dim())].to(key.device)
         return term.expand(-1, -1, -1, key.shape[2])[..., : band.key_count]
 
     mask = band.padding if mask is None else fitted(mask)
-    if (bias := arguments.get("position_bias")) is not None:
-        bias = fitted(bias)
-        if mask is None:
-            mask = bias
-        else:
-            mask = torch.where(mask, bias, -torch.inf) if mask.dtype is torch.bool else bias + mask
+    if bias is None:
+        return mask
+    bias = fitted(bias)
+    if mask is None:
+        return bias
+    return torch.where(mask, bias, -torch.inf) if mask.dtype is torch.bool else bias + mask
 
-    head_size, value_size = query.shape[3], value.shape[3]
-    scale = arguments.get("scaling") or head_size**-0.5
-    options = Options(scale, band.causal, band.window, arguments.get("softcap"), mask=mask)
+
+def _run_fitted(module: Any, query: Tensor, key: Tensor, value: Tensor, key_count: int, options: Options) -> Tensor:
+    """Gives the op what it needs: one dtype, one head size, and no empty slots of a static cache."""
     tensors = [query, key, value]
-    if band.key_count < key.shape[2]:
-        tensors[1:] = key[:, :, : band.key_count], value[:, :, : band.key_count]
-    if torch.is_autocast_enabled(query.device.type):
-        tensors = [tensor.to(torch.get_autocast_dtype(query.device.type)) for tensor in tensors]
-    if head_size != value_size:  # the op has one head size, and channels of zeros change no product
+    if key_count < key.shape[2]:
+        tensors[1:] = key[:, :, :key_count], value[:, :, :key_count]
+    dtype, output_dtype = _dtypes(module, query, key, value)
+    tensors = [tensor if tensor.dtype is dtype else tensor.to(dtype) for tensor in tensors]
+    head_size, value_size = query.shape[3], value.shape[3]
+    if head_size != value_size:  # channels of zeros change no product
         widest = max(head_size, value_size)
         tensors = [F.pad(x, (0, widest - x.shape[3])) if x.shape[3] < widest else x for x in tensors]
-    q, k, v = (tensor.transpose(1, 2) for tensor in tensors)
-    output = ops.attend(q, k, v, options)
-    return output[..., :value_size].contiguous() if value_size < head_size else output
+    q, k, v = tensors
+    output = _op(q, k, v, options)
+    return (output[..., :value_size].contiguous() if value_size < head_size else output).to(output_dtype)
+
+
+def _dtypes(module: nn.Module, query: Tensor, key: Tensor, value: Tensor) -> tuple[torch.dtype, torch.dtype]:
+    """The dtype to attend in, and the one that the layer goes on with."""
+    if torch.is_autocast_enabled(query.device.type):
+        dtype = torch.get_autocast_dtype(query.device.type)
+        return dtype, dtype
+    if query.dtype is key.dtype is value.dtype:
+        return query.dtype, query.dtype
+    # V first, since it is the one that no norm upcasts, and converting a cache would cost more than attending to it.
+    dtype = next(tensor.dtype for tensor in (value, key, query) if tensor.dtype is not torch.float32)
+    weights = [weight.dtype for weight in module.parameters() if weight.dim() == 2 and weight.dtype in DTYPES]
+    return dtype, weights[-1] if weights else dtype  # the last matrix is the output projection, or is like it
 
 
 def _as_eager(output: Tensor, value: Tensor, band: Band, mask: Tensor | None) -> Tensor:

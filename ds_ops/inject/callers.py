@@ -28,6 +28,15 @@ def eager_function(kind: type) -> Callable[..., Any] | None:
     return next((value for value in found if inspect.isfunction(value) and "eager" in value.__name__), None)
 
 
+def options_read(function: Callable[..., Any] | None) -> set[str]:
+    """The keywords that an attention function may read: its parameters after the mask, and the names that it quotes."""
+    if function is None:
+        return set()
+    code = inspect.unwrap(function).__code__
+    parameters = code.co_varnames[5 : code.co_argcount + code.co_kwonlyargcount]
+    return {*parameters, *(text for text in code.co_consts if isinstance(text, str) and text.isidentifier())}
+
+
 def branches_on_the_name(model: nn.Module) -> bool:
     """Whether a model's code may read the name of its attention implementation for more than the look-up."""
     return any(map(_reads_the_name, {type(module).__module__ for module in model.modules()}))

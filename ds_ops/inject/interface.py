@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 from torch import nn
 
-from ds_ops.inject.attention import TALLY, Tally, attend
+from ds_ops.inject.attention import Tally, adopt, attend
 from ds_ops.inject.callers import branches_on_the_name, callers, eager_function, has_sinks
 from ds_ops.inject.masks import make_mask
 from ds_ops.models.inspection import OWN_ATTENTION
@@ -70,7 +70,7 @@ def attach(model: nn.Module, *, warns: bool) -> None:
         kind = Alias if branches or layer.config.output_attentions else str  # that flag is valid only with "eager"
         # The public setter would also switch sub-configs, whose layers may know nothing of the interface.
         layer.config._attn_implementation_internal = kind(f"{OWN_ATTENTION}_{_original(layer)}")
-        setattr(layer, TALLY, tally)
+        adopt(layer, tally)
 
 
 def is_switched(layer: Any) -> bool:

@@ -96,6 +96,19 @@ def make_mask(original: str, **arguments: Any) -> Tensor | None:
     return LazyMask(band, keys.shape, dtype, keys.device)
 
 
+def cut(mask: Any, key_count: int) -> Any:
+    """A 4-D mask without its columns past the last key, which come from a padding mask that is too long."""
+    if not isinstance(mask, Tensor) or len(shape := mask.shape) != 4 or shape[3] <= key_count:
+        return mask
+    band = mask.band if type(mask) is LazyMask and not torch.compiler.is_compiling() else None
+    if band is None or (band.key_count > key_count and (band.causal or band.window)):
+        return mask[..., :key_count]
+    if band.key_count > key_count:
+        padding = None if band.padding is None else band.padding[..., :key_count]
+        band = band._replace(key_count=key_count, padding=padding)
+    return LazyMask(band, torch.Size((*shape[:3], key_count)), mask.dtype, mask.device)
+
+
 def _read_pattern(function: Callable[..., Any]) -> tuple[bool, int | None] | None:
     """Whether a mask function is causal, and its window in the op's terms. None if it is anything more."""
     if function is masking_utils.causal_mask_function:

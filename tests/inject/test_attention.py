@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, CLIPConfig, T5Config
+from transformers.models.starcoder2 import modeling_starcoder2
 
 import ds_ops
 from ds_ops import ops
@@ -124,12 +125,29 @@ def test_attention_weights_come_from_the_original_attention(device, tmp_path, wh
     engine.save_pretrained(tmp_path)
 
 
+@both_originals
 @torch.no_grad()
-def test_an_unknown_argument_goes_to_the_original_attention(device, attend):
-    engine, untouched = pair(device)
+def test_an_argument_that_the_original_attention_does_not_read_passes_by(device, original):
+    engine, untouched = pair(device, original)
     ids = token_ids(2, 8, device)
-    assert_same_logits(engine(ids, novelty=1).logits, untouched(ids).logits)
-    assert (ds_ops.report(engine).unserved, attend.called) == ({"novelty was passed": 4}, False)
+    assert_same_logits(engine(ids, novelty=1).logits, untouched(ids, novelty=1).logits)
+    assert_ran_on_ds_ops(engine)
+
+
+@pytest.mark.parametrize("option", ["named", "quoted"])
+@torch.no_grad()
+def test_an_unknown_argument_that_it_reads_goes_to_the_original_attention(device, attend, monkeypatch, option):
+    stock = modeling_starcoder2.eager_attention_forward
+
+    def eager_attention_forward(module, query, key, value, mask, scaling, named=1, **others):
+        return stock(module, query, key, value, mask, scaling * named * others.get("quoted", 1))
+
+    eager_attention_forward.__module__ = stock.__module__
+    monkeypatch.setattr(modeling_starcoder2, "eager_attention_forward", eager_attention_forward)
+    engine, untouched = pair(device, "eager")
+    inputs = {"input_ids": token_ids(2, 8, device), option: 3}
+    assert_same_logits(engine(**inputs).logits, untouched(**inputs).logits)
+    assert (ds_ops.report(engine).unserved, attend.called) == ({f"{option} was passed": 4}, False)
 
 
 @torch.no_grad()

@@ -56,7 +56,11 @@ def test_layers_with_sinks_keep_their_attention_beside_those_without():
 def test_the_sweep_fails_if_a_window_is_dropped(monkeypatch, capsys):
     assert sweep_models.main(["starcoder2"]) == 0
     attend = ops.attend
-    monkeypatch.setattr(ops, "attend", lambda q, k, v, options: attend(q, k, v, options._replace(window=None)))
+
+    def without_window(q, k, v, options, **layout):
+        return attend(q, k, v, options._replace(window=None), **layout)
+
+    monkeypatch.setattr(ops, "attend", without_window)
     assert sweep_models.main(["starcoder2"]) == 1
     assert "wrong" in capsys.readouterr().out
 
