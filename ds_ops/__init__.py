@@ -8,7 +8,9 @@ from ds_ops import jit
 if TYPE_CHECKING:
     from ds_ops.cache import InferenceContext
     from ds_ops.inject import install, report, uninstall
+    from ds_ops.inject.sequence_parallel import SequenceParallelAttention
     from ds_ops.models.glide import GlideInput, GlideLlamaConfig, GlideLlamaForCausalLM
+    from ds_ops.models.megatron import from_megatron
     from ds_ops.op_binding import SoftmaxContextOp, SoftmaxOp, WorkspaceOp
     from ds_ops.ops import Rotary, attention, attention_with_cache
 
@@ -18,11 +20,13 @@ __all__ = [
     "GlideLlamaForCausalLM",
     "InferenceContext",
     "Rotary",
+    "SequenceParallelAttention",
     "SoftmaxContextOp",
     "SoftmaxOp",
     "WorkspaceOp",
     "attention",
     "attention_with_cache",
+    "from_megatron",
     "install",
     "report",
     "uninstall",
@@ -35,11 +39,13 @@ _SUBPACKAGES = {
     "GlideLlamaForCausalLM": "models.glide",
     "InferenceContext": "cache",
     "Rotary": "ops",
+    "SequenceParallelAttention": "inject.sequence_parallel",
     "SoftmaxContextOp": "op_binding",
     "SoftmaxOp": "op_binding",
     "WorkspaceOp": "op_binding",
     "attention": "ops",
     "attention_with_cache": "ops",
+    "from_megatron": "models.megatron",
     "install": "inject",
     "report": "inject",
     "uninstall": "inject",
