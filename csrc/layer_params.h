@@ -60,7 +60,14 @@ struct ChooseParams : Queue {
   bool* finished;
   uint8_t* marks;
   int64_t* log;
+  const int* streams;  // null for the rows' own numbers
   int batch, vocabulary, log_length;
+};
+
+struct MoveParams : Queue {
+  const Vectors* places;         // of each layer's K and V, in device memory
+  const int *sources, *targets;  // [B] slots
+  int caches, batch, kv_heads, head_size;
 };
 
 }  // namespace ds_ops

@@ -38,6 +38,15 @@ struct Rotary {
   bool interleaved;
   float scale;
   Table<int64_t> positions;  // [B, S]; null means a token's place among the keys
+  Table<float> angles;       // [B, S] vectors of `pairs`, in place of positions x frequencies; for append alone
+};
+
+// A paged cache: the batch axis of k and v counts pages.
+struct Pages {
+  Table<int> table;  // [B, capacity / size]
+  int count, size;
+  unsigned reciprocal;  // token / size is token * reciprocal >> shift, for any token under 2^30
+  int shift;
 };
 
 // Every kernel's parameters begin with this.
@@ -69,6 +78,9 @@ struct Params : Queue {
   const Vectors* place;
 
   void* scratch;
+
+  Pages pages;
+  Table<int64_t> ancestors;  // [B, S]: bit j says that a new token follows from new token j, or is it
 };
 
 // The two symbols of a kernel library. A launch returns null, the text of its error, or "" to decline the call.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 # An additive term this low hides its key, so -inf and every dtype's `finfo.min` give one result.
 HIDING_TERM = -65504.0
+MAX_TREE_TOKENS = 64  # the bits of `Options.ancestors`
 
 
 class Options(NamedTuple):
@@ -18,6 +19,9 @@ class Options(NamedTuple):
     Query i of S stands at position T - S + i. `mask` and `key_bias` hide the keys past their last dimension.
     A hidden key has no weight whatever its K holds, a key hidden from every query may hold anything in V too,
     and a query that sees no key gives zeros.
+
+    With `ancestors` a causal call's new tokens form a tree: bit j says that a token follows from the earlier new token
+    j, or is it. A token then stands right behind its parent, and of the new tokens sees its own branch alone.
 
     A tuple, because a frozen dataclass takes several times as long to build, once for each decode call.
     """
@@ -29,6 +33,8 @@ class Options(NamedTuple):
     alibi_slopes: Tensor | None = None  # float32 [B or 1, H]
     mask: Tensor | None = None  # bool, float16, bfloat16 or float32 [B or 1, H or 1, S or 1, any length]
     key_bias: Tensor | None = None  # float16, bfloat16 or float32 [B or 1, H or 1, 1, any length]
+    ancestors: Tensor | None = None  # int64 [B, S]
+    block_table: Tensor | None = None  # int32 [B, pages]: the caches are then [blocks, Hkv, block_size, D]
 
 
 class Rotation(NamedTuple):
@@ -74,7 +80,7 @@ class Choice(NamedTuple):
     min_p: float = 0.0
     least_length: int = 0  # a shorter sequence gets no token that is marked ENDS
     pad_token: int = 0  # for the sequences that have ended
-    seed: int = 0  # the kernel's; the fallback draws from torch's generator
+    seed: int = 0  # without `Progress.streams`, the fallback draws from torch's generator
 
 
 SEEN, ENDS = 1, 2
@@ -91,3 +97,5 @@ class Progress(NamedTuple):
     finished: Tensor  # bool [B]
     marks: Tensor  # uint8 [B, V]: SEEN and ENDS
     log: Tensor  # int64 [R, B] in host memory, pinned for a GPU: the last tokens, at their `lengths` modulo R
+    # int32 [B]. Rows of one stream and length draw with the same noise, so similar scores mostly give one token.
+    streams: Tensor | None = None

@@ -2,6 +2,7 @@
 // plain V to the cache.
 //
 // A thread takes eight channels of one token through kHeadsAtOnce heads, and computes their sines once.
+#include "attention/cache.cuh"
 #include "attention/rotary.cuh"
 #include "ptx/sync.cuh"
 #include "runtime/launch.cuh"
@@ -54,12 +55,13 @@ class OctetTurn {
   __device__ OctetTurn(const Rotary& rotary, const Sequence& sequence, int query, int first)
       : rotary_(rotary), first_(first), turned_(2 * rotary.pairs - first) {
     if (turned_ <= 0) return;
-    const Table<int64_t>& given = rotary.positions;
-    const float position =
-        given.data ? given.data[sequence.batch * given.row + query * given.column] : sequence.position(query);
+    float position = sequence.position(query);
+    const float* inv_freq = rotary.inv_freq;
+    if (rotary.positions.data) position = *entry(rotary.positions, sequence.batch, query);
+    if (rotary.angles.data) position = 1, inv_freq = entry(rotary.angles, sequence.batch, query);
     float frequencies[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) frequencies[i] = i < turned_ ? rotary.inv_freq[pair_of(rotary, first + i)] : 0;
+    for (int i = 0; i < 8; ++i) frequencies[i] = i < turned_ ? inv_freq[pair_of(rotary, first + i)] : 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) turns_[i] = Turn(position, frequencies[i], rotary.scale);
   }
@@ -104,7 +106,8 @@ __global__ void __launch_bounds__(kThreads) append(const __grid_constant__ Param
 
   const Sequence sequence = batched_sequence(p, batch, stored_keys(p, batch));
   const bool is_q = group < groups.of_q, is_v = group >= groups.of_q + groups.of_k;
-  if (sequence.broken && !is_q) return;
+  const int slot = sequence.position(query), page = page_of(p, batch, slot, !is_q && !sequence.broken);
+  if (!is_q && (sequence.broken || !is_page(p, page))) return;
   const Vectors& source = is_q ? p.q : is_v ? p.new_v : p.new_k;
   const Vectors target = is_q ? p.out : cached(p, is_v);
   const int first_head = (group - (is_q ? 0 : groups.of_q) - (is_v ? groups.of_k : 0)) * kHeadsAtOnce;
@@ -118,10 +121,11 @@ __global__ void __launch_bounds__(kThreads) append(const __grid_constant__ Param
     if (i < heads) octets[i] = load_paired(rotary, HeadVectors(source, batch, first_head + i)[query], channel);
   }
   const OctetTurn turn(rotary, sequence, query, channel);
-  const int slot = is_q ? query : sequence.position(query);
 #pragma unroll
   for (int i = 0; i < kHeadsAtOnce; ++i) {
-    if (i < heads) octet_at(HeadVectors(target, batch, first_head + i)[slot] + channel) = turn(octets[i]);
+    Element* vector = is_q ? HeadVectors(target, batch, first_head + i)[query]
+                           : CachedHead(target, batch, first_head + i).at(p, page, slot);
+    if (i < heads) octet_at(vector + channel) = turn(octets[i]);
   }
 }
 

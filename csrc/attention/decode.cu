@@ -83,9 +83,14 @@ class MathWarp {
         rotate_row(is_key ? k : Tile{header.q}, row, position, header.inv_freq);
       }
       __syncwarp();
-      if (exists && is_key && segment.first_row == 0 && channel < p_.head_size) {
-        *reinterpret_cast<uint4*>(segment.k[slot] + channel) = *reinterpret_cast<uint4*>(k.chunk(row, own_chunk()));
-        *reinterpret_cast<uint4*>(segment.v[slot] + channel) = *reinterpret_cast<uint4*>(v.chunk(row, own_chunk()));
+      if (!exists || !is_key || channel >= p_.head_size) continue;
+      const auto chunk = [](Element* address) -> uint4& { return *reinterpret_cast<uint4*>(address); };
+      const int page = kPaged ? header.pages[token] : 0;
+      if (!is_page(p_, page)) {
+        chunk(v.chunk(row, own_chunk())) = {~0u, ~0u, ~0u, ~0u};  // NaN, as a read from that page would give
+      } else if (segment.first_row == 0) {
+        chunk(segment.k.at(p_, page, slot) + channel) = chunk(k.chunk(row, own_chunk()));
+        chunk(segment.v.at(p_, page, slot) + channel) = chunk(v.chunk(row, own_chunk()));
       }
     }
   }
@@ -186,8 +191,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   Segment last = first;
   const bool has_two_ends = schedule.has_next();
   if (is_loader) {
-    for (;; last = schedule.next(), loader.wait_for_room()) {
-      loader.load(last);
+    for (bool is_first = true;; last = schedule.next(), is_first = false) {
+      loader.load(last, is_first);
       if (!schedule.has_next()) break;
     }
     ptx::wait_for_copies();

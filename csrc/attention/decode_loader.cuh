@@ -17,11 +17,18 @@ class Loader {
   __device__ void prefetch(const Segment& segment) const {
     constexpr int kPrefetchedKeys = 2 * kKeys;
     const int first = max(segment.keys.end - kPrefetchedKeys, segment.keys.begin);
-    const bool is_dense = segment.k.stride() == p_.head_size && segment.v.stride() == p_.head_size;
-    if (index() == kRoleThreads - 1 && is_dense && first < segment.keys.end) {
-      const int bytes = (segment.keys.end - first) * p_.head_size * sizeof(Element);
-      ptx::prefetch_to_l2(segment.k[first], bytes);
-      ptx::prefetch_to_l2(segment.v[first], bytes);
+    if (segment.k.stride() == p_.head_size && segment.v.stride() == p_.head_size) {
+      // Each page's part is one piece of memory, and goes to a thread of its own.
+      const int turn = kRoleThreads - 1 - index();
+      const int start = kPaged ? (page_index(p_, first) + turn) * p_.pages.size : turn ? segment.keys.end : 0;
+      const KeyRange keys = {max(start, first),
+                             kPaged ? min(start + p_.pages.size, segment.keys.end) : segment.keys.end};
+      const int page = page_of(p_, segment.sequence.batch, keys.begin, keys.begin < keys.end);
+      if (keys.begin < keys.end && is_page(p_, page)) {
+        const int bytes = (keys.end - keys.begin) * p_.head_size * sizeof(Element);
+        ptx::prefetch_to_l2(segment.k.at(p_, page, keys.begin), bytes);
+        ptx::prefetch_to_l2(segment.v.at(p_, page, keys.begin), bytes);
+      }
     }
     const int channel = own_chunk() * kChunkElements;
     if (channel >= p_.head_size) return;
@@ -32,49 +39,58 @@ class Loader {
     }
   }
 
-  __device__ void load(const Segment& segment) {
+  __device__ void load(const Segment& segment, bool is_first) {
+    int first = segment.keys.end - kKeys, stored_rows = kKeys - segment.new_tokens;
+    Tokens tokens = tokens_from(segment, first);
+    if (!is_first) {
+      shared_.header_ring.wait_until_empty(header_at_);
+      shared_.tile_ring.wait_until_empty(tile_at_);
+    }
     load_header(segment);
     shared_.header_ring.full[header_at_.stage].arrive_with_copies();
     header_at_.advance(2);
 
-    int first = segment.keys.end - kKeys, stored_rows = kKeys - segment.new_tokens;
     while (true) {
-      const KeyRange present = {segment.keys.begin - first, kKeys};
-      copy_tile<kKeys, kRoleThreads>(shared_.k(tile_at_.stage), segment.k, first, p_.head_size, present, stored_rows);
-      copy_tile<kKeys, kRoleThreads>(shared_.v(tile_at_.stage), segment.v, first, p_.head_size, present, stored_rows);
+      tokens.copy(p_, segment.k, shared_.k(tile_at_.stage), stored_rows);
+      tokens.copy(p_, segment.v, shared_.v(tile_at_.stage), stored_rows);
       shared_.tile_ring.full[tile_at_.stage].arrive_with_copies();
       tile_at_.advance(stages_);
       if (first <= segment.keys.begin) return;
-      shared_.tile_ring.wait_until_empty(tile_at_);
       first -= kKeys, stored_rows = kKeys;
+      tokens = tokens_from(segment, first);
+      shared_.tile_ring.wait_until_empty(tile_at_);
     }
   }
 
-  // Comes before every segment but the first.
-  __device__ void wait_for_room() {
-    shared_.header_ring.wait_until_empty(header_at_);
-    shared_.tile_ring.wait_until_empty(tile_at_);
+ private:
+  using Tokens = CachedTokens<kKeys, kRoleThreads>;
+
+  __device__ Tokens tokens_from(const Segment& segment, int first) const {
+    return {p_, segment.sequence.batch, first, {segment.keys.begin - first, kKeys}};
   }
 
- private:
   __device__ static int index() { return threadIdx.x % kRoleThreads; }
 
   // The new keys and values go straight to the last rows of the segment's first tile.
   __device__ void load_header(const Segment& segment) {
     Header& header = shared_.headers[header_at_.stage];
 #pragma unroll
-    for (int base = 0; base < kRows; base += kRowsAtOnce) {
+    for (int base = 0; base < kRows || base < kMostTokens; base += kRowsAtOnce) {
       const int row = base + own_row(), tile_row = kKeys - segment.new_tokens + row;
-      copy_row(row < segment.rows, {header.q}, row, segment.query_vector(p_, row));
+      if (base < kRows) copy_row(row < segment.rows, {header.q}, row, segment.query_vector(p_, row));
       if (base < kMostTokens) {
         copy_row(row < segment.new_tokens, shared_.k(tile_at_.stage), tile_row, segment.new_k[row]);
         copy_row(row < segment.new_tokens, shared_.v(tile_at_.stage), tile_row, segment.new_v[row]);
       }
       if (base + kRowsAtOnce >= max(segment.rows, segment.new_tokens)) break;
     }
-    const Table<int64_t>& given = p_.rotary.positions;
-    const int64_t* position = given.data + segment.sequence.batch * given.row + index() * given.column;
-    ptx::copy_value_async(given.data && index() < p_.queries, header.positions + index(), position);
+    const Sequence& sequence = segment.sequence;
+    ptx::copy_value_async(p_.rotary.positions.data && index() < p_.queries, header.positions + index(),
+                          entry(p_.rotary.positions, sequence.batch, index()));
+    if constexpr (kPaged) {
+      ptx::copy_value_async(index() < segment.new_tokens, header.pages + index(),
+                            table_entry(p_, sequence.batch, sequence.position(index())));
+    }
     ptx::copy_value_async(index() < p_.rotary.pairs, header.inv_freq + index(), p_.rotary.inv_freq + index());
   }
 

@@ -10,7 +10,7 @@ constexpr int kRows = DS_OPS_ROWS;
 constexpr int kKeys = kHeadSize <= 64 ? 128 : 64;  // 32 KB a stage at the usual head sizes
 constexpr int kMostStages = 3;                     // more in flight only lengthens the queues; small devices get fewer
 constexpr int kStageBytes = 2 * kKeys * kRowBytes;
-constexpr int kMostTokens = 16;  // MAX_DECODE_TOKENS in ds_ops/ops/kernels.py
+constexpr int kMostTokens = kTree ? 64 : 16;  // MAX_TREE_TOKENS and MAX_DECODE_TOKENS in ds_ops
 
 constexpr int kRoleWarps = 4;  // of math warps, and again of loaders
 constexpr int kRoleThreads = kRoleWarps * kWarp;
@@ -22,6 +22,7 @@ struct alignas(128) Header {
   char q[kRows * kRowBytes];
   float inv_freq[kHeadSize / 2];
   int64_t positions[kMostTokens];
+  int pages[kPaged ? kMostTokens : 1];  // of the new tokens
 };
 
 // The stages of K and V follow it.

@@ -37,7 +37,8 @@ struct Segment {
   KeyRange keys;        // it has a tile even when this is empty
   int new_tokens;       // how many of the last of those keys this call appends
   HeadVectors q, out;   // of the first head
-  HeadVectors k, v, new_k, new_v;
+  HeadVectors new_k, new_v;
+  CachedHead k, v;
 
   int first_block;   // the item's segments fall to this block and the next ones
   int parts;         // how many segments the item has

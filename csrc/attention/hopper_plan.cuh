@@ -71,6 +71,7 @@ struct Plan {
   int blocks;         // of queries, for each head
   int all_heads;      // batch rows x H
   int section_heads;  // how many heads are worked on together
+  int box_keys;       // the keys of one load, which lie in one page
   unsigned* tickets;  // hands out the blocks after each SM's first
 };
 

@@ -1,6 +1,7 @@
 // The producer warp of the Hopper prefill: takes blocks of queries, and feeds the consumers their tiles with TMA.
 #pragma once
 
+#include "attention/cache.cuh"
 #include "attention/hopper_plan.cuh"
 #include "attention/mask.cuh"
 #include "ptx/tma.cuh"
@@ -57,20 +58,28 @@ class Producer {
 
     // From the last tile down. A block that sees no key still gets one step, which gives its zeros.
     int starts_block = Step::kStartsBlock;
-    for (int first = keys.begin + max(keys.end - keys.begin - 1, 0) / kKeys * kKeys; first >= keys.begin;
-         first -= kKeys) {
+    const int lowest = kPaged ? keys.begin - unsigned(keys.begin) % plan_.box_keys : keys.begin;
+    for (int first = lowest + max(keys.end - lowest - 1, 0) / kKeys * kKeys; first >= lowest; first -= kKeys) {
+      Place place = {sequence.first_key + first, kv_head, batch_row};
+      // In a paged cache, each of the first lanes loads a box of the tile.
+      const int own_key = first + lane() * plan_.box_keys;
+      const bool has_box = kPaged && own_key < min(first + kKeys, sequence.keys);
+      if constexpr (kPaged) place = {row_in_page(p_, own_key), kv_head, page_of(p_, batch_row, own_key, has_box)};
       shared_.k_ring.wait_until_empty(k_at_);
       const TermSummary terms =
           kHasTerms ? stage_terms(TermRow(p_, sequence.batch, head, 0), first, sequence.keys) : TermSummary{};
-      if (!terms.shows_any && !(starts_block && first == keys.begin)) continue;
+      if (!terms.shows_any && !(starts_block && first == lowest)) continue;
 
-      const Place place = {sequence.first_key + first, kv_head, batch_row};
+      // TMA reads zeros from a page that the cache lacks.
+      const bool lacks_page = kPaged && __any_sync(kAllLanes, has_box && !is_page(p_, place.batch));
+      if (!is_page(p_, place.batch)) place.batch = kNoPage;
       if (lane() == 0) {
+        if (lacks_page) shared_.outputs[(blocks_fed_ - 1) % kOutputs].broken = true;
         const bool on_edge = first < seen_by_all.begin || first + kKeys > seen_by_all.end;
         const int flags = starts_block | (terms.changes_any ? Step::kAddsTerms : 0) | (on_edge ? Step::kOnEdge : 0);
         shared_.steps[k_at_.stage] = {flags, position - first, sequence.keys - first, slope};
-        load(shared_.k[k_at_.stage], plan_.k, shared_.k_ring.full[k_at_.stage], place);
       }
+      load_keys(shared_.k[k_at_.stage], plan_.k, shared_.k_ring.full[k_at_.stage], place);
       k_at_.advance(kStages);
       if (starts_block) load_queries({sequence.first_query + block.first, head, batch_row});
       starts_block = 0;
@@ -79,7 +88,8 @@ class Producer {
       owed_ = place;
       // Past the tensor's end TMA gives zeros. Before it lie unused slots or another sequence.
       const bool has_strays = first + kKeys > sequence.keys && sequence.first_key + sequence.keys < p_.capacity;
-      owed_keys_ = has_strays || terms.hides_any ? min(sequence.keys - first, kKeys) : kClean;
+      owed_first_ = kPaged ? keys.begin - first : 0;
+      owed_keys_ = has_strays || owed_first_ > 0 || terms.hides_any ? min(sequence.keys - first, kKeys) : kClean;
     }
   }
 
@@ -118,7 +128,7 @@ class Producer {
     if (owed_keys_ == kNothing) return;
     shared_.v_ring.wait_until_empty(v_at_);
     ptx::Mbarrier& full = shared_.v_ring.full[v_at_.stage];
-    if (lane() == 0) load(shared_.v[v_at_.stage], plan_.v, owed_keys_ == kClean ? full : shared_.v_landed, owed_);
+    load_keys(shared_.v[v_at_.stage], plan_.v, owed_keys_ == kClean ? full : shared_.v_landed, owed_);
     if (owed_keys_ != kClean) {
       shared_.v_landed.wait(landed_lap_);
       landed_lap_ ^= 1;
@@ -132,7 +142,8 @@ class Producer {
   __device__ void clear_hidden_values() {
 #pragma unroll 1
     for (int key = lane(); key < kKeys; key += kWarp) {
-      if (key < owed_keys_ && !(kHasTerms && shared_.terms[v_at_.stage][key] == kHidden)) continue;
+      if (owed_first_ <= key && key < owed_keys_ && !(kHasTerms && shared_.terms[v_at_.stage][key] == kHidden))
+        continue;
 #pragma unroll 1
       for (int chunk = 0; chunk < 8 * kPanels; ++chunk) {
         reinterpret_cast<uint4*>(shared_.v[v_at_.stage].panels[chunk / 8][key])[(chunk + key) % 8] = {0, 0, 0, 0};
@@ -145,9 +156,26 @@ class Producer {
   template <int kTokens>
   __device__ static void load(Panels<kTokens>& tile, const CUtensorMap& map, ptx::Mbarrier& barrier, const Place& at) {
     barrier.arrive_with_bytes(sizeof(tile.panels));
+    load_boxes(tile, 0, map, barrier, at);
+  }
+
+  template <int kTokens>
+  __device__ static void load_boxes(Panels<kTokens>& tile, int row, const CUtensorMap& map, ptx::Mbarrier& barrier,
+                                    const Place& at) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::load_box(tile.panels[panel], map, barrier, panel * kPanelChannels, at.token, at.head, at.batch);
+      ptx::load_box(tile.panels[panel][row], map, barrier, panel * kPanelChannels, at.token, at.head, at.batch);
+    }
+  }
+
+  __device__ void load_keys(Panels<kKeys>& tile, const CUtensorMap& map, ptx::Mbarrier& barrier,
+                            const Place& at) const {
+    if constexpr (kPaged) {
+      if (lane() == 0) barrier.arrive_with_bytes(sizeof(tile.panels));
+      __syncwarp();
+      if (const int row = lane() * plan_.box_keys; row < kKeys) load_boxes(tile, row, map, barrier, at);
+    } else if (lane() == 0) {
+      load(tile, map, barrier, at);
     }
   }
 
@@ -161,6 +189,7 @@ class Producer {
   unsigned blocks_fed_ = 0;
   Place owed_ = {};
   int owed_keys_ = kNothing;  // for a tile that needs cleaning, how many of its keys belong to the sequence
+  int owed_first_ = 0;        // and how many lie before the window, so that the tile starts at a box
 };
 
 }  // namespace ds_ops

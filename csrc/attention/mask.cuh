@@ -25,7 +25,7 @@ __device__ inline KeyRange band(const Params& p, int keys, int first_position, i
 // In score units.
 __device__ inline float alibi_slope(const Params& p, int batch, int head) {
   if constexpr (!kAlibi) return 0;
-  return p.slopes.data[batch * p.slopes.row + head * p.slopes.column] * p.scoring.from_logit;
+  return *entry(p.slopes, batch, head) * p.scoring.from_logit;
 }
 
 __device__ inline float shaped(const Params& p, float score, float slope, float distance) {
@@ -87,6 +87,20 @@ __device__ void shape_scores(const Params& p, Fragment<kKeys>& scores, const flo
     scores.for_each(
         [&](float& score, int half, int column) { score = shaped(p, score, slopes[half], distances[half] - column); });
   }
+}
+
+// shape_scores() for a tile with new tokens that form a tree, from `first_new` on. A query sees those on its own
+// branch, each as far behind as there are tokens between them on that branch.
+template <int kKeys>
+__device__ void shape_tree_scores(const Params& p, Fragment<kKeys>& scores, const float (&slopes)[2],
+                                  const int (&positions)[2], const uint64_t (&ancestors)[2], int first_new) {
+  scores.for_each([&](float& score, int half, int column) {
+    const int key = first_column() + column, token = key - first_new;
+    const uint64_t onwards = unsigned(token) < 64 ? ancestors[half] >> token : 0;
+    const int distance = token < 0 ? positions[half] - key : __popcll(onwards) - 1;
+    const bool is_seen = token < 0 || (onwards & 1 && distance <= p.before);
+    score = is_seen ? shaped(p, score, slopes[half], distance) : kHidden;
+  });
 }
 
 // Only a tile on an edge of the band pays for that edge.

@@ -8,6 +8,7 @@
 // Shared memory and its three rings are in hopper_plan.cuh. The consumers also take turns at the tensor cores,
 // through a named barrier each, so that one's softmax falls beside another's products.
 #include <algorithm>
+#include <numeric>
 
 #include "attention/hopper_producer.cuh"
 #include "attention/softmax.cuh"
@@ -201,12 +202,11 @@ __global__ void __launch_bounds__((1 + kGroups) * kGroupThreads, 1)
   }
 }
 
-CUtensorMap tensor_map(const Params& p, const Vectors& vectors, int tokens, int heads, int box_tokens) {
+CUtensorMap tensor_map(const Params& p, const Vectors& vectors, int tokens, int heads, int rows, int box_tokens) {
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   // An axis of size 1 has stride 0 here, and TMA wants a positive one.
   const auto bytes = [](int64_t stride) { return std::max<cuuint64_t>(stride * sizeof(Element), 16); };
-  const cuuint64_t sizes[4] = {cuuint64_t(p.head_size), cuuint64_t(tokens), cuuint64_t(heads),
-                               cuuint64_t(batch_rows(p))};
+  const cuuint64_t sizes[4] = {cuuint64_t(p.head_size), cuuint64_t(tokens), cuuint64_t(heads), cuuint64_t(rows)};
   const cuuint64_t strides[3] = {bytes(vectors.token), bytes(vectors.head), bytes(vectors.batch)};
   const cuuint32_t box[4] = {kPanelChannels, cuuint32_t(box_tokens), 1, 1}, steps[4] = {1, 1, 1, 1};
   CUtensorMap map;
@@ -230,12 +230,15 @@ int section_heads(const Params& p) {
 void launch_prefill(const Params& p) {
   const int64_t blocks = int64_t(batch_rows(p)) * p.heads * query_blocks<kRows>(p);
   check_work_count(blocks);
-  const Plan plan = {tensor_map(p, p.q, p.queries, p.heads, kRows),
-                     tensor_map(p, p.k, p.capacity, p.kv_heads, kKeys),
-                     tensor_map(p, p.v, p.capacity, p.kv_heads, kKeys),
+  const int pages = kPaged ? p.pages.count : batch_rows(p), page_size = kPaged ? p.pages.size : p.capacity;
+  const int box_keys = kPaged ? std::gcd(page_size, kKeys) : kKeys;
+  const Plan plan = {tensor_map(p, p.q, p.queries, p.heads, batch_rows(p), kRows),
+                     tensor_map(p, p.k, page_size, p.kv_heads, pages, box_keys),
+                     tensor_map(p, p.v, page_size, p.kv_heads, pages, box_keys),
                      query_blocks<kRows>(p),
                      batch_rows(p) * p.heads,
                      section_heads(p),
+                     box_keys,
                      CounterPool::counters_for(p)};
   const int64_t multiprocessors = device_attribute<cudaDevAttrMultiProcessorCount>(p.device);
   launch<prefill_hopper>({std::min(blocks, multiprocessors), (1 + kGroups) * kGroupThreads, sizeof(Shared)}, p, plan);

@@ -28,16 +28,20 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_con
   const Sequence& sequence = block.sequence;
   if (block.first + kRows <= 0) return;
 
-  const KeyRange keys =
-      band(p, sequence.keys, sequence.position(max(block.first, 0)), sequence.position(block.first + kRows - 1));
-  const HeadVectors k(cached_keys(p), sequence.batch, kv_head), v(cached_values(p), sequence.batch, kv_head);
+  // In a tree, a token stands no further on than its slot says, and may stand as far back as the first.
+  const int first_position = sequence.position(kTree ? 0 : max(block.first, 0));
+  const KeyRange keys = band(p, sequence.keys, first_position, sequence.position(block.first + kRows - 1));
+  const CachedHead k(cached_keys(p), sequence.batch, kv_head), v(cached_values(p), sequence.batch, kv_head);
   const auto copy_keys = [&](int stage, int first) {
-    copy_tile<kKeys, kThreads>(k_tile(stage), k, sequence.first_key + first, p.head_size, keys.from(first));
-    copy_tile<kKeys, kThreads>(v_tile(stage), v, sequence.first_key + first, p.head_size, keys.from(first));
+    const CachedTokens<kKeys, kThreads> tokens(p, sequence.batch, sequence.first_key + first, keys.from(first));
+    tokens.copy(p, k, k_tile(stage));
+    tokens.copy(p, v, v_tile(stage));
   };
   if (keys.begin < keys.end) {
-    copy_tile<kRows, kThreads>(q_tile, HeadVectors(p.q, sequence.batch, head), sequence.first_query + block.first,
-                               p.head_size, {-block.first, kRows});
+    using Copy = TileCopy<kRows, kThreads>;
+    const HeadVectors q(p.q, sequence.batch, head);
+    const int own_query = sequence.first_query + block.first + Copy::first_row();
+    Copy::start(q_tile, p.head_size, {-block.first, kRows}, kRows, [&](int base) { return q[own_query + base]; });
     copy_keys(0, keys.begin);
   }
 

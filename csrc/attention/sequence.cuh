@@ -5,7 +5,7 @@
 
 namespace ds_ops {
 
-// One head's vectors, by token. Every kernel addresses Q, the cache and the output through this.
+// One head's vectors, by token. Every kernel addresses Q, new K and V, and the output through this.
 class HeadVectors {
  public:
   HeadVectors() = default;
@@ -21,14 +21,10 @@ class HeadVectors {
   int64_t stride_;
 };
 
-__device__ inline Vectors cached(const Params& p, bool values) {
-  if (!p.place) return values ? p.v : p.k;
-  const int64_t* fields = reinterpret_cast<const int64_t*>(p.place + values);
-  return {reinterpret_cast<void*>(__ldg(fields)), __ldg(fields + 1), __ldg(fields + 2), __ldg(fields + 3)};
+template <typename T>
+__device__ const T* entry(const Table<T>& table, int row, int column) {
+  return table.data + row * table.row + column * table.column;
 }
-
-__device__ inline Vectors cached_keys(const Params& p) { return cached(p, false); }
-__device__ inline Vectors cached_values(const Params& p) { return cached(p, true); }
 
 struct Sequence {
   int batch;

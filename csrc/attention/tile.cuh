@@ -1,8 +1,8 @@
 // Head vectors in shared memory, for the kernels that load with cp.async.
 #pragma once
 
+#include "attention/cache.cuh"
 #include "attention/mask.cuh"
-#include "ptx/copy.cuh"
 
 namespace ds_ops {
 
@@ -27,27 +27,76 @@ struct Tile {
   __device__ Tile from_row(int row) const { return {start + row * kRowBytes}; }
 };
 
-// Starts copying tokens first, first + 1, ... into a tile. Rows outside `present` become zeros, so that no stray NaN
-// meets a zero weight. Rows from `rows` on are left alone.
+// How kThreads copy a tile of kRows: eight to a row, so that a thread's rows lie kRowsAtOnce apart.
 template <int kRows, int kThreads>
-__device__ void copy_tile(Tile tile, const HeadVectors& source, int first, int head_size, KeyRange present,
-                          int rows = kRows) {
-  constexpr int kRowsAtOnce = kThreads / 8;
+struct TileCopy {
+  static constexpr int kRowsAtOnce = kThreads / 8;
   static_assert(kRows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
-  const int own_row = threadIdx.x % kThreads / 8, own_chunk = threadIdx.x % 8;
-  const Element* vector = source[first + own_row] + own_chunk * kChunkElements;
-  Element* const target = tile.chunk(own_row, own_chunk);
+
+  __device__ static int first_row() { return threadIdx.x % kThreads / 8; }
+
+  // Starts copying the vectors that `vector_of(row - first_row())` gives. Rows outside `present` become zeros, so that
+  // no stray NaN meets a zero weight. Rows from `rows` on are left alone.
+  template <typename Source>
+  __device__ static void start(Tile tile, int head_size, KeyRange present, int rows, Source vector_of) {
+    const int own_chunk = threadIdx.x % 8;
+    Element* const target = tile.chunk(first_row(), own_chunk);
 #pragma unroll
-  for (int base = 0; base < kRows; base += kRowsAtOnce, vector += kRowsAtOnce * source.stride()) {
-    const int row = base + own_row;
+    for (int base = 0; base < kRows; base += kRowsAtOnce) {
+      const int row = base + first_row();
+      const Element* vector = vector_of(base) + own_chunk * kChunkElements;
 #pragma unroll
-    for (int group = 0; group < kChunks; group += 8) {
-      const int chunk = group + own_chunk, channel = group * kChunkElements;
-      const bool is_channel = (group + 8) * kChunkElements <= kHeadSize - 8 || chunk * kChunkElements < head_size;
-      ptx::copy_async(chunk < kChunks && row < rows, target + base * kRowBytes / sizeof(Element) + channel,
-                      vector + channel, is_channel && present.contains(row));
+      for (int group = 0; group < kChunks; group += 8) {
+        const int chunk = group + own_chunk, channel = group * kChunkElements;
+        const bool is_channel = (group + 8) * kChunkElements <= kHeadSize - 8 || chunk * kChunkElements < head_size;
+        ptx::copy_async(chunk < kChunks && row < rows, target + base * kRowBytes / sizeof(Element) + channel,
+                        vector + channel, is_channel && present.contains(row));
+      }
     }
   }
-}
+};
+
+// All bits set is NaN in every dtype.
+struct alignas(16) NanVector {
+  uint32_t words[kRowBytes / 4] = {};
+
+  constexpr NanVector() {
+    for (uint32_t& word : words) word = ~0u;
+  }
+};
+
+// What is read in place of a page that the cache lacks, so that the fault shows in the result.
+__device__ const NanVector kNanVector;
+
+// Tokens first, first + 1, ... of a sequence, on their way from the cache to a tile. The constructor only asks for
+// their pages, so that these can arrive while the thread waits for something else.
+template <int kRows, int kThreads>
+class CachedTokens {
+ public:
+  CachedTokens() = default;
+  __device__ CachedTokens(const Params& p, int batch, int first, KeyRange present)
+      : own_first_(first + Copy::first_row()), present_(present) {
+#pragma unroll
+    for (int base = 0; base < kRows; base += Copy::kRowsAtOnce) {
+      pages_[base / Copy::kRowsAtOnce] =
+          page_of(p, batch, own_first_ + base, present.contains(Copy::first_row() + base));
+    }
+  }
+
+  __device__ void copy(const Params& p, const CachedHead& head, Tile tile, int rows = kRows) const {
+    Copy::start(tile, p.head_size, present_, rows, [&](int base) -> const Element* {
+      if constexpr (!kPaged) return head.at(p, 0, own_first_) + base * head.stride();
+      const int page = pages_[base / Copy::kRowsAtOnce];
+      return is_page(p, page) ? head.at(p, page, own_first_ + base) : reinterpret_cast<const Element*>(&kNanVector);
+    });
+  }
+
+ private:
+  using Copy = TileCopy<kRows, kThreads>;
+
+  int own_first_;
+  KeyRange present_;
+  int pages_[kRows / Copy::kRowsAtOnce];
+};
 
 }  // namespace ds_ops

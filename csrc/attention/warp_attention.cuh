@@ -19,6 +19,12 @@ class WarpAttention {
   __device__ void set_row(const Params& p, int half, const Sequence& sequence, int head, int query, bool exists) {
     positions_[half] = sequence.position(query);
     ranges_[half] = exists ? band(p, sequence.keys, positions_[half], positions_[half]) : KeyRange{0, 0};
+    if constexpr (kTree) {
+      first_new_ = sequence.position(0);
+      ancestors_[half] = exists ? *entry(p.ancestors, sequence.batch, query) : 0;
+      positions_[half] = first_new_ + __popcll(ancestors_[half]) - 1;
+      ranges_[half].begin = exists ? band(p, sequence.keys, positions_[half], positions_[half]).begin : 0;
+    }
     slopes_[half] = exists ? alibi_slope(p, sequence.batch, head) : 0;
     terms_[half] = TermRow(p, sequence.batch, head, query);
   }
@@ -37,7 +43,12 @@ class WarpAttention {
   __device__ void attend(const Params& p, Tile q, Tile k, Tile v, int first_key, const Fragment<kKeys>& terms) {
     Fragment<kKeys> scores;
     Products::score(scores, q, k);
-    shape_scores(p, scores, slopes_, {positions_[0] - first_key, positions_[1] - first_key});
+    const int positions[2] = {positions_[0] - first_key, positions_[1] - first_key};
+    if (kTree && first_key + kKeys > first_new_) {
+      shape_tree_scores(p, scores, slopes_, positions, ancestors_, first_new_ - first_key);
+    } else {
+      shape_scores(p, scores, slopes_, positions);
+    }
     if constexpr (kHasTerms) {
 #pragma unroll
       for (int i = 0; i < scores.kSize; ++i) scores.values[i] = with_term(p, scores.values[i], terms.values[i]);
@@ -55,6 +66,8 @@ class WarpAttention {
   KeyRange ranges_[2];
   float slopes_[2];
   TermRow terms_[2];
+  uint64_t ancestors_[2];
+  int first_new_;
 };
 
 }  // namespace ds_ops

@@ -9,7 +9,7 @@
 namespace ds_ops::attention {
 
 // The fields of ds_ops.options.Options and Rotation, in order.
-enum OptionField { kScale, kCausal, kWindow, kSoftcap, kAlibiSlopes, kMask, kKeyBias };
+enum OptionField { kScale, kCausal, kWindow, kSoftcap, kAlibiSlopes, kMask, kKeyBias, kAncestors, kBlockTable };
 enum RotationField { kInvFreq, kInterleaved, kRotaryScale, kPositions };
 
 // [B, tokens, heads, D]
@@ -59,12 +59,22 @@ inline void read_options(const py::tuple& options, Params& p) {
   p.slopes = table<float>(Tensor(options[kAlibiSlopes]));
   p.mask = score_term(Tensor(options[kMask]), p.capacity);
   p.key_bias = score_term(Tensor(options[kKeyBias]), p.capacity);
+  p.ancestors = table<int64_t>(Tensor(options[kAncestors]));
+}
+
+inline void read_pages(const Tensor& block_table, const Tensor& k, Params& p) {
+  const int size = k.size(2);
+  int shift = 30;
+  while (int64_t(1) << (shift - 30) < size) ++shift;
+  p.pages = {table<int>(block_table), int(k.size(0)), size, unsigned(((int64_t(1) << shift) + size - 1) / size), shift};
+  p.capacity = block_table.size(1) * size;
 }
 
 inline Rotary read_rotation(const py::tuple& rotation) {
   const Tensor inv_freq(rotation[kInvFreq]);
-  return {static_cast<const float*>(inv_freq.data()), int(inv_freq.size(0)), rotation[kInterleaved].cast<bool>(),
-          rotation[kRotaryScale].cast<float>(), table<int64_t>(Tensor(rotation[kPositions]))};
+  return {static_cast<const float*>(inv_freq.data()),   int(inv_freq.size(0)),
+          rotation[kInterleaved].cast<bool>(),          rotation[kRotaryScale].cast<float>(),
+          table<int64_t>(Tensor(rotation[kPositions])), {}};
 }
 
 // All but where the queries, the new keys and values, and the result lie.
@@ -80,6 +90,7 @@ inline Params common_params(int batch, int queries, int heads, const Tensor& k, 
   p.group = heads / p.kv_heads;
   p.capacity = k.size(2);
   p.head_size = k.size(3);
+  if (!options[kBlockTable].is_none()) read_pages(Tensor(options[kBlockTable]), k, p);
   read_options(options, p);
   if (!rotation.is_none()) p.rotary = read_rotation(rotation.cast<py::tuple>());
   p.scratch = Tensor(scratch).data();
@@ -129,6 +140,21 @@ inline bool attend_fused(const Library& library, py::handle out, py::handle qkv_
   p.key_bias = score_term(Tensor(key_bias), p.capacity);
   p.rotary.positions = table<int64_t>(Tensor(positions));
   return library.launch(p, qkv);
+}
+
+inline bool rotate(const Library& library, py::handle out, py::handle x_object, py::handle angles_object,
+                   bool interleaved) {
+  const Tensor x(x_object), angles(angles_object);
+  if (!has_aligned_vectors(x)) return false;
+  Params p{};
+  p.q = tokens_first(x);
+  p.out = tokens_first(Tensor(out));
+  p.batch = x.size(0);
+  p.queries = p.capacity = x.size(1);
+  p.heads = x.size(2);
+  p.head_size = x.size(3);
+  p.rotary = {nullptr, int(angles.size(2)), interleaved, 1, {}, table<float>(angles)};
+  return library.launch(p, x);
 }
 
 inline void softmax(const Library& library, py::handle out, py::handle scores_object, const py::tuple& options) {

@@ -83,7 +83,7 @@ inline bool project(const Library& library, py::handle out_object, bool adds, py
 }
 
 inline void choose(const Library& library, py::handle logits_object, py::handle scratch, const py::tuple& progress) {
-  enum Field { kChoice, kTokens, kPositions, kLengths, kFinished, kMarks, kLog };
+  enum Field { kChoice, kTokens, kPositions, kLengths, kFinished, kMarks, kLog, kStreams };
   const Tensor logits(logits_object), log(progress[kLog]);
   ChooseParams p{};
   p.logits = logits.data();
@@ -95,10 +95,25 @@ inline void choose(const Library& library, py::handle logits_object, py::handle 
   p.finished = static_cast<bool*>(Tensor(progress[kFinished]).data());
   p.marks = static_cast<uint8_t*>(Tensor(progress[kMarks]).data());
   p.log = static_cast<int64_t*>(log.data());
+  p.streams = static_cast<const int*>(Tensor(progress[kStreams]).data());
   p.batch = logits.size(0);
   p.vocabulary = logits.size(1);
   p.log_length = log.size(0);
   library.launch(p, logits);
+}
+
+inline void move(const Library& library, py::handle places_object, py::handle sources_object, py::handle targets,
+                 int kv_heads, int head_size) {
+  const Tensor places(places_object), sources(sources_object);
+  MoveParams p{};
+  p.places = static_cast<const Vectors*>(places.data());
+  p.sources = static_cast<const int*>(sources.data());
+  p.targets = static_cast<const int*>(Tensor(targets).data());
+  p.caches = places.size(0) * places.size(1);
+  p.batch = sources.size(0);
+  p.kv_heads = kv_heads;
+  p.head_size = head_size;
+  library.launch(p, places);
 }
 
 }  // namespace ds_ops::layers

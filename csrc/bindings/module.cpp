@@ -16,6 +16,9 @@ PYBIND11_MODULE(ds_ops_binding, module) {
           "attend_fused", attention::attend_fused,
           "attend_fused(out, qkv, k, v, options, rotation, mask, key_bias, positions, token_idx, scratch), with qkv as "
           "[B, S, (H + 2 * Hkv) * D] and out as [B, S, H * D]. False as for attend.")
+      .def("rotate", attention::rotate,
+           "rotate(out, x, angles, interleaved), of the append kernel, with x as [B, S, H, D]. False as for attend.")
+      .def("move", layers::move, "move(places, sources, targets, kv_heads, head_size)")
       .def("softmax", attention::softmax, "softmax(out, scores, options), both [B, H, S, T] and contiguous.")
       .def("normalize", layers::normalize, "normalize(out, adds, x, norm)")
       .def("activate", layers::activate, "activate(out, x, activation, gated)")

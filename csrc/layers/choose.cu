@@ -175,13 +175,14 @@ class Chooser {
   __device__ uint64_t draw() const {
     const float widest = fminf(-logf(choice_.min_p), kFarthest);
     const uint64_t seed = choice_.seed;
+    const int stream = p_.streams ? p_.streams[row_] : row_;
     uint64_t best = 0;
     for_own_quads([&](const float (&gaps)[kQuad], int start) {
       bool kept[kQuad], any = false;
 #pragma unroll
       for (int i = 0; i < kQuad; ++i) any |= kept[i] = gaps[i] <= widest && key(gaps[i], start + i) <= last_key_;
       if (!any) return;
-      const uint4 random = random_bits(seed, make_uint4(start, row_, length_, 0));
+      const uint4 random = random_bits(seed, make_uint4(start, stream, length_, 0));
       const uint32_t bits[kQuad] = {random.x, random.y, random.z, random.w};
 #pragma unroll
       for (int i = 0; i < kQuad; ++i) {

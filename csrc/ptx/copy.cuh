@@ -36,7 +36,14 @@ __device__ inline void wait_for_groups_of_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// These two read from L2, where the writes of other blocks are.
+// These read from L2, where the writes of other blocks are.
+__device__ inline void load_if(bool wanted, const int* global, int& to) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %1, 0; @p ld.global.cg.s32 %0, [%2]; }"
+               : "+r"(to)
+               : "r"(int(wanted)), "l"(global)
+               : "memory");
+}
+
 __device__ inline void load_if(bool wanted, const float2* global, float& x, float& y) {
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p ld.global.cg.v2.f32 {%0, %1}, [%3]; }"
                : "+f"(x), "+f"(y)

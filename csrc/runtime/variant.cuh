@@ -19,6 +19,8 @@ constexpr int kHeadSize = DS_OPS_HEAD_SIZE;  // Params::head_size, rounded up to
 constexpr bool kIsFloat32 = std::is_same_v<Element, float>;
 constexpr bool kSoftcap = DS_OPS_SOFTCAP;
 constexpr bool kAlibi = DS_OPS_ALIBI;
+constexpr bool kPaged = DS_OPS_PAGED;
+constexpr bool kTree = DS_OPS_TREE;
 constexpr bool kHasTerms = !std::is_void_v<MaskElement> || !std::is_void_v<KeyBiasElement>;
 
 constexpr int kWarp = 32;

@@ -4,6 +4,8 @@ from ds_ops.fallback.attention import attend
 from ds_ops.fallback.cache import attend_cached
 from ds_ops.fallback.choose import choose
 from ds_ops.fallback.layers import activate, normalize, project
+from ds_ops.fallback.pages import used_pages
+from ds_ops.fallback.rotary import turn
 from ds_ops.fallback.transforms import bias_add_transform_0213, transform4d_0213
 from ds_ops.fallback.weights import softmax
 
@@ -17,4 +19,6 @@ __all__ = [
     "project",
     "softmax",
     "transform4d_0213",
+    "turn",
+    "used_pages",
 ]

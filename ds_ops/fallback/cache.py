@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ds_ops.fallback import pages
 from ds_ops.fallback.attention import attend_in_chunks
 from ds_ops.fallback.rotary import rotate
 from ds_ops.fallback.transforms import transform_0213
@@ -23,12 +24,41 @@ def attend_cached(
     if cache_lengths is None:
         return _attend_full(q, k_cache, v_cache, k, v, rotation, options)
     key_counts = cache_lengths.long() + (0 if k is None else q.shape[1])
+    if options.block_table is not None:
+        return _attend_paged(q, k_cache, v_cache, k, v, key_counts, rotation, options, options.block_table)
     if key_counts.is_cpu and len(key_counts):  # reading them stalls nothing, and saves the work on unused slots
         counts = key_counts.tolist()
         k_cache, v_cache = k_cache[:, :, : max(counts)], v_cache[:, :, : max(counts)]
         if min(counts) == max(counts):
             return _attend_full(q, k_cache, v_cache, k, v, rotation, options)
     return attend_ragged(q, k_cache, v_cache, k, v, key_counts, rotation, options)
+
+
+def _attend_paged(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    key_counts: Tensor,
+    rotation: Rotation | None,
+    options: Options,
+    table: Tensor,
+) -> Tensor:
+    tokens, (blocks, _, block_size, _) = q.shape[1], k_cache.shape
+    if key_counts.is_cpu and len(key_counts):
+        table = table[:, : -(-int(key_counts.max()) // block_size)]
+    keys, values = pages.gather(k_cache, table), pages.gather(v_cache, table)
+    context = attend_ragged(q, keys, values, k, v, key_counts, rotation, options)
+    if k is not None and k.numel():
+        fitting_counts = key_counts.clamp(tokens, keys.shape[2])
+        slots = fitting_counts[:, None] + torch.arange(-tokens, 0, device=q.device)
+        for cache, gathered in ((k_cache, keys), (v_cache, values)):
+            pages.store(cache, table, gathered, slots, fitting_counts == key_counts)
+    lacking = pages.used_pages(table, key_counts, tokens, options.window, block_size) & (
+        (table < 0) | (table >= blocks)
+    )
+    return context.masked_fill_(lacking.any(1).view(-1, 1, 1, 1), torch.nan)
 
 
 def _attend_full(

@@ -35,7 +35,7 @@ def band(rows: range, lengths: Lengths, options: Options) -> range:
     if options.window is not None:
         stop = min(stop, rows.stop + shift + options.window - 1)
         if lengths.ragged is None:  # a shorter sequence's window starts earlier
-            first = max(0, rows.start + shift - options.window + 1)
+            first = max(0, (rows.start if options.ancestors is None else 0) + shift - options.window + 1)
     if options.causal:
         stop = min(stop, rows.stop + shift)
     for term in (options.mask, options.key_bias):
@@ -55,11 +55,15 @@ def weigh(scores: Tensor, rows: range, keys: range, lengths: Lengths, options: O
     hiders = []
     banded = options.causal or options.window is not None
     # A lone query sees the whole of its own band, so a plain decode step needs no positions.
-    if (banded and len(rows) > 1) or lengths.ragged is not None or options.alibi_slopes is not None:
+    is_spread = len(rows) > 1 or options.ancestors is not None
+    if (banded and is_spread) or lengths.ragged is not None or options.alibi_slopes is not None:
         key_counts = lengths.keys if lengths.ragged is None else lengths.ragged.view(-1, 1, 1, 1)
         key_at = torch.arange(keys.start, keys.stop, device=scores.device)
         query_at = torch.arange(rows.start, rows.stop, device=scores.device).view(1, 1, -1, 1)
         query_at = query_at + (key_counts - lengths.tokens)
+        if options.ancestors is not None:
+            query_at, key_at, elsewhere = _in_tree(options.ancestors, rows, key_at, key_counts - lengths.tokens)
+            hiders.append(elsewhere)
         if options.alibi_slopes is not None:
             scores.addcmul_(options.alibi_slopes[:, :, None, None], (query_at - key_at).abs_().float(), value=-1)
         if options.causal:
@@ -86,3 +90,15 @@ def weigh(scores: Tensor, rows: range, keys: range, lengths: Lengths, options: O
         hidden = hidden | hider
     # Filling, unlike adding, drops a NaN: first that of a hidden key, then that of a row which sees no key.
     return scores.masked_fill_(hidden, -torch.inf).softmax(-1).masked_fill_(hidden, 0), hidden
+
+
+def _in_tree(ancestors: Tensor, rows: range, slots: Tensor, first_new: Tensor | int) -> tuple[Tensor, Tensor, Tensor]:
+    """The positions of some queries and keys where the new tokens form a tree, and which keys are on other branches."""
+    batch, tokens = ancestors.shape
+    follows = (ancestors[:, None, :, None] >> torch.arange(tokens, device=ancestors.device) & 1).bool()
+    positions = follows.sum(3, keepdim=True) - 1 + first_new
+    is_new = slots >= first_new
+    token = (slots - first_new).clamp(0, tokens - 1).expand(batch, 1, len(rows), -1)
+    key_at = torch.where(is_new, positions.mT.gather(3, token[:, :, :1]), slots)
+    on_branch = follows[:, :, rows.start : rows.stop].gather(3, token) & (slots < first_new + tokens)
+    return positions[:, :, rows.start : rows.stop], key_at, is_new & ~on_branch

@@ -126,7 +126,8 @@ class Step:
         return self.finish(self.decoder(Inputs(self.tokens, self.positions, self._mask), self._rotations, self._attend))
 
     def _attend(self, layer: int, turn: Rotation | None, options: Options, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return ops.attend_placed(q, k, v, self._places[layer], self.shape.limit, self.lengths, turn, options)
+        shape = len(k), k.shape[2], self.shape.limit, k.shape[3]
+        return ops.attend_placed(q, k, v, self._places[layer], shape, self.lengths, turn, options)
 
 
 def decode(decoder: Decoder, inputs: Inputs, workspace: Workspace, past: int, shelf: graphs.Shelf) -> Tensor:

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 HOPPER = (9, 0)
 
-_LAYER_KERNELS = ("normalize", "activate", "choose", "project")
+_STEP_KERNELS = ("normalize", "activate", "choose", "project")
+_LAYER_KERNELS = (*_STEP_KERNELS, "move")
 _C_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16", "float32": "float", "bool": "bool", None: "void"}
 
 
@@ -19,6 +20,8 @@ class Variant(NamedTuple):
     alibi: bool = False
     mask: str | None = None  # the mask's dtype
     key_bias: str | None = None  # the key bias's dtype
+    paged: bool = False
+    tree: bool = False  # the new tokens form a tree
 
     @property
     def source(self) -> str:
@@ -37,6 +40,8 @@ class Variant(NamedTuple):
             self.alibi and "alibi",
             self.mask and f"mask_{self.mask}",
             self.key_bias and f"bias_{self.key_bias}",
+            self.paged and "paged",
+            self.tree and "tree",
         ]
         return "-".join(str(part) for part in parts if part)
 
@@ -51,6 +56,8 @@ class Variant(NamedTuple):
             "DS_OPS_ALIBI": int(self.alibi),
             "DS_OPS_MASK": _C_TYPES[self.mask],
             "DS_OPS_KEY_BIAS": _C_TYPES[self.key_bias],
+            "DS_OPS_PAGED": int(self.paged),
+            "DS_OPS_TREE": int(self.tree),
         }
 
     def runs_on(self, arch: tuple[int, int]) -> bool:
@@ -69,11 +76,12 @@ def decode_rows(head_size: int) -> tuple[int, ...]:
 
 
 def model_variants(
-    arch: tuple[int, int], dtype: str, head_size: int, softcap: bool = False, alibi: bool = False
+    arch: tuple[int, int], dtype: str, head_size: int, softcap: bool = False, alibi: bool = False, is_fused: bool = True
 ) -> list[Variant]:
     """The variants that generation needs for a model, with and without padding."""
     size, is_half = padded_head_size(head_size), dtype != "float32"
-    variants = [Variant(kernel, dtype) for kernel in ("append", *_LAYER_KERNELS) if is_half or kernel != "project"]
+    fused = ("append", *_STEP_KERNELS) if is_fused else ()
+    variants = [Variant(kernel, dtype) for kernel in fused if is_half or kernel != "project"]
     prefill = "prefill_hopper" if is_half and arch == HOPPER else "prefill_portable"
     for mask in (None, "bool"):
         variants.append(Variant(prefill, dtype, size, 0, softcap, alibi, mask))

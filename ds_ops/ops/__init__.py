@@ -3,11 +3,11 @@
 from ds_ops.ops.choice import MAX_HEAD_SIZE, Path, has_extension, on_kernels, path, prepare
 from ds_ops.ops.eager import fused_decode
 from ds_ops.ops.functional import attention, attention_with_cache
-from ds_ops.ops.kernels import attend_placed, place_of
+from ds_ops.ops.kernels import attend_placed, move_placed, place_of
 from ds_ops.ops.layers import choose, normalize, project
 from ds_ops.ops.masks import as_mask
 from ds_ops.ops.rotary import Rotary
-from ds_ops.ops.routing import attend, attend_cached, softmax, unwatched
+from ds_ops.ops.routing import attend, attend_cached, rotate, softmax, unwatched
 
 __all__ = [
     "MAX_HEAD_SIZE",
@@ -22,12 +22,14 @@ __all__ = [
     "choose",
     "fused_decode",
     "has_extension",
+    "move_placed",
     "normalize",
     "on_kernels",
     "path",
     "place_of",
     "prepare",
     "project",
+    "rotate",
     "softmax",
     "unwatched",
 ]

@@ -10,11 +10,13 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from ds_ops.options import Options, Rotation
+from ds_ops.fallback import used_pages
+from ds_ops.options import MAX_TREE_TOKENS, Options, Rotation
 
 # The kernels count in int32: sums and differences of two token counts must fit, and so must the rows of a call.
 TOKEN_LIMIT = 2**30
 _ROW_LIMIT = 2**31
+MAX_BLOCK_SIZE = 2**20
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _MASK_DTYPES = (torch.bool, *_FLOATS)
@@ -64,6 +66,8 @@ def check_cached(
     batch, tokens, heads, head_size = _check_queries(q)
     cache_shape = _check_pair("k_cache", k_cache, "v_cache", v_cache, "B, Hkv, capacity, D", 4, dtype, device)
     cache_batch, kv_heads, capacity, cache_size = cache_shape
+    if (table := options.block_table) is not None:
+        cache_batch, capacity = batch, _paged_capacity(table, batch, cache_shape, device)
     _check_keys("k_cache", batch, heads, head_size, cache_batch, kv_heads, cache_size, capacity)
 
     if k is not None and v is not None:
@@ -88,6 +92,19 @@ def check_cached(
     if rotation is not None:
         _check_rotation(rotation, batch, tokens, head_size, device)
     _check_options(options, batch, heads, tokens, device)
+    if table is not None and cache_lengths is not None and table.is_cpu:
+        _check_pages(table, cache_lengths + (0 if k is None else tokens), tokens, options.window, cache_shape)
+
+
+def check_rotate(x: Tensor, angles: Tensor) -> None:
+    """Checks x [B, S, H, D] against angles [B or 1, S, R / 2]."""
+    batch, tokens, _, head_size = _check_queries(x)
+    _check_kind("angles", angles, (torch.float32,), x.device)
+    if angles.shape[:-1] not in ((batch, tokens), (1, tokens)) or not 0 < 2 * angles.shape[2] <= head_size:
+        raise ValueError(
+            f"angles must be [B or 1, S, R / 2] = [{batch} or 1, {tokens}, 1 to {head_size // 2}], "
+            f"not {list(angles.shape)}"
+        )
 
 
 def check_softmax(scores: Tensor, options: Options) -> None:
@@ -198,6 +215,29 @@ def _check_lengths(cache_lengths: Tensor, batch: int, new_tokens: int, capacity:
                 _refuse_overflow(capacity, length + new_tokens, f"the sequence at cache_lengths[{sequence}]")
 
 
+def _paged_capacity(table: Tensor, batch: int, cache_shape: torch.Size, device: torch.device) -> int:
+    blocks, _, block_size, _ = cache_shape
+    _check_kind("block_table", table, (torch.int32,), device)
+    if table.dim() != 2 or len(table) != batch:
+        raise ValueError(f"block_table must be [B, pages] = [{batch}, any number], not {list(table.shape)}")
+    if not (0 < blocks < _ROW_LIMIT and 0 < block_size <= MAX_BLOCK_SIZE):
+        raise ValueError(
+            f"k_cache is {list(cache_shape)}, and with block_table it must be [blocks, Hkv, block_size, D], "
+            f"with 1 to {_ROW_LIMIT - 1} blocks of 1 to {MAX_BLOCK_SIZE} tokens"
+        )
+    return table.shape[1] * block_size
+
+
+def _check_pages(table: Tensor, key_counts: Tensor, tokens: int, window: int | None, cache_shape: torch.Size) -> None:
+    blocks, _, block_size, _ = cache_shape
+    lacking = used_pages(table, key_counts, tokens, window, block_size) & ((table < 0) | (table >= blocks))
+    for sequence, index in lacking.nonzero()[:1].tolist():
+        raise ValueError(
+            f"block_table[{sequence}, {index}] is {int(table[sequence, index])}, and k_cache has blocks 0 to "
+            f"{blocks - 1}: give the sequence a block for each {block_size} tokens"
+        )
+
+
 def _check_bounds(name: str, bounds: Tensor, total: int, device: torch.device) -> None:
     _check_kind(name, bounds, (torch.int32,), bounds.device if bounds.is_cpu else device)
     least = 2 if total else 1
@@ -239,7 +279,7 @@ def _check_rotation(rotation: Rotation, batch: int, tokens: int, head_size: int,
 
 
 def _check_options(options: Options, batch: int, heads: int, tokens: int, device: torch.device) -> None:
-    scale, causal, window, softcap, slopes, mask, key_bias = options
+    scale, causal, window, softcap, slopes, mask, key_bias, ancestors, _ = options
     _check_positive("scale", scale)
     if causal is not True and causal is not False:
         raise TypeError(f"causal must be True or False, not {causal!r}")
@@ -258,6 +298,10 @@ def _check_options(options: Options, batch: int, heads: int, tokens: int, device
         _check_term("mask", mask, _MASK_DTYPES, batch, heads, tokens, device)
     if key_bias is not None:
         _check_term("key_bias", key_bias, _FLOATS, batch, heads, 1, device)
+    if ancestors is not None:
+        _check_kind("ancestors", ancestors, (torch.int64,), device)
+        if ancestors.shape != (batch, tokens) or tokens > MAX_TREE_TOKENS or not causal:
+            raise ValueError(f"ancestors must be [B, S] for a causal call of up to {MAX_TREE_TOKENS} tokens")
 
 
 def _check_positive(name: str, value: float) -> None:

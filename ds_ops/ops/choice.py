@@ -55,11 +55,17 @@ def on_kernels(device: torch.device, head_size: int) -> bool:
 
 
 def prepare(
-    device: torch.device | str, dtype: torch.dtype, head_size: int, *, softcap: bool = False, alibi: bool = False
+    device: torch.device | str,
+    dtype: torch.dtype,
+    head_size: int,
+    *,
+    softcap: bool = False,
+    alibi: bool = False,
+    is_fused: bool = True,
 ) -> None:
     """Compiles in parallel the kernels that a model will need. On the fallback there is nothing to do."""
     device = _indexed(device)
-    run(lambda: kernels.prepare(device, dtype, head_size, softcap, alibi), lambda: None, device, head_size)
+    run(lambda: kernels.prepare(device, dtype, head_size, softcap, alibi, is_fused), lambda: None, device, head_size)
 
 
 def run(

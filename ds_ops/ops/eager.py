@@ -14,7 +14,7 @@ def attend(
 ) -> Tensor:
     if cu_seqlens_q is not None and cu_seqlens_k is not None:
         checks.check_packed(q, k, v, options, cu_seqlens_q, cu_seqlens_k)
-        cu_seqlens_q, cu_seqlens_k = cu_seqlens_q.to(q.device), cu_seqlens_k.to(q.device)
+        cu_seqlens_q, cu_seqlens_k = (bounds.to(q.device, non_blocking=True) for bounds in (cu_seqlens_q, cu_seqlens_k))
     elif cu_seqlens_q is None and cu_seqlens_k is None:
         checks.check_attend(q, k, v, options)
     else:
@@ -48,6 +48,13 @@ def fused_decode(q: Tensor, k: Tensor, rotation: Rotation | None, options: Optio
     """The decode kernel for calls like one that `attend_cached` has served, or None if they run on anything else."""
     arguments = q, k, rotation, without_endless_window(options)
     return choice.run(kernels.fused_decode, lambda *_: None, q.device, q.shape[3], *arguments)
+
+
+def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    checks.check_rotate(x, angles)
+    if not x.numel():
+        return x.new_empty(x.shape)
+    return choice.run(kernels.rotate, fallback.turn, x.device, x.shape[3], x, angles, interleaved)
 
 
 def softmax(scores: Tensor, options: Options, force_fallback: bool) -> Tensor:

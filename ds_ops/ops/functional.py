@@ -79,7 +79,8 @@ def attention_with_cache(
     Args:
         cache_lengths: int32 [B] on q's device: the tokens before this call. It is not changed. A sequence that
             does not fit raises an error on a CPU; on a GPU it keeps its cache and gives NaN.
-        block_table: reserved for paged caches.
+        block_table: int32 [B, pages] on q's device. The caches are then [blocks, Hkv, block_size, D], and a sequence's
+            token t lies in block `block_table[b, t // block_size]`. Entries that no query needs may hold anything.
         rotary: turns q and k, but not the keys that are already cached.
         position_ids: [B, S] or [1, S], the rotary's positions; T - S + i by default.
         mask: its last dimension may have any length up to the capacity. The keys past it are hidden.
@@ -89,8 +90,10 @@ def attention_with_cache(
     check_is_tensor("v_cache", v_cache)
     check_is_tensor("cache_lengths", cache_lengths)
     _check_optional_tensors(k=k, v=v)
+    capacity = k_cache.shape[2]
     if block_table is not None:
-        raise NotImplementedError("block_table is not supported yet: give caches of [B, Hkv, capacity, D] without it")
+        check_rank("block_table", block_table, "B, pages", 2)
+        capacity *= block_table.shape[1]
 
     rotation = None
     if rotary is not None:
@@ -101,8 +104,8 @@ def attention_with_cache(
         raise ValueError("position_ids places only the rotary embedding: give rotary too, or leave it out")
 
     if mask is not None:
-        mask = broadcast_mask(mask, k_cache.shape[2], may_be_short=True)
-    options = Options(_scale(scale, q), causal, window, softcap, _slopes(alibi_slopes), mask)
+        mask = broadcast_mask(mask, capacity, may_be_short=True)
+    options = Options(_scale(scale, q), causal, window, softcap, _slopes(alibi_slopes), mask, block_table=block_table)
     return routing.attend_cached(q, k_cache, v_cache, k, v, cache_lengths, rotation, options)
 
 

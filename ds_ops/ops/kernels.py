@@ -85,10 +85,13 @@ def portable_only() -> Iterator[None]:
         _portable_only.reset(token)
 
 
-def prepare(device: torch.device, dtype: torch.dtype, head_size: int, softcap: bool, alibi: bool) -> None:
+def prepare(
+    device: torch.device, dtype: torch.dtype, head_size: int, softcap: bool, alibi: bool, is_fused: bool
+) -> None:
     """Compiles a model's variants in parallel, where its first calls would compile them one by one."""
     jit.extension()
-    jit.libraries(variants.model_variants(_arch(device), _name(dtype), head_size, softcap, alibi), _arch(device))
+    arch = _arch(device)
+    jit.libraries(variants.model_variants(arch, _name(dtype), head_size, softcap, alibi, is_fused), arch)
 
 
 def attend(
@@ -113,7 +116,8 @@ def attend_cached(
     options: Options,
     place: Tensor | None = None,
 ) -> Tensor:
-    out = q.new_empty(*q.shape)  # torch parses separate ints faster than a Size
+    _, tokens, heads, size = shape = q.shape
+    out = _empty(q, tuple(shape), (tokens * heads * size, heads * size, size, 1))
     rest = k_cache, v_cache, options, k, v, cache_lengths, rotation, None, None, place
     if decode := _decode(q, k_cache.shape[1], options):
         launched = _launch(decode, out, q, *rest)
@@ -122,7 +126,9 @@ def attend_cached(
         queries = q if rotation is None else out
         prefill = _prefill(queries, k_cache, v_cache, options)
         launched = k is None and rotation is None
-        launched = launched or _launch(load("append", q.device, q.dtype), out, q, *rest)
+        launched = launched or _launch(
+            load("append", q.device, q.dtype, paged=options.block_table is not None), out, q, *rest
+        )
         launched = launched and _launch(prefill, out, queries, *rest)
     if launched:
         return out
@@ -138,22 +144,30 @@ def attend_cached(
 
 def attend_placed(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
     place: Tensor,
-    limit: int,
+    cache_shape: tuple[int, int, int, int],
     lengths: Tensor,
     rotation: Rotation | None,
     options: Options,
 ) -> Tensor:
-    """`attend_cached` of one token, for a CUDA graph that must follow caches as they move. It checks nothing.
+    """`attend_cached` of a decode step, for a CUDA graph that must follow caches as they move. It checks nothing.
 
     `place`, int64 [2, 4] on the device, holds `place_of` the K and the V cache. They must have room for each of
-    `lengths` plus one, and that must not pass `limit`.
+    `lengths` and the new tokens. So must `cache_shape`, whose capacity need not be theirs.
     """
-    batch, _, kv_heads, head_size = k.shape
-    shape_only = k.as_strided((batch, kv_heads, limit, head_size), (0, 0, 0, 1))
+    shape_only = q.as_strided(cache_shape, (0, 0, 0, 1))
     return attend_cached(q, shape_only, shape_only, k, v, lengths, rotation, options, place)
+
+
+def move_placed(places: Tensor, like: Tensor, sources: Tensor, targets: Tensor) -> None:
+    """Copies a slot of each sequence, int32 [B], in the caches at `places` [layers, 2, 4]. It checks nothing.
+
+    `like` has the caches' dtype, Hkv and D: [any, Hkv, any, D].
+    """
+    load("move", like.device, like.dtype).binding.move(places, sources, targets, like.shape[1], like.shape[3])
+    launches["move"] += 1
 
 
 def place_of(cache: Tensor) -> tuple[int, ...]:
@@ -180,11 +194,25 @@ def fused_decode(q: Tensor, k: Tensor, rotation: Rotation | None, options: Optio
     )
 
 
+def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    binding, out, angles = load("append", x.device, x.dtype).binding, x.new_empty(x.shape), angles.contiguous()
+    if not binding.rotate(out, x, angles, interleaved):
+        binding.rotate(out, _aligned(x), angles, interleaved)
+    launches["append"] += 1
+    return out
+
+
 def softmax(scores: Tensor, options: Options) -> Tensor:
     out = scores.new_empty(scores.shape)
     _kernel("softmax", scores, 0, 0, options).binding.softmax(out, scores.contiguous(), options)
     launches["softmax"] += 1
     return out
+
+
+def _empty(like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    if like.get_device() == torch._C._cuda_getDevice():
+        return _empty_on_current_gpu(shape, strides, like.dtype)
+    return like.new_empty(shape)
 
 
 def _current_queue() -> tuple[int, int] | None:
@@ -198,20 +226,24 @@ def _current_queue() -> tuple[int, int] | None:
 def _decode(q: Tensor, kv_heads: int, options: Options) -> _Kernel | None:
     """The decode kernel where it serves."""
     _, tokens, heads, head_size = q.shape
-    if tokens > MAX_DECODE_TOKENS or q.dtype is torch.float32:
+    if (tokens > MAX_DECODE_TOKENS and options.ancestors is None) or q.dtype is torch.float32:
         return None
     return _kernel("decode", q, head_size, heads // kv_heads * tokens, options)
 
 
 def _prefill(q: Tensor, k: Tensor, v: Tensor, options: Options) -> _Kernel:
-    """The Hopper kernel where it serves: TMA cannot describe an empty or expanded tensor; it takes key masks only."""
-    mask = options.mask
+    """The Hopper kernel where it serves: TMA cannot describe an empty or expanded tensor; it takes key masks only.
+
+    A page must fill whole runs of the eight rows that TMA swizzles together.
+    """
+    mask, table = options.mask, options.block_table
     on_hopper = (
         _arch(q.device) == variants.HOPPER
         and q.dtype != torch.float32
         and not _portable_only.get()
         and (mask is None or mask.shape[2] == 1 or mask.stride(2) == 0)
         and k.shape[2] > 0
+        and (table is None or (k.shape[2] % 8 == 0 and table.shape[1] > 0))
         and not any(map(_is_expanded, (q, k, v)))
     )
     return _kernel("prefill_hopper" if on_hopper else "prefill_portable", q, q.shape[3], 0, options)
@@ -219,14 +251,14 @@ def _prefill(q: Tensor, k: Tensor, v: Tensor, options: Options) -> _Kernel:
 
 def _launch(kernel: _Kernel, out: Tensor, *arguments: object) -> bool:
     """False, with nothing launched, if a tensor's head vectors are not dense and aligned."""
-    scratch = out.new_empty(kernel.scratch_bytes // out.itemsize) if kernel.scratch_bytes else None
+    scratch = _empty(out, (kernel.scratch_bytes // out.itemsize,), (1,)) if kernel.scratch_bytes else None
     launched: bool = kernel.binding.attend(out, *arguments, scratch)
     launches[kernel.name] += launched
     return launched
 
 
 def _kernel(name: str, like: Tensor, head_size: int, rows: int, options: Options) -> _Kernel:
-    _, _, _, softcap, slopes, mask, key_bias = options
+    _, _, _, softcap, slopes, mask, key_bias, ancestors, block_table = options
     return load(
         name,
         like.device,
@@ -237,6 +269,8 @@ def _kernel(name: str, like: Tensor, head_size: int, rows: int, options: Options
         slopes is not None,
         None if mask is None else mask.dtype,
         None if key_bias is None else key_bias.dtype,
+        block_table is not None,
+        ancestors is not None,
     )
 
 
@@ -251,12 +285,15 @@ def load(
     alibi: bool = False,
     mask: torch.dtype | None = None,
     key_bias: torch.dtype | None = None,
+    paged: bool = False,
+    tree: bool = False,
 ) -> _Kernel:
     if rows:
         tiles = variants.decode_rows(head_size)
         rows = next((tile for tile in tiles if tile >= rows), tiles[-1])
-    terms = (None if term is None else _name(term) for term in (mask, key_bias))
-    variant = jit.Variant(name, _name(dtype), variants.padded_head_size(head_size), rows, softcap, alibi, *terms)
+    mask_name, bias_name = (None if term is None else _name(term) for term in (mask, key_bias))
+    features = softcap, alibi, mask_name, bias_name, paged, tree
+    variant = jit.Variant(name, _name(dtype), variants.padded_head_size(head_size), rows, *features)
     extension = jit.extension()
     (library,) = jit.libraries([variant], _arch(device))
     try:

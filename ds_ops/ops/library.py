@@ -12,7 +12,8 @@ from ds_ops.ops import eager
 from ds_ops.options import Options, Rotation
 
 _OPTIONS = (
-    "float scale, bool causal, SymInt? window, float? softcap, Tensor? alibi_slopes, Tensor? mask, Tensor? key_bias"
+    "float scale, bool causal, SymInt? window, float? softcap, Tensor? alibi_slopes, Tensor? mask, Tensor? key_bias, "
+    "Tensor? ancestors, Tensor? block_table"
 )
 _ROTATION = "Tensor? inv_freq, bool interleaved, float rotary_scale, Tensor? positions"
 NO_ROTATION = (None, False, 1.0, None)
@@ -59,6 +60,12 @@ def softmax(scores: Tensor, force_fallback: bool, *options: Any) -> Tensor:
     return eager.softmax(scores, Options(*options), force_fallback)
 
 
+@torch.library.custom_op("ds_ops::rotate", mutates_args=())
+def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    return eager.rotate(x, angles, interleaved)
+
+
+@rotate.register_fake
 @attend.register_fake
 @attend_cached.register_fake
 @softmax.register_fake

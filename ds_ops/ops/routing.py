@@ -14,9 +14,20 @@ def attend(
     options: Options,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    *,
+    heads_first: bool = False,
 ) -> Tensor:
-    """Attends q [B, S, H, D] to k and v [B, T, Hkv, D]; with `cu_seqlens`, [total, H, D] to [total, Hkv, D]."""
-    if unwatched(q, k, v, cu_seqlens_q, cu_seqlens_k, options.alibi_slopes, options.mask, options.key_bias):
+    """Attends q [B, S, H, D] to k and v [B, T, Hkv, D]; with `cu_seqlens`, [total, H, D] to [total, Hkv, D].
+
+    With `heads_first`, q is [B, H, S, D] and k and v are [B, Hkv, T, D]. The result is [B, S, H, D] all the same.
+    """
+    is_direct = unwatched(q, k, v, cu_seqlens_q, cu_seqlens_k, options.alibi_slopes, options.mask, options.key_bias)
+    if heads_first:
+        q = q.transpose(1, 2)
+        if is_direct:
+            return eager.attend_cached(q, k, v, None, None, None, None, options, False)
+        k, v = k.transpose(1, 2), v.transpose(1, 2)
+    if is_direct:
         return eager.attend(q, k, v, options, cu_seqlens_q, cu_seqlens_k)
     return no_backward.call(library.attend, q, k, v, cu_seqlens_q, cu_seqlens_k, *eager.without_endless_window(options))
 
@@ -39,13 +50,20 @@ def attend_cached(
     and that the new tokens go to their last S slots.
     """
     inv_freq, _, _, positions = rotation_fields = rotation or library.NO_ROTATION
-    terms = options.alibi_slopes, options.mask, options.key_bias
+    terms = options.alibi_slopes, options.mask, options.key_bias, options.block_table
     if unwatched(q, k_cache, v_cache, k, v, cache_lengths, inv_freq, positions, *terms):
         return eager.attend_cached(q, k_cache, v_cache, k, v, cache_lengths, rotation, options, force_fallback)
     options = eager.without_endless_window(options)
     return no_backward.call(
         library.attend_cached, q, k_cache, v_cache, k, v, cache_lengths, force_fallback, *rotation_fields, *options
     )
+
+
+def rotate(x: Tensor, angles: Tensor, *, interleaved: bool = False) -> Tensor:
+    """Turns the first R channels of x [B, S, H, D] by float32 angles [B or 1, S, R / 2], paired as in `Rotary`."""
+    if unwatched(x, angles):
+        return eager.rotate(x, angles, interleaved)
+    return no_backward.call(library.rotate, x, angles, interleaved)
 
 
 def softmax(scores: Tensor, options: Options, *, force_fallback: bool = False) -> Tensor:

@@ -8,6 +8,8 @@ from ds_ops.ops import kernels
 from ds_ops.options import Choice, Norm, Options, Projection
 from tests.ops.harness import BF16, FP32, Target, frequencies
 from tests.ops.test_choose import progress_of
+from tests.ops.test_paged import scatter
+from tests.ops.test_tree import ancestors_of, moved_in_place
 
 target = Target(torch.device("cuda"), None)
 
@@ -17,6 +19,19 @@ def step(tokens, lengths, masked=False, dtype=BF16, **shape):
     mask = target.keep(len(lengths), max(lengths) + tokens) if masked else None
     rotary = ds_ops.Rotary(frequencies(64))
     return ds_ops.attention_with_cache(*tensors, cache_lengths=target.ints(lengths), rotary=rotary, mask=mask)
+
+
+def paged(tokens, lengths, block_size):
+    q, *caches, k, v = target.step(tokens, lengths)
+    table, caches = scatter(caches, [length + tokens for length in lengths], block_size)
+    table[-1, 0] = 2**30
+    return ds_ops.attention_with_cache(q, *caches, k, v, cache_lengths=target.ints(lengths), block_table=table)[:-1]
+
+
+def tree(tokens):
+    ancestors = ancestors_of([[token // 3 - 1 if token > 2 else token - 1 for token in range(tokens)]], target.device)
+    options = Options(0.1, True, ancestors=ancestors)
+    return ops.attend_cached(*target.step(tokens, [300]), target.ints([300]), None, options)
 
 
 def packed():
@@ -49,7 +64,13 @@ def results():
     yield step(250, [0, 40], masked=True)
     yield step(20, [0] * 40)  # more blocks of queries than SMs
     yield packed()
+    yield paged(2, [300, 15, 40], 16)
+    yield paged(150, [30, 0], 48)
+    yield tree(41)
+    yield moved_in_place(target.randn(2, 2, 2, 2, 9, 64), target.ints([7, 3]), target.ints([2, 3]))
+    yield ops.rotate(target.randn(2, 5, 3, 64), target.randn(1, 5, 12, dtype=FP32))
     with kernels.portable_only():
+        yield paged(150, [30, 0], 16)
         yield step(150, [0, 40], masked=True)
         yield packed()
     yield step(40, [0, 9], dtype=FP32)

@@ -169,7 +169,6 @@ ROTARY = ds_ops.Rotary(frequencies(64))
     ({"cache_lengths": ints(6, 0).long()}, TypeError, "cache_lengths must be torch.int32, not torch.int64"),
     ({"cache_lengths": ints(6)}, ValueError, r"cache_lengths must be \[B\] = \[2\], not \[1\]"),
     ({"cache_lengths": elsewhere(2, dtype=torch.int32)}, ValueError, "cache_lengths is on"),
-    ({"block_table": ints(0, 1)[:, None]}, NotImplementedError, "block_table is not supported"),
     ({"rotary": frequencies(64)}, TypeError, "rotary must be a ds_ops.Rotary, not Tensor"),
     ({"rotary": ds_ops.Rotary(frequencies(66))}, ValueError, "rotary turns 66 channels, and the head size is 64"),
     ({"position_ids": ints(0, 1, 2)[None]}, ValueError, "position_ids.*give rotary too"),

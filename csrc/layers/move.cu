@@ -1,0 +1,27 @@
+// Copies one token of each sequence to another slot, in the K and V caches of all layers. A block takes one sequence
+// of one cache.
+#include "attention/sequence.cuh"
+#include "layer_params.h"
+#include "ptx/sync.cuh"
+#include "runtime/launch.cuh"
+
+namespace ds_ops {
+
+constexpr int kThreads = 128;
+
+__global__ void __launch_bounds__(kThreads) move(const __grid_constant__ MoveParams p) {
+  ptx::wait_for_earlier_kernels();
+  const int batch = blockIdx.x % p.batch, source = p.sources[batch], target = p.targets[batch];
+  if (source == target) return;
+  const int chunks = p.head_size * sizeof(Element) / sizeof(uint4);
+  for (int i = threadIdx.x; i < p.kv_heads * chunks; i += kThreads) {
+    const HeadVectors head(p.places[blockIdx.x / p.batch], batch, i / chunks);
+    reinterpret_cast<uint4*>(head[target])[i % chunks] = reinterpret_cast<const uint4*>(head[source])[i % chunks];
+  }
+}
+
+void launch_move(const MoveParams& p) { launch<move>({int64_t(p.caches) * p.batch, kThreads}, p); }
+
+}  // namespace ds_ops
+
+DS_OPS_EXPORT const char* ds_ops_launch(const ds_ops::MoveParams* p) { return run_launcher(ds_ops::launch_move, *p); }

@@ -1,0 +1,177 @@
+"""Paged caches. Pages are shuffled, unused slots hold NaN, and unused table entries point outside the cache."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ds_ops
+from ds_ops import ops
+from tests import oracle
+from tests.ops.harness import BF16, FP32, assert_appended, both_phases, cached_attention, options_for, same_bits
+
+STRAYS = [-1, 2**31 - 1, -(2**31), 10**6]
+
+
+def scatter(caches, key_counts, block_size):
+    """A block table, and the caches [B, Hkv, capacity, D] as pages, between two blocks that belong to no cache."""
+    batch, kv_heads, _, size = caches[0].shape
+    needed = [-(-count // block_size) for count in key_counts]
+    free = torch.randperm(sum(needed) + 2).tolist()
+    table = torch.tensor(STRAYS)[torch.randint(len(STRAYS), (batch, max(needed) + 1))].int()
+    paged = [cache.new_full((len(free) + 2, kv_heads, block_size, size), torch.nan)[1:-1] for cache in caches]
+    for sequence, pages in enumerate(needed):
+        for index in range(pages):
+            table[sequence, index] = page = free.pop()
+            for pool, cache in zip(paged, caches, strict=True):
+                tokens = cache[sequence, :, index * block_size : (index + 1) * block_size]
+                pool[page, :, : tokens.shape[1]] = tokens
+    return table.to(caches[0].device), paged
+
+
+def gathered(pool, table, key_counts, like):
+    cache = torch.full_like(like, torch.nan)
+    for sequence, (pages, count) in enumerate(zip(table.tolist(), key_counts, strict=True)):
+        if count:
+            used = pages[: -(-count // pool.shape[2])]
+            cache[sequence, :, :count] = torch.cat([pool[page] for page in used], 1)[:, :count]
+    return cache
+
+
+def check_paged(target, q, k_cache, v_cache, k, v, lengths, block_size, rotation=None, **options):
+    counts = [length + (0 if k is None else k.shape[1]) for length in lengths]
+    table, pools = scatter((k_cache, v_cache), counts, block_size)
+    allowed = target.kernels_for(q, *pools, mask=options.get("mask"))
+    with target.launching(allowed if block_size % 8 == 0 or "decode" in allowed else {"prefill_portable"}):
+        paging = options_for(q, block_table=table, **options)
+        context = ops.attend_cached(q, *pools, k, v, target.ints(lengths), rotation, paging)
+
+    assert_appended(
+        *(gathered(pool, table, counts, k_cache) for pool in pools), k_cache, v_cache, k, v, lengths, rotation
+    )
+    for pool in pools:
+        assert (~pool._base.isnan()).sum() == sum(counts) * pool.shape[1] * pool.shape[3], "an unused slot was written"
+    oracle.assert_accurate(
+        context, lambda dtype: cached_attention(q.to(dtype), k_cache, v_cache, k, v, lengths, rotation, **options)
+    )
+
+
+@both_phases
+@pytest.mark.parametrize("block_size", [16, 48, 128, 256, 5])
+def test_a_call_appends_and_attends_across_page_edges(target, tokens, block_size):
+    lengths = [0, block_size - 1, block_size, 700]
+    check_paged(target, *target.step(tokens, lengths), lengths, block_size, target.rotation(64), causal=True)
+
+
+@both_phases
+@pytest.mark.parametrize(("size", "dtype"), [(128, BF16), (256, BF16), (64, FP32)])
+def test_other_head_sizes_and_float32(target, tokens, size, dtype):
+    step = target.step(tokens, [333, 20], size=size, dtype=dtype)
+    check_paged(target, *step, [333, 20], 32, target.rotation(size), causal=True)
+
+
+@settings(max_examples=15)
+@given(
+    tokens=st.sampled_from([1, 3, 16, 17, 140]),
+    lengths=st.lists(st.integers(0, 900), min_size=1, max_size=4),
+    block_size=st.sampled_from([16, 24, 32, 64, 128, 256]),
+    window=st.none() | st.integers(1, 300),
+    causal=st.booleans(),
+    appends=st.booleans(),
+    masked=st.booleans(),
+)
+def test_any_call_agrees_with_float64(target, tokens, lengths, block_size, window, causal, appends, masked):
+    q, k_cache, v_cache, *new = target.step(tokens, lengths)
+    mask = target.keep(len(lengths), 1, 1, max(lengths) + tokens) if masked else None
+    new = new if appends else (None, None)
+    check_paged(target, q, k_cache, v_cache, *new, lengths, block_size, causal=causal, window=window, mask=mask)
+
+
+def attend(target, q, pools, k, v, lengths, table, **options):
+    return ds_ops.attention_with_cache(
+        q, *pools, k, v, cache_lengths=target.ints(lengths), block_table=table, **options
+    )
+
+
+@both_phases
+def test_sequences_share_the_pages_of_a_prefix(target, tokens):
+    lengths = [70, 64, 90]
+    q, *caches, k, v = target.step(tokens, lengths)
+    for cache in caches:
+        cache[1:, :, :64] = cache[0, :, :64]
+    table, pools = scatter(caches, [length + tokens for length in lengths], 16)
+    for pool in pools:
+        pool[table[1:, :4].flatten()] = torch.nan
+    table[1:, :4] = table[0, :4]
+    oracle.assert_accurate(
+        attend(target, q, pools, k, v, lengths, table),
+        lambda dtype: cached_attention(q.to(dtype), *caches, k, v, lengths, None, causal=True),
+    )
+
+
+@both_phases
+def test_pages_and_slots_behind_the_window_may_hold_anything(target, tokens):
+    q, *caches, k, v = target.step(tokens, [300])
+    for cache in caches:
+        cache[:, :, :261] = torch.nan
+    table, pools = scatter(caches, [300 + tokens], 32)
+    table[:, :8] = -7
+    oracle.assert_accurate(
+        attend(target, q, pools, k, v, [300], table, window=40),
+        lambda dtype: cached_attention(q.to(dtype), *caches, k, v, [300], None, causal=True, window=40),
+    )
+
+
+@both_phases
+@pytest.mark.parametrize("index", [1, 4], ids=["read", "written"])
+@pytest.mark.parametrize("page", [-1, "first past the end", 2**31 - 1])
+def test_a_page_outside_the_cache_is_refused_on_a_cpu_and_gives_nan_on_a_gpu(target, tokens, index, page):
+    lengths = [64, 30]
+    q, *caches, k, v = target.step(tokens, lengths)
+    table, pools = scatter(caches, [length + tokens for length in lengths], 16)
+    table[0, index] = len(pools[0]) if isinstance(page, str) else page
+    before = [pool._base.clone() for pool in pools]
+    if target.device.type == "cpu":
+        with pytest.raises(ValueError, match=rf"block_table\[0, {index}\] is .*, and k_cache has blocks 0 to"):
+            attend(target, q, pools, k, v, lengths, table)
+        assert all(same_bits(pool._base, old) for pool, old in zip(pools, before, strict=True))
+        return
+    context = attend(target, q, pools, k, v, lengths, table)
+    assert context[0, -1].isnan().all()
+    assert all(pool._base[[0, -1]].isnan().all() for pool in pools)
+    second = [x[1:] for x in (*caches, k, v)]
+    oracle.assert_accurate(
+        context[1:], lambda dtype: cached_attention(q[1:].to(dtype), *second, [30], None, causal=True)
+    )
+
+
+def test_a_mask_covers_the_tokens_of_all_pages(target):
+    q, *caches, k, v = target.step(1, [40, 20])
+    table, pools = scatter(caches, [41, 21], 16)
+    mask = target.keep(2, 41)
+    oracle.assert_accurate(
+        attend(target, q, pools, k, v, [40, 20], table, mask=mask),
+        lambda dtype: cached_attention(q.to(dtype), *caches, k, v, [40, 20], None, mask=mask[:, None, None]),
+    )
+
+
+@both_phases
+def test_an_empty_table_gives_zeros(target, tokens):
+    q, pool = target.randn(2, tokens, 4, 64), target.randn(3, 2, 16, 64)
+    assert not attend(target, q, (pool, pool), None, None, [0, 0], target.ints([[], []])).any()
+
+
+@pytest.mark.parametrize(
+    ("table", "lengths", "error", "message"),
+    [
+        (torch.zeros(2, 2, dtype=torch.int64), [0, 0], TypeError, "block_table must be torch.int32"),
+        (torch.zeros(3, 2, dtype=torch.int32), [0, 0], ValueError, r"block_table must be \[B, pages\] = \[2, "),
+        (torch.zeros(2, dtype=torch.int32), [0, 0], ValueError, "block_table must have 2 dimensions"),
+        ([[0], [1]], [0, 0], TypeError, "block_table must be a tensor"),
+        (torch.zeros(2, 2, dtype=torch.int32), [0, 32], ValueError, r"holds 32 tokens, .*cache_lengths\[1\] needs 33"),
+    ],
+)
+def test_a_bad_table_is_refused(table, lengths, error, message):
+    (q, k, v), pools = torch.zeros(3, 2, 1, 2, 8), torch.zeros(2, 4, 2, 16, 8)
+    with pytest.raises(error, match=message):
+        ds_ops.attention_with_cache(q, *pools, k, v, cache_lengths=torch.tensor(lengths).int(), block_table=table)

@@ -1,0 +1,94 @@
+"""New tokens that form a tree: each must get what it would get as the last token of its own branch alone."""
+
+import random
+
+import pytest
+import torch
+
+from ds_ops import ops
+from tests import oracle
+from tests.ops.harness import BF16, FP32, assert_appended, cached_attention, options_for
+
+
+def branch(parents, token):
+    return [] if token < 0 else [*branch(parents, parents[token]), token]
+
+
+def ancestors_of(forest, device):
+    masks = [[sum(1 << each for each in branch(parents, token)) for token in range(len(parents))] for parents in forest]
+    return torch.tensor(masks, dtype=torch.uint64).view(torch.int64).to(device)
+
+
+def random_forest(batch, tokens):
+    draw = random.Random(tokens)
+    return [
+        [draw.randrange(max(token - 6, 0), token) if token else -1 for token in range(tokens)] for _ in range(batch)
+    ]
+
+
+def by_branch(q, k_cache, v_cache, k, v, lengths, rotation, forest, mask=None, **options):
+    rows = []
+    for sequence, (length, parents) in enumerate(zip(lengths, forest, strict=True)):
+        for token in range(len(parents)):
+            own, row = branch(parents, token), slice(sequence, sequence + 1)
+            tensors = q[row, own], k_cache[row], v_cache[row], k[row, own], v[row, own]
+            padding = None if mask is None else mask[row]
+            rows.append(cached_attention(*tensors, [length], rotation, causal=True, mask=padding, **options)[0, -1])
+    return torch.stack(rows).view(q.shape)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "size", "feature"),
+    [
+        *((tokens, BF16, 64, None) for tokens in (1, 8, 41, 64)),
+        *((41, BF16, 64, feature) for feature in ("window", "short window", "alibi", "padding")),
+        (41, BF16, 128, None),
+        (41, BF16, 256, "window"),
+        (41, FP32, 128, "short window"),
+    ],
+)
+def test_a_token_sees_its_own_branch_alone(target, tokens, dtype, size, feature):
+    lengths = [300, 9]
+    q, k_cache, v_cache, k, v = target.step(tokens, lengths, dtype=dtype, size=size)
+    old, forest, rotation = (k_cache.clone(), v_cache.clone()), random_forest(2, tokens), target.rotation(size)
+    options = {
+        None: {},
+        "window": {"window": 70},
+        "short window": {"window": 3},
+        "alibi": {"alibi_slopes": target.slopes(1, 4)},
+        "padding": {"mask": (torch.arange(400, device=target.device) > 4).expand(2, 1, 1, -1)},
+    }[feature]
+    depths = [[len(branch(parents, token)) - 1 for token in range(tokens)] for parents in forest]
+    placed = rotation._replace(positions=(target.ints(depths) + target.ints(lengths)[:, None]).long())
+    tree = options_for(q, causal=True, ancestors=ancestors_of(forest, target.device), **options)
+
+    with target.launching({"prefill_portable" if dtype is FP32 else "decode"}):
+        context = ops.attend_cached(q, k_cache, v_cache, k, v, target.ints(lengths), placed, tree)
+
+    assert_appended(k_cache, v_cache, *old, k, v, lengths, placed)
+    oracle.assert_accurate(
+        context, lambda dtype: by_branch(q.to(dtype), *old, k, v, lengths, rotation, forest, **options)
+    )
+
+
+def test_a_tree_of_more_tokens_than_a_mask_has_bits_is_refused(target):
+    step, ancestors = target.step(65, [0]), torch.ones(1, 65, dtype=torch.int64, device=target.device)
+    with pytest.raises(ValueError, match="up to 64 tokens"):
+        ops.attend_cached(*step, target.ints([0]), None, options_for(step[0], causal=True, ancestors=ancestors))
+
+
+def moved_in_place(caches, sources, targets):
+    """`caches` is [layers, 2, B, Hkv, capacity, D]."""
+    places = torch.tensor([[ops.place_of(cache) for cache in layer] for layer in caches], device=caches.device)
+    ops.move_placed(places, caches[0, 0], sources, targets)
+    return caches
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_a_slot_moves_in_every_cache_and_nothing_else_changes(dtype):
+    caches = torch.randn(3, 2, 2, 20, 9, 72, device="cuda").to(dtype)
+    expected = caches.clone()
+    expected[:, :, 0, :, 2] = expected[:, :, 0, :, 7]
+    sources, targets = torch.tensor([[7, 3], [2, 3]], dtype=torch.int32, device="cuda")
+    assert torch.equal(moved_in_place(caches, sources, targets), expected)
