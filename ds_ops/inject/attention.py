@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections import Counter
-from types import FrameType
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,9 @@ _IN_THE_MASK = {"sliding_window", "position_ids", "indices", "block_indices"}
 _SINKS = {"s_aux", "sinks"}  # sdpa drops them without a word
 _MASK_DTYPES = (torch.bool, *DTYPES)
 _AUTOGRAD = "autograd is recording: call the model under torch.no_grad()"
+
+# Set by a caller that asks for all weights, and reads only those of these layers, which have a KV head for each head.
+WEIGHED_LAYERS: ContextVar[set[nn.Module] | None] = ContextVar("weighed_layers", default=None)
 
 _logger = logging.getLogger("ds_ops")
 
@@ -92,8 +95,10 @@ def attend(
     if obstacle is None and (attention_mask is not None or bias is not None):
         attention_mask = cut(attention_mask, shapes[1][2])
         obstacle = _unfit_term(attention_mask, shapes) or _unfit_term(bias, shapes)
-    if obstacle is None and original == "eager" and not is_compiled and _wants_weights(sys._getframe(1), arguments):
-        obstacle = "output_attentions is set"
+    weighed = None
+    if obstacle is None and _wants_weights(arguments, original == "eager" and not is_compiled):
+        weighed = WEIGHED_LAYERS.get()
+        obstacle = "output_attentions is set" if weighed is None else None
 
     if obstacle is None:
         (_, _, tokens, head_size), (_, _, key_count, _), (_, _, _, value_size) = shapes
@@ -109,10 +114,12 @@ def attend(
             and query.dtype is key.dtype is value.dtype
             and not (is_compiled or torch._C._is_any_autocast_enabled())
         ):
-            output = _op(query, key, value, options)
+            output = ops.attend(query, key, value, options, heads_first=True)
         else:
             output = _run_fitted(module, query, key, value, band.key_count, options)
-        return (_as_eager(output, value, band, term) if original == "eager" else output), None
+        if original == "eager":
+            output = _as_eager(output, value, band, term)
+        return output, ops.softmax(query @ key.mT, options) if weighed and module in weighed else None
 
     if is_compiled or is_exported:
         tally.was_traced = True
@@ -120,10 +127,6 @@ def attend(
         tally.count(obstacle)
     stock: Any = eager_function(type(module)) if original == "eager" else ALL_ATTENTION_FUNCTIONS[original]
     return stock(module, query, key, value, _dense(attention_mask), *extras, **arguments)
-
-
-def _op(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-    return ops.attend(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), options)
 
 
 def _dense(mask: Any) -> Any:
@@ -139,9 +142,6 @@ def _unfit_call(original: str, module: Any, extras: tuple[Any, ...], arguments: 
     # sdpa drops weights whenever it is told a rate, and eager attention only in training mode.
     if arguments.get("dropout") and (module.training or original == "sdpa"):
         return "the model is in training mode, with dropout: call model.eval()"
-    collected = _active_collector.get()
-    if arguments.get("output_attentions") or (collected and any("attentions" in name for name in collected)):
-        return "output_attentions is set"
     if original == "sdpa" and ALL_ATTENTION_FUNCTIONS[original] is not sdpa_attention_forward:
         return "another function is registered as 'sdpa'"
     if extras:
@@ -155,9 +155,14 @@ def _unfit_call(original: str, module: Any, extras: tuple[Any, ...], arguments: 
     return None
 
 
-def _wants_weights(caller: FrameType, arguments: dict[str, Any]) -> bool:
-    """Some layers keep the flag to themselves, and count on eager attention to return weights unasked."""
-    return "output_attentions" not in arguments and bool(caller.f_locals.get("output_attentions"))
+def _wants_weights(arguments: dict[str, Any], may_be_unasked: bool) -> bool:
+    collected = _active_collector.get()
+    if collected and any("attentions" in name for name in collected):
+        return True
+    if may_be_unasked and "output_attentions" not in arguments:
+        # Some layers keep the flag to themselves, and count on eager attention to return weights.
+        return bool(sys._getframe(2).f_locals.get("output_attentions"))
+    return bool(arguments.get("output_attentions"))
 
 
 def _unfit_tensors(query: Tensor, key: Tensor, value: Tensor, shapes: tuple[torch.Size, ...]) -> str | None:
@@ -194,7 +199,7 @@ def _read_mask(
 ) -> tuple[Band, Tensor | None]:
     """The mask as a band, and what of it no band can say."""
     if mask is not None:
-        if type(mask) is LazyMask and not is_compiled and mask.band and mask.shape[2:] == (tokens, key_count):
+        if isinstance(mask, LazyMask) and not is_compiled and mask.band and mask.shape[2:] == (tokens, key_count):
             return mask.band, None
         return Band(False, None, key_count), _dense(mask)
     # Only sdpa reads the flag, and only without a mask. It aligns the first query with the first key.
@@ -235,7 +240,7 @@ def _run_fitted(module: Any, query: Tensor, key: Tensor, value: Tensor, key_coun
         widest = max(head_size, value_size)
         tensors = [F.pad(x, (0, widest - x.shape[3])) if x.shape[3] < widest else x for x in tensors]
     q, k, v = tensors
-    output = _op(q, k, v, options)
+    output = ops.attend(q, k, v, options, heads_first=True)
     return (output[..., :value_size].contiguous() if value_size < head_size else output).to(output_dtype)
 
 
@@ -258,7 +263,7 @@ def _as_eager(output: Tensor, value: Tensor, band: Band, mask: Tensor | None) ->
     It is padding, but a recurrent or pooling layer may carry it into real tokens.
     """
     blind = band.blind
-    if mask is not None and mask.is_floating_point():
+    if mask is not None and mask.is_floating_point() and mask.numel():
         blind = mask[(None,) * (4 - mask.dim())].amax(-1) <= HIDING_TERM
     if blind is None:
         return output

@@ -7,9 +7,12 @@ from typing import Any
 import transformers
 from torch import nn
 
+from ds_ops.inject import empty, whisper
 from ds_ops.inject.attention import Tally, adopt, attend
 from ds_ops.inject.callers import branches_on_the_name, callers, eager_function, has_sinks
 from ds_ops.inject.masks import make_mask
+from ds_ops.inject.wrapping import wrap
+from ds_ops.models.families import FAMILIES
 from ds_ops.models.inspection import OWN_ATTENTION
 
 # By our name for it, the implementation whose masks a model keeps, and which takes the calls that we do not serve.
@@ -71,6 +74,13 @@ def attach(model: nn.Module, *, warns: bool) -> None:
         # The public setter would also switch sub-configs, whose layers may know nothing of the interface.
         layer.config._attn_implementation_internal = kind(f"{OWN_ATTENTION}_{_original(layer)}")
         adopt(layer, tally)
+    # A fused family's `forward` must stay its class's own.
+    models = [module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)]
+    if models[0].config.model_type not in FAMILIES:
+        for part in filter(callers, models):
+            wrap(part, "forward", empty.forward)
+            if part.config.model_type == "whisper":
+                whisper.adapt(part)
 
 
 def is_switched(layer: Any) -> bool:

@@ -100,7 +100,7 @@ def cut(mask: Any, key_count: int) -> Any:
     """A 4-D mask without its columns past the last key, which come from a padding mask that is too long."""
     if not isinstance(mask, Tensor) or len(shape := mask.shape) != 4 or shape[3] <= key_count:
         return mask
-    band = mask.band if type(mask) is LazyMask and not torch.compiler.is_compiling() else None
+    band = mask.band if isinstance(mask, LazyMask) and not torch.compiler.is_compiling() else None
     if band is None or (band.key_count > key_count and (band.causal or band.window)):
         return mask[..., :key_count]
     if band.key_count > key_count:
