@@ -92,7 +92,7 @@ def _agree(
     call = {name: _describe(name, value, device) for name, value in arguments.items()}
     tokens = [x.shape[_TOKENS] if isinstance(x, Tensor) and x.dim() >= 3 else 0 for x in sliced.values()]
     gathered: list[Any] = [None] * comm.get_world_size(group)
-    with torch.inference_mode(False):  # gloo's threads could not write to inference tensors
+    with torch.inference_mode(False):  # in some releases of torch, gloo's gather fails on inference tensors
         torch.distributed.all_gather_object(gathered, (call, tokens), group)
 
     calls, counts = zip(*gathered, strict=True)

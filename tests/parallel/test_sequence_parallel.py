@@ -125,7 +125,7 @@ def test_the_default_group_is_all_ranks_and_inference_mode_works(ranks, device):
 
 
 def in_a_group_of_rank_1(q, k, v):
-    return ds_ops.SequenceParallelAttention(torch.distributed.new_group([1]))(q, k, v)
+    return ds_ops.SequenceParallelAttention(comm.new_group([1]))(q, k, v)
 
 
 def refusal_or_result(function, *arguments):
