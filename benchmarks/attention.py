@@ -17,11 +17,11 @@ from tqdm import tqdm
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))  # so that it also runs as a plain script
 
-from benchmarks import overheads, runs, timing  # noqa: E402
+from benchmarks import overheads, runs, timing, towers  # noqa: E402
 from benchmarks.contenders import CONTENDERS, OURS, TOLERANCE, Problem, missing_peers  # noqa: E402
 from benchmarks.workloads import COMPARISONS, GRIDS, Comparison, Workload  # noqa: E402
 
-PARTS = [*GRIDS, "features", "overheads"]
+PARTS = [*GRIDS, "towers", *COMPARISONS, "overheads"]
 SPACER = "the kernel between spaced calls"
 
 
@@ -82,8 +82,8 @@ def measure(parts: list[str]) -> dict[str, Any]:
     peers = [name for name in CONTENDERS if name != OURS and name not in missing]
     limits = timing.hardware_limits()
     rows = {name: [functools.partial(grid_row, row, peers, limits) for row in grid] for name, grid in GRIDS.items()}
-    rows["features"] = [functools.partial(feature_row, comparison) for comparison in COMPARISONS]
-    rows["overheads"] = overheads.ROWS
+    rows |= {name: [functools.partial(feature_row, row) for row in pairs] for name, pairs in COMPARISONS.items()}
+    rows |= {"towers": towers.ROWS, "overheads": overheads.ROWS}
 
     measured: dict[str, list[dict[str, Any]]] = {part: [] for part in parts}
     too_large = []

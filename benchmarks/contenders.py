@@ -25,6 +25,7 @@ class Inputs(NamedTuple):
     v: Tensor
     new_k: Tensor | None
     new_v: Tensor | None
+    pages: tuple[Tensor, Tensor, Tensor] | None = None  # a copy of k and v as paged caches, and their block table
 
 
 class Problem:
@@ -50,6 +51,8 @@ class Problem:
         first = self._random_inputs()
         count = min(max(-(-BYTES_IN_ROTATION // (workload.kv_bytes + first.q.nbytes)), 4), 256)
         self.inputs = [first, *(self._random_inputs() for _ in range(count - 1))]
+        if workload.page_size:
+            self.inputs = [inputs._replace(pages=_paged(inputs, workload.page_size)) for inputs in self.inputs]
 
     def _random_inputs(self) -> Inputs:
         workload = self.workload
@@ -60,7 +63,7 @@ class Problem:
             return Inputs(q, k, v, None, None)
         k, v = (random(batch, kv_heads, workload.capacity or workload.keys, size).transpose(1, 2) for _ in range(2))
         q, new_k, new_v = (random(batch, new, count, size) for count in (heads, kv_heads, kv_heads))
-        return Inputs(q, k, v, new_k, new_v)
+        return Inputs(q, k, v, new_k, new_v) if workload.appends else Inputs(q, k, v, None, None)
 
     def error(self, name: str) -> float:
         """Runs a contender, and holds its last queries of the first and the last sequence against float64."""
@@ -90,14 +93,21 @@ class Problem:
         return exact
 
 
+def _paged(inputs: Inputs, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    order = torch.randperm(len(inputs.k) * inputs.k.shape[1] // page_size, device="cuda")
+    k_pages, v_pages = (x.unflatten(1, (-1, page_size)).flatten(0, 1)[order] for x in (inputs.k, inputs.v))
+    table = order.argsort().int().view(len(inputs.k), -1)
+    return k_pages.transpose(1, 2).contiguous(), v_pages.transpose(1, 2).contiguous(), table
+
+
 def _ours(problem: Problem, inputs: Inputs) -> Tensor:
-    q, k, v, new_k, new_v = inputs
-    if new_k is None:
+    q, k, v, new_k, new_v, pages = inputs
+    if new_k is None and pages is None:
         return ds_ops.attention(q, k, v, **problem.options)
-    caches = k.transpose(1, 2), v.transpose(1, 2)
-    return ds_ops.attention_with_cache(
-        q, *caches, new_k, new_v, cache_lengths=problem.cache_lengths, rotary=problem.rotary, **problem.options
-    )
+    k_cache, v_cache, table = pages or (k.transpose(1, 2), v.transpose(1, 2), None)
+    cache = {"cache_lengths": problem.cache_lengths, "block_table": table}
+    rotary = None if new_k is None else problem.rotary
+    return ds_ops.attention_with_cache(q, k_cache, v_cache, new_k, new_v, rotary=rotary, **cache, **problem.options)
 
 
 def _sdpa(backend: SDPBackend, problem: Problem, inputs: Inputs) -> Tensor:

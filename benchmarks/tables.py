@@ -15,8 +15,7 @@ def render(results: dict[str, Any]) -> str:
         f"Limits: reads {limits['read_tb_per_s']:.2f} TB/s, matrix products {limits['matmul_tflop_per_s']:.0f} TFLOP/s."
     ]
     for part, rows in results["parts"].items():
-        tables = {"features": _features, "overheads": _overheads, "generation": _steps, "generation costs": _costs}
-        table = tables.get(part, _grid)
+        table = _TABLES.get(part, _grid)
         sections.append(f"### {part}\n{table(rows)}")
     return "\n\n".join(sections) + "\n"
 
@@ -62,6 +61,20 @@ def _features(rows: list[Row]) -> str:
     )
 
 
+def _paged(rows: list[Row]) -> str:
+    ratios = [row["ratio"] for row in rows]
+    return f"{_features(rows)}\n\nGeometric mean {statistics.geometric_mean(ratios):.2f}, worst row {min(ratios):.2f}."
+
+
+def _pairs(rows: list[Row]) -> str:
+    """Each row has times by name, ours first."""
+    lines = []
+    for row in rows:
+        (_, ours), *peers = row["ms"].items()
+        lines += [[row["label"], f"{ours:.2f}", name, f"{ms:.2f}", f"{ms / ours:.2f}"] for name, ms in peers]
+    return _table(["workload", "ms", "against", "ms", "ratio"], lines)
+
+
 def _overheads(rows: list[Row]) -> str:
     return _table(["cost", "measured"], ([row["label"], f"{row['value']:.1f} {row['unit']}"] for row in rows))
 
@@ -90,3 +103,14 @@ def _costs(rows: list[Row]) -> str:
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     rule = ["---", *["--:"] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+
+
+_TABLES = {
+    "features": _features,
+    "paged-decode": _paged,
+    "paged-prefill": _paged,
+    "towers": _pairs,
+    "overheads": _overheads,
+    "generation": _steps,
+    "generation costs": _costs,
+}

@@ -18,6 +18,7 @@ LLAMA_7B = Heads("llama7b", 32, 32, 128)
 LLAMA_1B = Heads("llama1b", 32, 8, 64)
 GPT2 = Heads("gpt2", 12, 12, 64)
 GROUPS_OF_7 = Heads("28/4/128", 28, 4, 128)
+WHISPER_LARGE = Heads("whisper-large", 20, 20, 64)
 ONE_KV_HEAD = Heads("32/1/128", 32, 1, 128)
 SIZE_80 = Heads("32/32/80", 32, 32, 80)
 SIZE_96 = Heads("32/32/96", 32, 32, 96)
@@ -40,6 +41,8 @@ class Workload:
     padding: float | None = None  # a mask hides (i + 1) / B of this share of sequence i's keys, on the left
     other_keys: int | None = None  # the length of every sequence but the first
     capacity: int | None = None  # of the cache, where that is more than `keys`
+    appends: bool = True  # else a decode step only reads the keys, as cross-attention does
+    page_size: int | None = None  # of a paged cache, whose pages are shuffled
     spaced: bool = False  # a torch kernel runs between the calls, so that none can start while the last one ends
 
     @property
@@ -92,6 +95,9 @@ GRIDS = {
     ),
 }
 # fmt: on
+GRIDS["whisper-encoder"] = [Workload(WHISPER_LARGE, 8, 1500, causal=False)]
+GRIDS["whisper-cross"] = [Workload(WHISPER_LARGE, batch, 1500, 1, causal=False, appends=False) for batch in (1, 32)]
+GRIDS["whisper-cross-spaced"] = [replace(row, spaced=True) for row in GRIDS["whisper-cross"]]
 GRIDS["decode-spaced"] = [replace(row, spaced=True) for row in GRIDS["decode"]]
 GRIDS["decode-off-grid-spaced"] = [replace(row, spaced=True) for row in GRIDS["decode-off-grid"]]
 
@@ -128,4 +134,10 @@ def _comparisons() -> list[Comparison]:
     return rows
 
 
-COMPARISONS = _comparisons()
+COMPARISONS = {
+    "features": _comparisons(),
+    "paged-decode": [Comparison(row.label, replace(row, page_size=16), row) for row in GRIDS["decode"]],
+    "paged-prefill": [
+        Comparison(row.label, replace(row, page_size=128), row) for row in GRIDS["prefill"] if row.causal
+    ],
+}

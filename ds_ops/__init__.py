@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ds_ops.inject.sequence_parallel import SequenceParallelAttention
     from ds_ops.models.glide import GlideInput, GlideLlamaConfig, GlideLlamaForCausalLM
     from ds_ops.models.megatron import from_megatron
+    from ds_ops.models.vision import VisionAttention
     from ds_ops.op_binding import SoftmaxContextOp, SoftmaxOp, WorkspaceOp
     from ds_ops.ops import Rotary, attention, attention_with_cache
 
@@ -23,6 +24,7 @@ __all__ = [
     "SequenceParallelAttention",
     "SoftmaxContextOp",
     "SoftmaxOp",
+    "VisionAttention",
     "WorkspaceOp",
     "attention",
     "attention_with_cache",
@@ -42,6 +44,7 @@ _SUBPACKAGES = {
     "SequenceParallelAttention": "inject.sequence_parallel",
     "SoftmaxContextOp": "op_binding",
     "SoftmaxOp": "op_binding",
+    "VisionAttention": "models.vision",
     "WorkspaceOp": "op_binding",
     "attention": "ops",
     "attention_with_cache": "ops",

@@ -18,19 +18,18 @@ def rotate(q: Tensor, k: Tensor | None, positions: Tensor, rotation: Rotation) -
 
 
 def turn(vectors: Tensor, angles: Tensor, interleaved: bool, scale: float = 1.0) -> Tensor:
-    """Turns vectors [B, S, H, D] by angles [B or 1, S, R / 2]."""
+    """Turns vectors [B, S, H, D] by angles [B or 1, S, R / 2], in float32. Autograd can follow it."""
     angles = angles[:, :, None]
     cos, sin = angles.cos(), angles.sin()
     if scale != 1:
         cos, sin = cos * scale, sin * scale
 
-    turned = vectors.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    turned = vectors.clone(memory_format=torch.contiguous_format)
     pairs = angles.shape[3]
-    if interleaved:
-        x, y = turned[..., 0 : 2 * pairs : 2], turned[..., 1 : 2 * pairs : 2]
-    else:
-        x, y = turned[..., :pairs], turned[..., pairs : 2 * pairs]
-    x_sin = x * sin
-    x.mul_(cos).addcmul_(y, sin, value=-1)
-    y.mul_(cos).add_(x_sin)
-    return turned.to(vectors.dtype)
+    first, second = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    x, y = vectors[..., first], vectors[..., second]
+    turned[..., first] = (x * cos).addcmul_(y, sin, value=-1)
+    turned[..., second] = (y * cos).addcmul_(x, sin)
+    return turned

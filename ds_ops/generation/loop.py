@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ds_ops.generation import graphs
 from ds_ops.generation.step import graph_obstacle, shape_of
-from ds_ops.generation.token_step import Head, TokenStep
+from ds_ops.generation.token_step import TokenStep
 from ds_ops.models import passes
 from ds_ops.models.decoder import Decoder, Inputs
+from ds_ops.models.head import Head
 from ds_ops.models.kv_cache import KVCache
 from ds_ops.options import NO_TOKEN, Choice
 
@@ -89,7 +90,9 @@ class Generation:
             self._launch()
         known = self._decoder.position_range
         may_go_on = self._launched < self._request.most_tokens
-        if self._step.is_graph and may_go_on and (known is None or self._last_position + self._launched in known):
+        # All ranks must run the same steps, whichever of them has captured its graph.
+        runs_ahead = self._step.is_graph or (self._decoder.shard is not None and self._decoder.device.type == "cuda")
+        if runs_ahead and may_go_on and (known is None or self._last_position + self._launched in known):
             self._launch()
         if self._pending:
             self._pending.popleft().synchronize()

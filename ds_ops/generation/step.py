@@ -36,6 +36,8 @@ def graph_obstacle(decoder: Decoder) -> str | None:
         return "the fallback runs"
     if not all(isinstance(layer.mlp.input.activation, str) for layer in decoder.layers):
         return "the kernels lack the model's activation"
+    if decoder.shard is not None and "nccl" not in torch.distributed.get_backend(decoder.shard.group):
+        return "only NCCL's all-reduce can be captured"
     if torch.cuda.is_current_stream_capturing() or not ops.unwatched():
         return "a capture or a dispatch mode is under way"
     return None

@@ -1,8 +1,5 @@
 """A step that goes from token to next token: the decoder, the head and the choice."""
 
-from collections.abc import Hashable
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -10,18 +7,10 @@ from ds_ops import ops
 from ds_ops.generation import graphs
 from ds_ops.generation.step import Shape, Step
 from ds_ops.models.decoder import Decoder, Rotations
-from ds_ops.options import ENDS, SEEN, Choice, Progress, Projection
+from ds_ops.models.head import Head
+from ds_ops.options import ENDS, SEEN, Choice, Progress
 
 _LOGGED_STEPS = 2  # the one that the host reads, and the one that runs meanwhile
-
-
-class Head(NamedTuple):
-    projection: Projection
-    softcap: float | None
-
-    def identity(self) -> Hashable:
-        tensors = [tensor for tensor in (self.projection.weight, self.projection.bias) if tensor is not None]
-        return self.softcap, *((tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors)
 
 
 class TokenStep(Step):
@@ -35,7 +24,7 @@ class TokenStep(Step):
             positions=self.positions,
             lengths=self.lengths,
             finished=torch.zeros(shape.batch, dtype=torch.bool, device=device),
-            marks=torch.zeros(shape.batch, len(head.projection.weight), dtype=torch.uint8, device=device),
+            marks=torch.zeros(shape.batch, head.vocabulary, dtype=torch.uint8, device=device),
             log=torch.zeros(
                 _LOGGED_STEPS, shape.batch, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda"
             ),
@@ -59,10 +48,7 @@ class TokenStep(Step):
 
     def finish(self, hidden: Tensor) -> Tensor:
         """Chooses the next tokens, and returns their logits [B, V]."""
-        projection, softcap = self._head
-        logits = ops.project(hidden, projection)[:, 0]
-        if softcap is not None:
-            logits = logits.div_(softcap).tanh_().mul_(softcap)
+        logits = self._head(hidden)[:, 0]
         ops.choose(logits, self._progress)
         return logits
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
-from deepspeed.inference.config import DeepSpeedInferenceConfig
+from deepspeed.inference.config import DeepSpeedInferenceConfig, DeepSpeedTPConfig
 from deepspeed.inference.engine import InferenceEngine
 
 from ds_ops import ops
-from ds_ops.inject import interface
+from ds_ops.inject import interface, tensor_parallel
 from ds_ops.inject.callers import callers, stated_head_size
 from ds_ops.inject.checkpoint import load_weights
 from ds_ops.inject.forward import FusedForward
@@ -18,7 +18,7 @@ from ds_ops.inject.precision import cast, check_cast
 from ds_ops.inject.settings import check_settings
 from ds_ops.inject.tiers import transformers_models, why_no_fused_forward
 from ds_ops.models.families import family_of
-from ds_ops.models.inspection import stock_parts, unknown_part
+from ds_ops.models.inspection import parts, stock_parts, unknown_part
 
 _stock_init = InferenceEngine.__init__
 
@@ -79,26 +79,33 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
             f"Only the fused tier has graphs, and {not_fused}"
         )
     check_cast(inner, config.dtype)
+    is_split = tensor_parallel.rank_count(config.tensor_parallel) > 1
+    split = tensor_parallel.plan(inner, family, not_fused, config.tensor_parallel) if is_split else DeepSpeedTPConfig()
+    config = config.model_copy(update={"tensor_parallel": split})
     device = _device(inner, config)
-    if family and not not_fused:
-        ops.prepare(
-            device, config.dtype, family.head_size_of(body), softcap=family.has_softcap(body), alibi=family.alibi
-        )
-    else:
-        _prepare_attention_tier(inner, device, config.dtype)
-    load_weights(model, config)
+    with tensor_parallel.together(split):
+        if family and not not_fused:
+            ops.prepare(
+                device, config.dtype, family.head_size_of(body), softcap=family.has_softcap(body), alibi=family.alibi
+            )
+        else:
+            _prepare_attention_tier(inner, device, config.dtype)
+        load_weights(model, config)
 
     cast(model, inner, config.dtype)
     if not no_interface:
         # A `FusedForward` warns of each call that it passes on, and once is enough.
         interface.attach(model, warns=bool(not_fused))
     _place(engine, model, config, device)
+    if is_split:
+        tensor_parallel.settle(inner)
+        stock = parts(body)
     if family:
         # Also with an unknown part, which may be merged or removed later.
         forward = FusedForward(body, family, stock, max(config.max_out_tokens, config.min_out_tokens))
         forward.attach()
         if hasattr(inner, "generate"):
-            FusedGenerate(inner, forward).attach()
+            FusedGenerate(inner, forward, engine.mp_group).attach()
     if type(engine) is InferenceEngine:
         engine.__class__ = InjectedEngine
     if hasattr(model, "generate"):
@@ -138,9 +145,9 @@ def _prepare_attention_tier(model: Any, device: torch.device, dtype: torch.dtype
 
 
 def _place(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig, device: torch.device) -> None:
-    """Runs DeepSpeed's constructor. Without the flag it places the model, and builds none of its extensions."""
+    """Runs DeepSpeed's constructor. Without the flag it places or splits the model, and builds no extension."""
     config = config.model_copy(update={"enable_cuda_graph": False})  # its graph would replay the first call's shapes
-    changes: dict[str, Any] = {"replace_with_kernel_inject": False}
+    changes: dict[str, Any] = {"replace_with_kernel_inject": False, "checkpoint": None}
     if device.type == "cpu" and config.dtype not in get_accelerator().supported_dtypes():
         changes["dtype"] = torch.float32  # DeepSpeed refuses its own default, float16, on most CPUs
     vars(engine)["_convert_to_dtype"] = lambda _: None  # its cast would round what ours has kept exact

@@ -18,6 +18,7 @@ from ds_ops.models.family import Family, part
 from ds_ops.models.inspection import OWN_ATTENTION, unfit_state, unknown_part
 from ds_ops.models.kv_cache import KVCache
 from ds_ops.models.rotary import restore_frequencies
+from ds_ops.models.shards import shard_of
 from ds_ops.models.snapshot import Snapshot
 
 _logger = logging.getLogger("ds_ops")
@@ -73,6 +74,7 @@ class FusedForward:
                 raise TypeError("forward got too many positional arguments, or one of them by name as well")
             call = read_call(self.model, decoder, arguments)
         except Unserved as unserved:
+            self._check_original_runs(str(unserved))
             self._count(str(unserved))
         else:
             output = self.family.output(last_hidden_state=self._run(decoder, call, shelf), **{CACHE_NAME: call.cache})
@@ -107,6 +109,14 @@ class FusedForward:
         """Lets go of the weights before `to` and its kin move them, so that their old memory is freed at once."""
         self._reading = None
         return type(self.model)._apply(self.model, *args, **kwargs)
+
+    def _check_original_runs(self, reason: str) -> None:
+        family = self.family
+        if not family.runs_split and shard_of(part(part(self.model, family.layers)[0], family.attention_output)):
+            raise ValueError(
+                f"this call needs the original forward, because {reason}, and that of {family.name} does not run on "
+                "several ranks: change the call, or use one rank"
+            ) from None
 
     def _count(self, reason: str) -> None:
         self._warn_once(reason)

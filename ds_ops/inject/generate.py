@@ -6,20 +6,21 @@ from typing import Any
 
 import torch
 import transformers
+from deepspeed.module_inject.layers import LmHeadLinearAllreduce
 from torch import Tensor, nn
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMixin, GenerationMode
 
 from ds_ops.generation.loop import Generation, Request
 from ds_ops.generation.settings import read_settings
-from ds_ops.generation.token_step import Head
 from ds_ops.inject.call import Unserved, read_call
 from ds_ops.inject.forward import FusedForward
+from ds_ops.inject.tensor_parallel import share_random_state
 from ds_ops.models.compat import CACHE_NAME, CACHE_NAMES
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.family import part
+from ds_ops.models.head import Head
 from ds_ops.models.inspection import interception
 from ds_ops.models.kv_cache import KVCache
-from ds_ops.models.weights import read_projection
 
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
 _POSITIONAL = [name for name, each in _SIGNATURE.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
@@ -40,8 +41,9 @@ class FusedGenerate:
 
     __name__ = "generate"
 
-    def __init__(self, model: Any, forward: FusedForward) -> None:
+    def __init__(self, model: Any, forward: FusedForward, group: Any) -> None:
         self.model = model
+        self._group = group  # of the ranks that share the model, or None
         self.last_loop: str | None = None
         self._forward = forward
 
@@ -59,6 +61,8 @@ class FusedGenerate:
         arguments = dict(zip(_POSITIONAL, args, strict=False), **kwargs)
         if len(arguments) != len(args) + len(kwargs):
             return original(*args, **kwargs)  # for its TypeError
+        if self._group is not None:
+            share_random_state(self._group, self.model.device)
         if obstacle := self._model_obstacle() or self._mode_obstacle(arguments):
             self._note_transformers_loop(obstacle)
             return original(*args, **kwargs)
@@ -77,7 +81,8 @@ class FusedGenerate:
             ):
                 return f"{name} was replaced"
         head = model.get_output_embeddings()
-        if type(head) is not nn.Linear or any(type(each) is not nn.Parameter for each in head.parameters()):
+        is_plain = type(head) in (nn.Linear, LmHeadLinearAllreduce)
+        if not is_plain or any(type(each) is not nn.Parameter for each in head.parameters()):
             return "the head is no plain linear layer"
         if (head.weight.dtype, head.weight.device) != (decoder.dtype, decoder.device):
             return "the head has another dtype or device than the layers"
@@ -128,9 +133,7 @@ class FusedGenerate:
             if streamer is not None:
                 streamer.put(torch.tensor(tokens, device="cpu"))
 
-        softcap = part(model.config, decoder.family.logit_softcap)
-        head = Head(read_projection(model.get_output_embeddings()), softcap)
-        generation.run(head, shelf, on_tokens)
+        generation.run(Head.of(model, decoder.family), shelf, on_tokens)
         obstacle = generation.graph_obstacle()
         how = f"with no graph, because {obstacle}" if obstacle else "one CUDA graph a token"
         self.last_loop = f"ds_ops, {how}"

@@ -64,6 +64,9 @@ def _fused_report(model: Any, forward: FusedForward) -> Report:
     else:
         layers, path = _path(len(decoder.layers), decoder.device, {decoder.layers[0].head_size})
     reason = path.reason
+    if not isinstance(decoder, str) and (shard := decoder.shard):
+        heads = f"{decoder.layers[0].heads} of the {sum(shard.widths) // decoder.layers[0].head_size} heads"
+        reason += f"; rank {shard.rank} of {len(shard.widths)} has {heads}"
     if forward.was_traced:
         reason += "; what torch.compile or another tracer made of the model holds its original forward"
     return Report(type(model).__name__, "fused", layers, path.name, reason, dict(forward.unserved))

@@ -16,6 +16,7 @@ _HONOURED = {
     "min_out_tokens",
     "checkpoint",
     "base_dir",
+    *(f"tensor_parallel.{name}" for name in ("tp_size", "tp_grain_size", "tp_group", "mpu")),
     "enable_cuda_graph",  # by the fused tier, which always uses graphs; engine.py refuses it for the other
 }
 
@@ -28,7 +29,6 @@ _WITHOUT_EFFECT = {
     # These switch or tune something that only a refused setting can ask for.
     "triton_autotune",
     "tensor_parallel.enabled",
-    "tensor_parallel.tp_grain_size",
     "moe.enabled",
     "quant.enabled",
     "quant.activation.enabled",
@@ -40,9 +40,8 @@ _POLICY_CURE = "a policy excludes kernel injection, so leave out either it or re
 
 # By top-level field.
 _CURES = {
-    "tensor_parallel": "ds_ops runs a model on one device; for DeepSpeed's AutoTP, drop replace_with_kernel_inject",
     "use_triton": "ds_ops runs its own CUDA kernels in place of DeepSpeed's Triton ones, so leave it out",
-    "zero": "ds_ops keeps all the weights on one device; for ZeRO-Inference, use deepspeed.initialize",
+    "zero": "ds_ops keeps a rank's weights on its device; for ZeRO-Inference, use deepspeed.initialize",
     "triangular_masking": "the model itself decides whether its attention is causal, so leave it out",
     "moe": "it sets up DeepSpeed's MoE layers, and a transformers model has its own experts, so leave it out",
     "quant": "ds_ops does not quantise, so leave it out",

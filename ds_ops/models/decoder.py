@@ -41,7 +41,8 @@ class Decoder:
         self.device, self.dtype = weight.device, weight.dtype
         ropes = {kind: read_rope(model, family, kind, self.device) for kind in dict.fromkeys(types)}
         self.ropes = {kind: rope for kind, rope in ropes.items() if rope is not None}
-        self.slopes = alibi.slopes(self.layers[0].heads, self.device) if family.alibi else None
+        self.shard = self.layers[0].shard
+        self.slopes = self._own_slopes() if family.alibi else None
         self.context: int | None = getattr(config, "max_position_embeddings", None)
 
         self._embedding = part(model, family.embedding)
@@ -84,6 +85,12 @@ class Decoder:
         if self._output_projection is not None:
             return project(hidden, self._output_projection, norm=self._final_norm)
         return hidden if self._final_norm is None else normalize(hidden, self._final_norm)
+
+    def _own_slopes(self) -> Tensor:
+        if self.shard is None:
+            return alibi.slopes(self.layers[0].heads, self.device)
+        size, inputs = self.layers[0].head_size, self.shard.inputs
+        return alibi.slopes(sum(self.shard.widths) // size, self.device)[:, inputs.start // size : inputs.stop // size]
 
     def _embed(self, inputs: Inputs) -> Tensor:
         """A tensor of its own, which the layers may overwrite."""

@@ -27,6 +27,7 @@ class Family:
     alibi: bool = False
     position_offset: int = 0  # the position table's row for position 0
     positions_skip_padding: bool = False  # where no position_ids are given
+    runs_split: bool = True  # transformers' own forward works on the shares that AutoTP leaves a rank
 
     # From the model without its head.
     body: str | None = None  # the module that holds the parts, where that is not the model itself

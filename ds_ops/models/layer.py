@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ds_ops.models import shards
 from ds_ops.models.family import Family, part
 from ds_ops.models.weights import read_activation, read_norm, read_projection
 from ds_ops.ops import normalize, project
@@ -40,6 +41,7 @@ class Layer:
             read_projection(layer, family.mlp_output),
             norm(family.mlp_output_norm),
         )
+        self.shard = shards.shard_of(part(layer, family.attention_output))  # the MLP's has the same group
         self.head_size: int = part(layer, family.head_size)
         self.heads = self.attention.output.weight.shape[1] // self.head_size
         self.kv_heads = (self.attention.input.weight.shape[0] // self.head_size - self.heads) // 2
@@ -78,9 +80,9 @@ class Layer:
 
     def _rejoin(self, hidden: Tensor, inner: Tensor, branch: Branch) -> Tensor:
         if branch.output_norm is None:
-            hidden = project(inner, branch.output, add_to=hidden)
+            hidden = shards.project(inner, branch.output, self.shard, add_to=hidden)
         else:
-            hidden = normalize(project(inner, branch.output), branch.output_norm, add_to=hidden)
+            hidden = normalize(shards.project(inner, branch.output, self.shard), branch.output_norm, add_to=hidden)
         return hidden if self._norm_first or branch.norm is None else normalize(hidden, branch.norm)
 
     def _split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -39,8 +39,8 @@ def check_packed(q: Tensor, k: Tensor, v: Tensor, options: Options, cu_seqlens_q
     _, tokens, heads, head_size = _check_queries(q[None])
     key_count, kv_heads, k_size = _check_pair("k", k, "v", v, "total, Hkv, D", 3, dtype, device)
     _check_keys("k", 1, heads, head_size, 1, kv_heads, k_size, key_count)
-    _check_bounds("cu_seqlens_q", cu_seqlens_q, tokens, device)
-    _check_bounds("cu_seqlens_k", cu_seqlens_k, key_count, device)
+    check_bounds("cu_seqlens_q", cu_seqlens_q, tokens, device)
+    check_bounds("cu_seqlens_k", cu_seqlens_k, key_count, device)
     if len(cu_seqlens_q) != len(cu_seqlens_k):
         raise ValueError(
             f"cu_seqlens_q has {len(cu_seqlens_q)} entries and cu_seqlens_k has {len(cu_seqlens_k)}: "
@@ -238,7 +238,8 @@ def _check_pages(table: Tensor, key_counts: Tensor, tokens: int, window: int | N
         )
 
 
-def _check_bounds(name: str, bounds: Tensor, total: int, device: torch.device) -> None:
+def check_bounds(name: str, bounds: Tensor, total: int | None, device: torch.device) -> None:
+    """Checks the running sum of some lengths, and its values if they are on the host."""
     _check_kind(name, bounds, (torch.int32,), bounds.device if bounds.is_cpu else device)
     least = 2 if total else 1
     if bounds.dim() != 1 or not least <= len(bounds) <= TOKEN_LIMIT:
@@ -250,7 +251,7 @@ def _check_bounds(name: str, bounds: Tensor, total: int, device: torch.device) -
         for start, stop in pairwise(entries):
             if stop < start:
                 raise ValueError(f"{name} falls from {start} to {stop}: give the running sum of the lengths")
-        if entries[-1] != total:
+        if total is not None and entries[-1] != total:
             raise ValueError(f"{name} must end at the total of {total} tokens, not {entries[-1]}")
 
 

@@ -30,15 +30,7 @@ def attend(
     return eager.attend(q, k, v, Options(*options), cu_seqlens_q, cu_seqlens_k)
 
 
-@torch.library.custom_op(
-    "ds_ops::attend_cached",
-    mutates_args=("k_cache", "v_cache"),
-    schema=(
-        "(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k, Tensor? v, Tensor? cache_lengths, "
-        f"bool force_fallback, {_ROTATION}, {_OPTIONS}) -> Tensor"
-    ),
-)
-def attend_cached(
+def _attend_cached(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
@@ -51,6 +43,22 @@ def attend_cached(
     rotation = None if fields[0] is None else Rotation(*fields[: len(NO_ROTATION)])
     options = Options(*fields[len(NO_ROTATION) :])
     return eager.attend_cached(q, k_cache, v_cache, k, v, cache_lengths, rotation, options, force_fallback)
+
+
+_AFTER_CACHES = f"Tensor? k, Tensor? v, Tensor? cache_lengths, bool force_fallback, {_ROTATION}, {_OPTIONS}"
+attend_cached = torch.library.custom_op(
+    "ds_ops::attend_cached",
+    _attend_cached,
+    mutates_args=("k_cache", "v_cache"),
+    schema=f"(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, {_AFTER_CACHES}) -> Tensor",
+)
+# For a call without k and v. Told of a write, autograd would refuse some views, and a compiler would copy the caches.
+attend_stored = torch.library.custom_op(
+    "ds_ops::attend_stored",
+    _attend_cached,
+    mutates_args=(),
+    schema=f"(Tensor q, Tensor k_cache, Tensor v_cache, {_AFTER_CACHES}) -> Tensor",
+)
 
 
 @torch.library.custom_op(
@@ -68,6 +76,7 @@ def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
 @rotate.register_fake
 @attend.register_fake
 @attend_cached.register_fake
+@attend_stored.register_fake
 @softmax.register_fake
 def _contiguous_like_first(first: Tensor, *_: object) -> Tensor:
     return first.new_empty(first.shape)

@@ -54,9 +54,8 @@ def attend_cached(
     if unwatched(q, k_cache, v_cache, k, v, cache_lengths, inv_freq, positions, *terms):
         return eager.attend_cached(q, k_cache, v_cache, k, v, cache_lengths, rotation, options, force_fallback)
     options = eager.without_endless_window(options)
-    return no_backward.call(
-        library.attend_cached, q, k_cache, v_cache, k, v, cache_lengths, force_fallback, *rotation_fields, *options
-    )
+    op = library.attend_stored if k is None else library.attend_cached
+    return no_backward.call(op, q, k_cache, v_cache, k, v, cache_lengths, force_fallback, *rotation_fields, *options)
 
 
 def rotate(x: Tensor, angles: Tensor, *, interleaved: bool = False) -> Tensor:

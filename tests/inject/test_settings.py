@@ -27,6 +27,11 @@ HONOURED = {
     "base_dir": "weights",
     "enable_cuda_graph": True,
 }
+SEVERAL_RANKS = {
+    "mp_size",
+    "mpu",
+    *(f"tensor_parallel.{name}" for name in ("tp_size", "tp_group", "mpu")),
+}  # tests/parallel
 WITHOUT_EFFECT = {
     "return_tuple": False,
     "set_empty_params": True,
@@ -43,7 +48,6 @@ WITHOUT_EFFECT = {
 }
 # The fields that are refused, or the groups whose other fields are, with words of the cure.
 REFUSED = {
-    "tensor_parallel": "one device",
     "use_triton": "its own CUDA kernels",
     "zero": "deepspeed.initialize",
     "triangular_masking": "the model itself decides",
@@ -57,8 +61,6 @@ REFUSED = {
     "config": "reads model.config",
 }
 DEPRECATED = {
-    "mp_size": 2,
-    "mpu": "a unit",
     "ep_size": 2,
     "ep_group": "a group",
     "ep_mp_group": "a group",
@@ -74,7 +76,7 @@ def fields_of(config, prefix=""):
 
 
 FIELDS = list(fields_of(DeepSpeedInferenceConfig()))
-REFUSED_FIELDS = [name for name in FIELDS if name not in HONOURED | WITHOUT_EFFECT | DEPRECATED]
+REFUSED_FIELDS = [name for name in FIELDS if name not in {*HONOURED, *SEVERAL_RANKS, *WITHOUT_EFFECT, *DEPRECATED}]
 
 
 def nested(settings):
@@ -131,7 +133,8 @@ def test_a_field_that_a_later_deepspeed_adds_is_refused(monkeypatch):
     ("settings", "message"),
     [
         ({"dtype": "int8"}, "dtype=torch.int8: use torch.float16, .* does not quantise"),
-        ({"tp": {"tp_size": 2}}, "tensor_parallel.tp_size=2 .* one device"),
+        ({"tp": {"tp_size": 2}}, "cannot split this .* over 2 ranks"),
+        ({"mp_size": 0}, "tp_size=0: it must be at least 1"),
         ({"tm": False}, r"triangular_masking=False \(also spelled tm\)"),
         ({"quant": {"weight": {"num_bits": 4}}}, "quant.weight.num_bits=4"),
         ({"zero": {"stage": 3}}, "zero.stage="),

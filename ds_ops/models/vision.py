@@ -1,0 +1,202 @@
+"""The attention layer of a vision tower."""
+
+import logging
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ds_ops import fallback, ops
+from ds_ops.ops.checks import check_bounds, check_is_tensor, check_rank
+from ds_ops.options import HIDING_TERM, Options
+
+_logger = logging.getLogger("ds_ops")
+
+
+class VisionAttention(nn.Module):
+    """`qkv_proj`, attention with no cache and no causal mask, and `proj`: from [B, S, E] to [B, S, E].
+
+    Args:
+        projection_size: H x D.
+        use_qkv_parallel: `qkv_proj` gives all of Q, then K, then V. Otherwise it gives [H, 3, D].
+        quant_config: must be None.
+        dropout: of the attention weights, in training mode.
+        use_context_forward, flatten_batch: with either, `cu_seqlens` cuts the B x S tokens into images. With neither,
+            its differences are the valid lengths of the B rows.
+        use_full_precision_softmax: the softmax is in float32 either way.
+        prefix: names the layer in messages.
+        rotary_interleaved: the rotary embedding pairs adjacent channels, not halves.
+        process_group: its ranks split the heads. Each takes the whole input, and gives the whole output.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        projection_size: int,
+        use_qkv_parallel: bool,
+        quant_config: Any = None,
+        dropout: float = 0.0,
+        use_context_forward: bool = True,
+        use_full_precision_softmax: bool = False,
+        flatten_batch: bool = False,
+        prefix: str = "",
+        *,
+        rotary_interleaved: bool = False,
+        process_group: Any = None,
+    ) -> None:
+        super().__init__()
+        self._name = prefix or type(self).__name__
+        rank, ranks = (0, 1) if process_group is None else (process_group.rank(), process_group.size())
+        if quant_config is not None:
+            raise ValueError(f"{self._name} does not quantise: leave quant_config out")
+        if min(embed_dim, num_heads, projection_size) < 1 or projection_size % num_heads:
+            raise ValueError(
+                f"{self._name} has embed_dim={embed_dim}, num_heads={num_heads} and projection_size={projection_size}: "
+                "each must be at least 1, and projection_size a multiple of num_heads"
+            )
+        if not 0 <= dropout <= 1:
+            raise ValueError(f"{self._name} has dropout={dropout}, and it must be from 0 to 1")
+        if ranks > num_heads:
+            raise ValueError(f"{self._name} cannot split {num_heads} heads over {ranks} ranks: use at most that many")
+
+        self.num_heads, self.head_size = num_heads, projection_size // num_heads
+        self.use_qkv_parallel = use_qkv_parallel
+        self.dropout = dropout
+        self.packs_images = use_context_forward or flatten_batch
+        self.rotary_interleaved = rotary_interleaved
+        self.process_group = process_group if ranks > 1 else None
+        self._own_heads = slice(-(-num_heads * rank // ranks), -(-num_heads * (rank + 1) // ranks))
+        self._has_warned = False
+
+        # Whole at first, so that a seed gives the same layer on any number of ranks.
+        self.qkv_proj, self.proj = nn.Linear(embed_dim, 3 * projection_size), nn.Linear(projection_size, embed_dim)
+        if ranks > 1:
+            for name, parameter in self.named_parameters():
+                parameter.data = self._share_of(name, parameter.data).clone(memory_format=torch.contiguous_format)
+            self.qkv_proj.out_features, self.proj.in_features = len(self.qkv_proj.weight), self.proj.weight.shape[1]
+
+    def forward(
+        self,
+        x: Tensor,
+        cu_seqlens: Tensor | None = None,
+        rotary_pos_emb: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+    ) -> Tensor:
+        """Takes angles [S, R/2], [B x S, R/2] or [B, S, R/2], and a mask [B, 1, S, S] in place of `cu_seqlens`."""
+        check_rank("x", x, "B, S, E", 3)
+        if x.shape[2] != self.qkv_proj.in_features:
+            raise ValueError(f"x is {list(x.shape)}, and {self._name} has embed_dim={self.qkv_proj.in_features}")
+        angles = None if rotary_pos_emb is None else self._angles(rotary_pos_emb, x)
+        bounds = None if cu_seqlens is None or attention_mask is not None else self._bounds(cu_seqlens, x)
+
+        qkv = self.qkv_proj(x)
+        heads = self._own_heads.stop - self._own_heads.start
+        layout, axis = ((3, heads, self.head_size), 2) if self.use_qkv_parallel else ((heads, 3, self.head_size), 3)
+        q, k, v = qkv.unflatten(2, layout).unbind(axis)
+        if self.training and (self.dropout or qkv.requires_grad):
+            context = self._attend_in_training(q, k, v, angles, bounds, attention_mask)
+        else:
+            if angles is not None:
+                q, k = (ops.rotate(each, angles, interleaved=self.rotary_interleaved) for each in (q, k))
+            context = self._attend(q, k, v, bounds, attention_mask)
+
+        if self.process_group is None:
+            return self.proj(context.flatten(2))
+        output = F.linear(context.flatten(2), self.proj.weight, None if self._own_heads.start else self.proj.bias)
+        dist.all_reduce(output.detach(), group=self.process_group)
+        return output
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor | None, mask: Tensor | None) -> Tensor:
+        if bounds is None or not q.numel():
+            return ops.attention(q, k, v, mask=mask)
+        if self.packs_images:
+            packed = (each.flatten(0, 1) for each in (q, k, v))
+            return ops.attention(*packed, cu_seqlens_q=bounds, cu_seqlens_k=bounds).view(q.shape)
+        keys, values, options = k.transpose(1, 2), v.transpose(1, 2), Options(self.head_size**-0.5)
+        return ops.attend_cached(q, keys, values, None, None, bounds.diff(), None, options)
+
+    def _attend_in_training(
+        self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, bounds: Tensor | None, mask: Tensor | None
+    ) -> Tensor:
+        """The op has neither dropout nor a backward, and torch's attention has both."""
+        if self.process_group is not None:
+            raise RuntimeError(f"{self._name} does not train on several ranks: call eval()")
+        if not self._has_warned:
+            self._has_warned = True
+            _logger.warning(
+                "%s runs torch's attention, which is slower, because it is training: call eval()", self._name
+            )
+        if angles is not None:
+            q, k = (fallback.turn(each, angles, self.rotary_interleaved) for each in (q, k))
+
+        def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+            q, k, v = (each.transpose(-2, -3) for each in (q, k, v))
+            return F.scaled_dot_product_attention(q, k, v, mask, self.dropout).transpose(-2, -3)
+
+        if bounds is not None and self.packs_images and q.numel():
+            sizes = bounds.diff().tolist()
+            images = zip(*(each.flatten(0, 1).split(sizes) for each in (q, k, v)), strict=True)
+            return torch.cat([attend(*image) for image in images]).view(q.shape)
+        if bounds is not None and not self.packs_images:
+            mask = torch.arange(q.shape[1], device=q.device) < bounds.diff().view(-1, 1, 1, 1)
+        elif mask is not None and mask.is_floating_point():
+            mask = mask.masked_fill(mask <= HIDING_TERM, -torch.inf).to(q.dtype)
+        return attend(q, k, v, mask)
+
+    def _angles(self, angles: Tensor, x: Tensor) -> Tensor:
+        check_is_tensor("rotary_pos_emb", angles)
+        batch, tokens, _ = x.shape
+        rows = tuple(angles.shape[:-1])
+        if rows not in ((tokens,), (batch * tokens,), (1, tokens), (batch, tokens)) or not (
+            0 < 2 * angles.shape[-1] <= self.head_size
+        ):
+            raise ValueError(
+                f"rotary_pos_emb is {list(angles.shape)}, and must be [S, R/2], [B x S, R/2] or [B, S, R/2], "
+                f"with B = {batch}, S = {tokens} and R from 2 to {self.head_size}"
+            )
+        rows = (1, tokens) if rows in ((tokens,), (1, tokens)) else (batch, tokens)
+        return angles.reshape(*rows, angles.shape[-1]).to(x.device, torch.float32, non_blocking=not x.is_cpu)
+
+    def _bounds(self, cu_seqlens: Tensor, x: Tensor) -> Tensor:
+        """As int32 on x's device. Their values are checked here if they are on the host, and else by the kernel."""
+        check_rank("cu_seqlens", cu_seqlens, "images + 1", 1)
+        batch, tokens, _ = x.shape
+        if cu_seqlens.dtype is torch.int64:  # a bound that int32 cannot hold must stay a bad one
+            cu_seqlens = cu_seqlens.clamp(-1, 2**31 - 1).int()
+        check_bounds("cu_seqlens", cu_seqlens, batch * tokens if self.packs_images else None, x.device)
+        if not self.packs_images:
+            if len(cu_seqlens) != batch + 1:
+                raise ValueError(
+                    f"cu_seqlens has {len(cu_seqlens)} entries, and a padded batch of {batch} needs {batch + 1}: "
+                    "for packed images, set use_context_forward or flatten_batch"
+                )
+            for start, stop in pairwise(cu_seqlens.tolist() if cu_seqlens.is_cpu else ()):
+                if stop - start > tokens:
+                    raise ValueError(f"cu_seqlens gives a row {stop - start} tokens, and x has {tokens} in each")
+        return cu_seqlens.to(x.device, non_blocking=True)
+
+    def _share_of(self, name: str, whole: Tensor) -> Tensor:
+        """This rank's part of a parameter of the whole layer."""
+        if name == "proj.weight":
+            return whole.unflatten(1, (self.num_heads, -1))[:, self._own_heads].flatten(1)
+        if name.startswith("qkv_proj."):
+            parts = 3 if self.use_qkv_parallel else 1
+            return whole.unflatten(0, (parts, self.num_heads, -1))[:, self._own_heads].flatten(0, 2)
+        return whole
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """Takes the whole layer's weights too, beside this rank's own."""
+        width, embed_dim = self.num_heads * self.head_size, self.qkv_proj.in_features
+        shapes = {
+            "qkv_proj.weight": (3 * width, embed_dim),
+            "qkv_proj.bias": (3 * width,),
+            "proj.weight": (embed_dim, width),
+        }
+        for name, shape in shapes.items():
+            if self.process_group is not None and getattr(state_dict.get(prefix + name), "shape", None) == shape:
+                state_dict[prefix + name] = self._share_of(name, state_dict[prefix + name])
+        super()._load_from_state_dict(state_dict, prefix, *arguments)

@@ -1,0 +1,188 @@
+"""Two real ranks, each with a share of the model, against the untouched model on one."""
+
+import copy
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from transformers import AutoModel, AutoModelForCausalLM
+
+import ds_ops
+from ds_ops.models.compat import CACHE_NAME
+from ds_ops.ops import kernels
+from tests.inject.both_tiers import model_of
+from tests.models.twins import (
+    FAMILIES,
+    assert_ran_on_ds_ops,
+    assert_same_logits,
+    inject,
+    left_padded,
+    random_model,
+    stepwise_logits,
+    token_ids,
+    with_weights_in,
+)
+
+TWO = {"tensor_parallel": {"tp_size": 2}}
+_GROUPED = {"num_attention_heads": 6, "num_key_value_heads": 3}
+_UNGROUPED = {"hidden_size": 192, "num_attention_heads": 3}
+# Three KV heads, so that the ranks' shares differ.
+UNEVEN = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"), _GROUPED)
+UNEVEN["phi3"] = _GROUPED | {"hidden_size": 384}
+
+
+def uneven_model(family, **options):
+    return model_of(family, **UNEVEN.get(family, _UNGROUPED) | options)
+
+
+def equals_one_rank(family, device, options):
+    model = uneven_model(family, **options)
+    engine, untouched = inject(copy.deepcopy(model), device, max_out_tokens=8, **TWO), model.to(device)
+    inputs = left_padded([20, 5], device)
+    ids, mask = inputs.values()
+    ours, theirs = (stepwise_logits(each, ids, [17, 2, 1], mask)[mask.bool()] for each in (engine, untouched))
+    assert_same_logits(ours, theirs)
+    ours, theirs = (each.generate(**inputs, max_new_tokens=6, do_sample=False) for each in (engine, untouched))
+    assert torch.equal(ours, theirs)
+    assert_ran_on_ds_ops(engine)
+    report = ds_ops.report(engine)
+    assert report.tier == "fused" and report.loop.startswith("ds_ops")
+    return report.reason
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *((family, {}) for family in FAMILIES if family != "gpt2"),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 48}),
+        ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "-".join(value),
+)
+def test_two_ranks_equal_one(ranks, device, family, options):
+    first, second = ranks.run(equals_one_rank, family, device, options)
+    group = 2 if family in UNEVEN else 1
+    assert first.endswith(f"rank 0 of 2 has {2 * group} of the {3 * group} heads")
+    assert second.endswith(f"rank 1 of 2 has {group} of the {3 * group} heads")
+
+
+def half_precision_errors(family, device):
+    model, ids = uneven_model(family), token_ids(2, 40, device)
+    rounded = with_weights_in(torch.bfloat16, model).to(device)
+    engine, before = inject(copy.deepcopy(model), device, torch.bfloat16, **TWO), Counter(kernels.launches)
+    exact = stepwise_logits(with_weights_in(torch.float64, rounded), ids, [40])
+    errors = [(stepwise_logits(each, ids, [36, 1, 1, 2]) - exact).abs().mean().item() for each in (engine, rounded)]
+    return *errors, set(kernels.launches - before)
+
+
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_half_precision_is_as_accurate_as_the_untouched_model(ranks, device, family):
+    for ours, theirs, launched in ranks.run(half_precision_errors, family, device):
+        assert ours <= 1.5 * theirs
+        assert device.type == "cpu" or {"decode", "project", "append"} <= launched
+
+
+def stored_bytes(device):
+    model = random_model("llama", intermediate_size=256)
+    whole = sum(parameter.nbytes for parameter in model.model.layers.parameters() if parameter.dim() == 2)
+    engine = inject(model, device, **TWO)
+    storages = [parameter.untyped_storage() for parameter in model.model.layers.parameters() if parameter.dim() == 2]
+    cache = engine(token_ids(1, 5, device))[CACHE_NAME]
+    assert_ran_on_ds_ops(engine)
+    return sum({each.data_ptr(): each.nbytes() for each in storages}.values()) / whole, cache.layers[0].keys.shape[1]
+
+
+def test_a_rank_stores_half_of_the_layers_and_of_the_cache(ranks, device):
+    assert ranks.run(stored_bytes, device) == [(0.5, 1)] * 2
+
+
+def sampled(device, options):
+    engine = inject(uneven_model("llama"), device, **TWO)
+    torch.manual_seed(dist.get_rank())
+    calls = [engine.generate(token_ids(2, 4, device), max_new_tokens=12, do_sample=True, **options) for _ in range(2)]
+    return [tokens.tolist() for tokens in calls]
+
+
+@pytest.mark.parametrize("options", [{}, {"no_repeat_ngram_size": 2}], ids=["our loop", "transformers' loop"])
+def test_ranks_with_different_seeds_sample_the_same_tokens(ranks, device, options):
+    first, second = ranks.run(sampled, device, options)
+    assert first == second
+    assert first[0] != first[1]
+
+
+def other_calls(device, folder):
+    model, ids = uneven_model("qwen2"), token_ids(2, 6, device)
+    with torch.device("meta"):
+        empty = AutoModelForCausalLM.from_config(model.config)
+    engine, untouched = inject(empty, device, checkpoint=str(folder), **TWO), model.to(device)
+    assert torch.equal(*(each.generate(ids, num_beams=2, max_new_tokens=5) for each in (engine, untouched)))
+    assert_same_logits(*(each(ids, output_hidden_states=True).hidden_states[1] for each in (engine, untouched)))
+
+
+def test_a_checkpoint_beams_and_the_original_forward_work(ranks, device, tmp_path):
+    uneven_model("qwen2").save_pretrained(tmp_path)
+    ranks.run(other_calls, device, tmp_path)
+
+
+def with_a_file_on_one_rank(device, folder):
+    inject(uneven_model("qwen2"), device, checkpoint=str(folder / "absent" if dist.get_rank() else folder), **TWO)
+
+
+def test_a_checkpoint_that_one_rank_lacks_stops_every_rank(ranks, device, tmp_path):
+    uneven_model("qwen2").save_pretrained(tmp_path)
+    first, second = ranks.outcomes(with_a_file_on_one_rank, device, tmp_path)
+    assert "rank 1 failed with ValueError" in str(first) and "absent" in str(first) and "absent" in str(second)
+
+
+def with_a_given_group(device, form):
+    group, model, ids = dist.new_group([0, 1]), random_model("llama", auto_class=AutoModel), token_ids(1, 6, device)
+    given = group if form == "tp_group" else SimpleNamespace(get_model_parallel_group=lambda: group)
+    engine = inject(copy.deepcopy(model), device, tensor_parallel={form: given})
+    assert_same_logits(engine(ids)[0], model.to(device)(ids)[0])
+    return model.layers[0].self_attn.k_proj.weight.shape[0] / engine.layers[0].self_attn.k_proj.weight.shape[0]
+
+
+@pytest.mark.parametrize("form", ["tp_group", "mpu"])
+def test_a_given_group_splits_a_model_without_a_head(ranks, device, form):
+    assert ranks.run(with_a_given_group, device, form) == [2, 2]
+
+
+def refused(family, device, options, settings):
+    model = model_of(family, **options)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError) as refusal:
+        inject(model, device, torch.bfloat16, tensor_parallel={"tp_size": 2} | settings)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "settings", "message"),
+    [
+        ("llama", {"num_key_value_heads": 1}, {}, "each needs a KV head, and the model has 1"),
+        ("gpt2", {}, {}, "AutoTP has no rule for GPT-2"),
+        ("mixtral", {}, {}, "only the fused tier runs on several, and model type 'mixtral'"),
+        ("llama", _GROUPED, {"tp_size": 3}, "over 3 ranks: 2 are running"),
+        ("llama", {}, {"tp_grain_size": 128}, "Choose one from 1 to 40"),
+    ],
+    ids=["heads", "no rule", "not fused", "world", "grain"],
+)
+def test_a_split_that_cannot_work_is_refused_on_every_rank(ranks, device, family, options, settings, message):
+    assert all(message in refusal for refusal in ranks.run(refused, family, device, options, settings))
+
+
+def hidden_states_of_bloom(device):
+    engine = inject(uneven_model("bloom"), device, **TWO)
+    with pytest.raises(ValueError, match="output_hidden_states is set, and that of BLOOM does not run on several"):
+        engine(token_ids(1, 4, device), output_hidden_states=True)
+
+
+def test_an_original_forward_that_cannot_run_split_is_refused(ranks, device):
+    ranks.run(hidden_states_of_bloom, device)
+
+
+def test_a_script_that_no_launcher_started_is_told_how_to_start(device):
+    with pytest.raises(ValueError, match=r"1 is running.*torchrun --nproc-per-node 2"):
+        inject(random_model("llama"), device, **TWO)
