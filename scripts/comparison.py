@@ -1,6 +1,7 @@
 """Injects a small model, and compares it with the untouched one."""
 
 import copy
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from unittest import mock
@@ -92,11 +93,22 @@ _LATER_CALLS: dict[str, Callable[[Any], Tensor]] = {
 
 @torch.no_grad()
 def compare(model_type: str, device: torch.device, attn_implementation: str | None = None, **options: Any) -> Outcome:
-    """How an architecture fares under injection, in float32."""
+    """How a causal LM fares under injection, in float32."""
     try:
         model = small_model(model_type, attn_implementation, **options).to(device)
     except Exception as error:
-        return Outcome("untested", f"transformers does not build it: {_summary(error)}")
+        return Outcome("untested", f"transformers does not build it: {summary(error)}")
+    calls = _CALLS | _LATER_CALLS
+    if model.config._attn_implementation != "eager":
+        del calls["weights"]
+    if model_type.endswith("_assistant"):
+        calls = {"prompt": _draft}
+    has_softcap = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    return compare_calls(model, calls, "eager" if has_softcap else None)  # sdpa drops the softcap
+
+
+def compare_calls(model: Any, calls: dict[str, Callable[[Any], Tensor]], reference: str | None) -> Outcome:
+    """Injects `model`, and makes each call on it and on an untouched copy, under the attention `reference` if given."""
     untouched = copy.deepcopy(model)
     ds_ops.install()
     try:
@@ -110,31 +122,49 @@ def compare(model_type: str, device: torch.device, attn_implementation: str | No
     finally:
         ds_ops.uninstall()
 
-    calls = _CALLS | _LATER_CALLS
-    if untouched.config._attn_implementation != "eager":
-        del calls["weights"]
-        if getattr(untouched.config.get_text_config(), "attn_logit_softcapping", None):
-            untouched.set_attn_implementation("eager")  # sdpa drops the softcap
-    if model_type.endswith("_assistant"):
-        calls = {"prompt": _draft}
-    failures = {}
+    if reference not in (None, untouched.config._attn_implementation):
+        untouched.set_attn_implementation(reference)
+    failures, report = {}, None
     with mock.patch.object(ops, "attend", wraps=ops.attend) as attend:
+        # The fused decoder calls no module.
+        bypassing = _watch_attention_modules(model, attend) if ds_ops.report(engine).tier == "attention" else set()
         for name, call in calls.items():
             try:
                 expected = _run(call, untouched)
             except Exception as error:
-                failures[name] = _summary(error)
+                failures[name] = summary(error)
                 continue
             if fault := _fault(call, engine, expected):
                 return Outcome("wrong", f"{name}: {fault}")
-            if name in _CALLS:
-                report = ds_ops.report(engine)
-    if failures.keys() >= _CALLS.keys() & calls.keys():
-        return Outcome("untested", f"transformers does not run it: {failures['prompt']}")
+            if name not in _LATER_CALLS:
+                report, bypassed = ds_ops.report(engine), sorted(bypassing)
+    if report is None:
+        return Outcome("untested", f"transformers does not run it: {next(iter(failures.values()))}")
     notes = [f"some calls run the original, because {reason}" for reason in report.unserved]
     if report.tier == "attention" and not attend.called:
-        notes.append("no text layer calls the interface")
+        notes.append("no layer that ran calls the interface")
+    elif bypassed and not notes:
+        notes.append(f"these do not call the interface: {', '.join(bypassed)}")
     return Outcome(report.tier, "; ".join(notes), tuple(failures))
+
+
+def _watch_attention_modules(model: Any, attend: mock.Mock) -> set[str]:
+    """A set that gathers the classes of softmax attention, going by their names, that run without calling the op."""
+    bypassing, calls_before = set(), {}
+
+    def after(module: Any, *_: Any) -> None:
+        if attend.call_count == calls_before[module]:
+            bypassing.add(type(module).__name__)
+
+    for module in model.modules():
+        if _is_attention(module) and not any(map(_is_attention, list(module.modules())[1:])):
+            module.register_forward_pre_hook(lambda module, _: calls_before.update({module: attend.call_count}))
+            module.register_forward_hook(after)
+    return bypassing
+
+
+def _is_attention(module: Any) -> bool:
+    return bool(re.search(r"(?<!Linear)(?<!Delta)(?<!Lightning)Attention$", type(module).__name__))
 
 
 def _run(call: Callable[[Any], Tensor], model: Any) -> Tensor:
@@ -149,10 +179,10 @@ def _fault(call: Callable[[Any], Tensor], engine: Any, expected: Tensor) -> str 
     try:
         difference = float((_run(call, engine) - expected).abs().max() / expected.abs().max())
     except Exception as error:
-        return _summary(error)
+        return summary(error)
     return None if difference <= TOLERANCE else f"off by {difference:.1e} of the largest value"
 
 
-def _summary(error: Exception) -> str:
+def summary(error: Exception) -> str:
     first_sentence = " ".join(str(error).split()).partition(". ")[0]
     return f"{type(error).__name__}: {first_sentence[:200]}"

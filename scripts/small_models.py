@@ -75,12 +75,15 @@ _SPECIAL: dict[str, dict[str, Any]] = {
 
 
 def small_model(model_type: str, attn_implementation: str | None = None, **options: Any) -> Any:
-    """With the default initialiser attention is almost uniform, so the weights are drawn anew, to make it sharp."""
     config, build = _small_config(model_type, options), AutoModelForCausalLM.from_config
     if model_type.startswith("musicgen"):
         build = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])._from_config
     torch.manual_seed(0)
-    model = build(config, attn_implementation=attn_implementation, dtype=torch.float32)
+    return sharpened(build(config, attn_implementation=attn_implementation, dtype=torch.float32))
+
+
+def sharpened(model: Any) -> Any:
+    """With the default initialiser attention is almost uniform, so the weights are drawn anew, to make it sharp."""
     for parameter in model.parameters():
         if parameter.dim() > 1:
             parameter.data.normal_(std=0.15)
@@ -96,10 +99,10 @@ def _small_config(model_type: str, options: dict[str, Any]) -> PreTrainedConfig:
     if model_type.endswith("_assistant"):  # its default config is not valid
         text = _small_config(model_type.replace("_assistant", "_text"), _ASSISTANT | {"num_kv_shared_layers": _LAYERS})
         return kind(text_config=text, backbone_hidden_size=text.hidden_size, **options)
-    return kind(**_small_settings(kind()) | options)
+    return kind(**small_settings(kind()) | options)
 
 
-def _small_settings(default: PreTrainedConfig) -> dict[str, Any]:
+def small_settings(default: PreTrainedConfig) -> dict[str, Any]:
     fields = default.to_dict()
     settings = {name: _SMALL[name] for name in fields.keys() & _SMALL.keys()}
     for alias, name in default.attribute_map.items():
@@ -113,5 +116,5 @@ def _small_settings(default: PreTrainedConfig) -> dict[str, Any]:
         settings |= {"rope_theta": 1e4, "clip_qkv": 8.0}
     for name in default.sub_configs:
         if (part := getattr(default, name, None)) is not None:
-            settings[name] = type(part)(**_small_settings(part))
+            settings[name] = type(part)(**small_settings(part))
     return settings | copy.deepcopy(_SPECIAL.get(default.model_type, {}))

@@ -1,6 +1,7 @@
-"""Compares each causal LM of transformers, injected and untouched, and writes the outcomes into docs/models.md.
+"""Compares transformers' architectures, injected and untouched, and writes the outcomes into docs/models.md.
 
-    python -m scripts.sweep_models               # every architecture; rewrites this release's table
+    python -m scripts.sweep_models               # every causal LM; rewrites this release's table
+    python -m scripts.sweep_models --encoders    # the same for models with an encoder of text, images or audio
     python -m scripts.sweep_models olmo falcon   # only these; writes nothing
 
 The exit status is 1 if any architecture is wrong.
@@ -12,6 +13,7 @@ import re
 import sys
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -19,16 +21,20 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from scripts.comparison import Outcome, compare
+from scripts.encoder_comparison import compare_encoder
+from scripts.encoder_models import TASKS
 
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 _KINDS = ("wrong", "fused", "attention", "refused", "untested")
 
 
-def judge(model_type: str, device: torch.device) -> Outcome:
+def judge(model_type: str, device: torch.device, compare: Callable[..., Outcome]) -> Outcome:
     """The outcome under the default attention, unless it is wrong under eager attention, whose masks differ."""
     outcome = compare(model_type, device)
-    if outcome.kind in ("fused", "attention") and (eager := compare(model_type, device, "eager")).kind == "wrong":
-        return Outcome("wrong", f"with eager attention, {eager.note}")
+    if outcome.kind in ("fused", "attention"):
+        eager = compare(model_type, device, "eager")
+        if eager.kind == "wrong" or (eager.kind == outcome.kind and eager.note and not outcome.note):
+            return eager._replace(note=f"with eager attention, {eager.note}")
     return outcome
 
 
@@ -54,7 +60,7 @@ def with_section(page: str, new: str) -> str:
     """The page with `new` in place of the section that has its heading. Releases stand newest first."""
     prose, *sections = re.split(r"(?m)^(?=### transformers )", page)
     by_heading = {text.partition("\n")[0]: text.strip() for text in (*sections, new)}
-    order = sorted(by_heading, key=lambda heading: list(map(int, re.findall(r"\d+", heading))), reverse=True)
+    order = sorted(by_heading, key=lambda heading: ([-int(part) for part in re.findall(r"\d+", heading)], heading))
     return "\n\n".join([prose.strip(), *(by_heading[heading] for heading in order)]) + "\n"
 
 
@@ -62,17 +68,25 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model_types", nargs="*")
     parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--encoders", action="store_true", help="models with an encoder, in place of causal LMs")
     options = parser.parse_args(arguments)
-    if unknown := set(options.model_types) - MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys():
-        parser.error(f"transformers {transformers.__version__} has no causal LM of type {', '.join(sorted(unknown))}")
+    known, kind = (TASKS, "encoder") if options.encoders else (MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "causal LM")
+    if unknown := set(options.model_types) - known.keys():
+        parser.error(f"transformers {transformers.__version__} has no {kind} of type {', '.join(sorted(unknown))}")
 
     outcomes = {}
-    for model_type in options.model_types or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        outcome = outcomes[model_type] = judge(model_type, options.device)
-        print(f"{model_type:28}{outcome.kind:11}{outcome.note}".rstrip(), flush=True)
+    for model_type in options.model_types or known:
+        outcome = judge(model_type, options.device, compare_encoder if options.encoders else compare)
+        outcomes[model_type] = outcome
+        print(f"{model_type:31}{outcome.kind:11}{outcome.note}".rstrip(), flush=True)
     if not options.model_types:
-        release = ".".join(transformers.__version__.split(".")[:2])
-        PAGE.write_text(with_section(PAGE.read_text(), section(release, outcomes)))
+        title = ".".join(transformers.__version__.split(".")[:2])
+        if options.encoders:
+            title += ", encoders"
+            # The printed lines have each error. They speak of the small config, and not of ds_ops.
+            no_model = Outcome("untested", "the sweep has no small config or input that fits")
+            outcomes = {name: no_model if each.kind == "untested" else each for name, each in outcomes.items()}
+        PAGE.write_text(with_section(PAGE.read_text(), section(title, outcomes)))
     return int(any(outcome.kind == "wrong" for outcome in outcomes.values()))
 
 

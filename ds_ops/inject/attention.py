@@ -117,8 +117,8 @@ def attend(
             output = ops.attend(query, key, value, options, heads_first=True)
         else:
             output = _run_fitted(module, query, key, value, band.key_count, options)
-        if original == "eager":
-            output = _as_eager(output, value, band, term)
+        if term is not None or band.blind is not None:
+            output = _fill_blind_queries(original, output, value, band, term)
         return output, ops.softmax(query @ key.mT, options) if weighed and module in weighed else None
 
     if is_compiled or is_exported:
@@ -257,14 +257,17 @@ def _dtypes(module: nn.Module, query: Tensor, key: Tensor, value: Tensor) -> tup
     return dtype, weights[-1] if weights else dtype  # the last matrix is the output projection, or is like it
 
 
-def _as_eager(output: Tensor, value: Tensor, band: Band, mask: Tensor | None) -> Tensor:
-    """Gives a query that sees no key the mean of all values, as eager attention does, in place of the op's zeros.
+def _fill_blind_queries(original: str, output: Tensor, value: Tensor, band: Band, mask: Tensor | None) -> Tensor:
+    """Gives a query that sees no key the mean of all values, as an additive mask does, in place of the op's zeros.
 
-    It is padding, but a recurrent or pooling layer may carry it into real tokens.
+    It is padding, but a recurrent, convolutional or pooling layer may carry it into real tokens.
     """
     blind = band.blind
     if mask is not None and mask.is_floating_point() and mask.numel():
-        blind = mask[(None,) * (4 - mask.dim())].amax(-1) <= HIDING_TERM
+        highest = mask[(None,) * (4 - mask.dim())].amax(-1)
+        blind = highest <= HIDING_TERM
+        if original == "sdpa":
+            blind &= highest.isfinite()  # it gives zeros for a row of -inf
     if blind is None:
         return output
     mean = value.mean(2).repeat_interleave(output.shape[2] // value.shape[1], dim=1).to(output.dtype)

@@ -75,6 +75,16 @@ def test_tokens_that_see_no_key_get_the_original_result_too(device, original):
     assert_same_logits(engine(**inputs).logits, untouched(**inputs).logits)
 
 
+@pytest.mark.parametrize("hidden", [torch.finfo(torch.float32).min, -torch.inf])
+@torch.no_grad()
+def test_a_row_that_an_additive_mask_hides_gets_the_result_of_sdpa(device, hidden):
+    engine, untouched = pair(device)
+    mask = torch.zeros(1, 1, 8, 8).index_fill(2, torch.tensor(3), hidden)
+    ids = token_ids(1, 8, "cpu")
+    # On the CPU, since torch's GPU kernels differ among themselves in such a row.
+    assert_same_logits(engine(ids.to(device), mask.to(device)).logits.cpu(), untouched.cpu()(ids, mask).logits)
+
+
 @both_originals
 @torch.no_grad()
 def test_a_mask_that_the_model_edits_in_place_is_honoured(device, original):
