@@ -85,7 +85,7 @@ class GlideLlamaModel(LlamaModel):
         glide_input: GlideInput | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Llama's, with a glimpse of `glide_input`. Training, which needs a backward, gives a `look` in its place."""
+        """Llama's, with a glimpse of `glide_input`."""
         tokens = kwargs.get("inputs_embeds") if input_ids is None else input_ids
         if glide_input is not None and self.glimpse is not None and tokens is not None:
             if not glide_input.glimpse_ready:
