@@ -11,6 +11,7 @@ usage: ./build.sh [command] [arguments]
   test-on RELEASE [the same]  run them on that release of transformers, such as 5.17, fetched into build/ if need be
   bench [arguments]           time the kernels beside their peers, on a GPU
   bench-generate [arguments]  time generation beside transformers, on a GPU
+  bench-speculate [arguments] time speculation beside plain generation, on a GPU
   lint                        check formatting, types and layers
 
 Each command runs in the first Python that has what it needs: the active environment's, .venv's or the system's.
@@ -162,6 +163,10 @@ case $command in
   bench-generate)
     set_up bench
     exec "$python" "$root/benchmarks/generate.py" "$@"
+    ;;
+  bench-speculate)
+    set_up bench
+    exec "$python" "$root/benchmarks/speculation.py" "$@"
     ;;
   lint)
     [[ $# -eq 0 ]] || { say "lint takes no arguments"; exit 2; }

@@ -100,6 +100,21 @@ def _costs(rows: list[Row]) -> str:
     return _table(["cost", *names], ([row["label"], *cells] for row, cells in zip(rows, figures, strict=True)))
 
 
+def _rounds(rows: list[Row]) -> str:
+    lines = (
+        [row["label"], f"{row['ms']:.2f}", f"{row['step_ms']:.2f}", f"{row['ms'] / row['step_ms']:.2f}"] for row in rows
+    )
+    return _table(["round", "ms", "a plain step, ms", "in plain steps"], lines)
+
+
+def _gains(rows: list[Row]) -> str:
+    lines = (
+        [row["label"], f"{row['tokens_per_pass']:.2f}", f"{row['tokens_per_s']:,.0f}", f"{row['ratio']:.2f}"]
+        for row in rows
+    )
+    return _table(["generation", "tokens a pass", "tokens a second", "against plain"], lines)
+
+
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     rule = ["---", *["--:"] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
@@ -113,4 +128,6 @@ _TABLES = {
     "overheads": _overheads,
     "generation": _steps,
     "generation costs": _costs,
+    "speculation rounds": _rounds,
+    "speculation gains": _gains,
 }

@@ -1,7 +1,7 @@
 """The PyTorch path, for any device: bias-add, transform, bmm, softmax, bmm, transform. It takes checked inputs."""
 
 from ds_ops.fallback.attention import attend
-from ds_ops.fallback.cache import attend_cached
+from ds_ops.fallback.cache import attend_cached, move
 from ds_ops.fallback.choose import choose
 from ds_ops.fallback.layers import activate, normalize, project
 from ds_ops.fallback.pages import used_pages
@@ -15,6 +15,7 @@ __all__ = [
     "attend_cached",
     "bias_add_transform_0213",
     "choose",
+    "move",
     "normalize",
     "project",
     "softmax",

@@ -106,3 +106,9 @@ def attend_ragged(
         for cache, new in ((transform_0213(k_cache), k), (transform_0213(v_cache), v)):
             cache[index] = torch.where(misfits, cache[index], new)
     return attend_in_chunks(q, k_cache, v_cache, fitting_counts, options).masked_fill_(misfits, torch.nan)
+
+
+def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor) -> None:
+    rows = torch.arange(len(sources), device=sources.device)
+    for cache in caches:
+        cache[rows, :, targets] = cache[rows, :, sources]

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +11,9 @@ from torch import Tensor
 from ds_ops import ops
 from ds_ops.cache import Workspace
 from ds_ops.generation import graphs
+from ds_ops.generation.caches import Caches
 from ds_ops.models import passes
 from ds_ops.models.decoder import Decoder, Inputs, Rotations
-from ds_ops.options import Options, Rotation
 
 _LEAST_LIMIT = 2**17  # a graph serves sequences up to its limit, which costs a padded batch a byte for each token
 _CAPTURE_ATTEMPTS = 3
@@ -59,12 +60,11 @@ class Step:
         self.shape = shape
         self.tokens, self.positions = (torch.zeros(shape.batch, 1, dtype=torch.int64, device=device) for _ in range(2))
         self.lengths = torch.zeros(shape.batch, dtype=torch.int32, device=device)
-        self._mask = (
+        self.mask = (
             torch.ones(shape.batch, 1, 1, shape.limit, dtype=torch.bool, device=device) if shape.masked else None
         )
         self._rotations = {kind: turn._replace(inv_freq=turn.inv_freq.clone()) for kind, turn in rotations.items()}
-        self._places = torch.zeros(len(decoder.layers), 2, 4, dtype=torch.int64, device=device)
-        self._known_places: list[Any] = []
+        self.caches = Caches(decoder, shape.batch, shape.limit)
         self._hidden: Tensor | None = None
         self._graph: graphs.Graph | None = None
         self._attempts = 0
@@ -74,37 +74,30 @@ class Step:
         """Takes the place of the last token of `inputs`, which has `length` before it. Later tokens are no padding."""
         self.positions.copy_(inputs.positions[:, -1:])
         self.lengths.fill_(length)
-        if self._mask is not None and inputs.mask is not None:
-            self._mask.fill_(True)[..., : length + 1] = inputs.mask
+        if self.mask is not None and inputs.mask is not None:
+            self.mask.fill_(True)[..., : length + 1] = inputs.mask
         for kind, rotation in rotations.items():
             self._rotations[kind].inv_freq.copy_(rotation.inv_freq)
 
-    def use(self, workspace: Workspace) -> None:
-        """Must come before the first run, and again whenever the workspace has grown."""
-        if self.shape.stream is None:
-            return
-        places = [list(map(ops.place_of, workspace.stored(layer) or ())) for layer in range(workspace.layers)]
-        if places != self._known_places:
-            self._places.copy_(torch.tensor(places))
-            self._known_places = places
-
     def run(self, workspace: Workspace, length: int) -> Tensor:
-        """The result of `finish`, which the next run may overwrite. `length` is what `lengths` holds."""
+        """The result of `finish`, which the next run may overwrite. `length` is the last slot that it writes."""
         if length >= min(workspace.capacity, self.shape.limit):
             raise RuntimeError(f"a step has room for {min(workspace.capacity, self.shape.limit)} tokens, not more")
         if self._graph is not None:
             self._graph.launches.replay()
             return self._graph.result
-        inputs = Inputs(self.tokens, self.positions, None if self._mask is None else self._mask[..., : length + 1])
-        result = self.finish(passes.run(self.decoder, inputs, self._rotations, workspace, length))
+        result = self._run_directly(workspace, length)
         # Asked again, because that pass may have missed a kernel.
-        if self.shape.stream is not None and self._attempts < _CAPTURE_ATTEMPTS and not graph_obstacle(self.decoder):
+        if self.shape.stream is not None and self._attempts < _CAPTURE_ATTEMPTS and not self.obstacle():
             self._capture()
         return result
 
     @property
     def is_graph(self) -> bool:
         return self._graph is not None
+
+    def obstacle(self) -> str | None:
+        return graph_obstacle(self.decoder)
 
     def finish(self, hidden: Tensor) -> Tensor:
         """What follows the decoder within the graph."""
@@ -124,12 +117,13 @@ class Step:
             if isinstance(error, torch.OutOfMemoryError):  # a capture cannot draw on the allocator's cache
                 torch.cuda.empty_cache()
 
-    def _launch(self) -> Tensor:
-        return self.finish(self.decoder(Inputs(self.tokens, self.positions, self._mask), self._rotations, self._attend))
+    def _run_directly(self, workspace: Workspace, length: int) -> Tensor:
+        inputs = Inputs(self.tokens, self.positions, None if self.mask is None else self.mask[..., : length + 1])
+        return self.finish(passes.run(self.decoder, inputs, self._rotations, workspace, length))
 
-    def _attend(self, layer: int, turn: Rotation | None, options: Options, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        shape = len(k), k.shape[2], self.shape.limit, k.shape[3]
-        return ops.attend_placed(q, k, v, self._places[layer], shape, self.lengths, turn, options)
+    def _launch(self) -> Tensor:
+        inputs, attend = Inputs(self.tokens, self.positions, self.mask), partial(self.caches.attend, self.lengths)
+        return self.finish(self.decoder(inputs, self._rotations, attend))
 
 
 def decode(decoder: Decoder, inputs: Inputs, workspace: Workspace, past: int, shelf: graphs.Shelf) -> Tensor:
@@ -141,5 +135,7 @@ def decode(decoder: Decoder, inputs: Inputs, workspace: Workspace, past: int, sh
     with shelf.borrow(shape, lambda: Step(decoder, shape, rotations)) as step:
         step.tokens.copy_(inputs.tokens)
         step.go_on_from(inputs, rotations, past)
-        step.use(workspace)
-        return step.run(workspace, past).clone()
+        step.caches.use(workspace)
+        hidden = step.run(workspace, past).clone()
+        step.caches.use(None)
+    return hidden

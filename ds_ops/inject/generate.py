@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from typing import Any
+import logging
+from typing import Any, NamedTuple, cast
 
 import torch
 import transformers
@@ -11,8 +12,11 @@ from torch import Tensor, nn
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMixin, GenerationMode
 
 from ds_ops.generation.loop import Generation, Request
+from ds_ops.generation.round import Drafting
 from ds_ops.generation.settings import read_settings
+from ds_ops.generation.speculation import Speculation
 from ds_ops.inject.call import Unserved, read_call
+from ds_ops.inject.drafting import DraftingReader, asks_for_drafts, without_drafts
 from ds_ops.inject.forward import FusedForward
 from ds_ops.inject.tensor_parallel import share_random_state
 from ds_ops.models.compat import CACHE_NAME, CACHE_NAMES
@@ -24,16 +28,23 @@ from ds_ops.models.kv_cache import KVCache
 
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
 _POSITIONAL = [name for name, each in _SIGNATURE.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD][1:]
-_UNSERVED_ARGUMENTS = ("custom_generate", "assistant_model", "synced_gpus")
+_UNSERVED_ARGUMENTS = ("custom_generate", "synced_gpus")
 _UNSERVED_SETTINGS = ("stop_strings", "token_healing", "is_assistant", "prefill_chunk_size", "cache_implementation")
 _STEP_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 _STOCK_METHODS = ("generate", "_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
-def last_loop(model: Any) -> str | None:
-    """Which loop the model's last `generate` ran, and why."""
+_logger = logging.getLogger("ds_ops")
+
+
+class LastCall(NamedTuple):
+    loop: str | None = None  # which one ran, and why
+    tokens_per_pass: float | None = None  # of speculation
+
+
+def last_call(model: Any) -> LastCall:
     generate = vars(model).get("generate")
-    return generate.last_loop if isinstance(generate, FusedGenerate) else None
+    return generate.last_call if isinstance(generate, FusedGenerate) else LastCall()
 
 
 class FusedGenerate:
@@ -44,7 +55,9 @@ class FusedGenerate:
     def __init__(self, model: Any, forward: FusedForward, group: Any) -> None:
         self.model = model
         self._group = group  # of the ranks that share the model, or None
-        self.last_loop: str | None = None
+        self.last_call = LastCall()
+        self._drafting = DraftingReader()
+        self._warned: set[str] = set()
         self._forward = forward
 
     def attach(self) -> None:
@@ -63,11 +76,41 @@ class FusedGenerate:
             return original(*args, **kwargs)  # for its TypeError
         if self._group is not None:
             share_random_state(self._group, self.model.device)
+        if asks_for_drafts(self.model, arguments):
+            return self._speculate(original, arguments)
+        arguments.pop("cape", None)
         if obstacle := self._model_obstacle() or self._mode_obstacle(arguments):
             self._note_transformers_loop(obstacle)
-            return original(*args, **kwargs)
+            return original(**arguments)
         # transformers gives a custom loop no streamer, though it does stream the prompt.
-        return original(**arguments | {"custom_generate": functools.partial(self._loop, arguments.get("streamer"))})
+        return original(
+            **arguments | {"custom_generate": functools.partial(self._loop, arguments.get("streamer"), None)}
+        )
+
+    def _speculate(self, original: Any, arguments: dict[str, Any]) -> Any:
+        try:
+            if obstacle := self._model_obstacle():
+                raise Unserved(obstacle)
+            drafting = self._drafting.read(self.model, cast(Decoder, self._forward.decoder()), arguments)
+            plain = without_drafts(arguments, self.model)
+            if obstacle := self._mode_obstacle(plain):
+                raise Unserved(obstacle)
+            # The streamer gets the prompt only once it is sure that our loop runs.
+            loop = functools.partial(self._loop, arguments.get("streamer"), drafting)
+            return original(**plain | {"custom_generate": loop, "streamer": None})
+        except Unserved as unserved:
+            reason = str(unserved)
+        if arguments.pop("cape", None):
+            raise ValueError(
+                f"cape needs ds_ops' loop, which cannot run because {reason}: change that, or leave it out"
+            )
+        if reason not in self._warned:
+            self._warned.add(reason)
+            _logger.warning(
+                "ds_ops leaves speculation to transformers, which is slower and has no glimpse, because %s", reason
+            )
+        self._note_transformers_loop(reason)
+        return original(**arguments)
 
     def _model_obstacle(self) -> str | None:
         model, family = self.model, self._forward.family
@@ -108,6 +151,7 @@ class FusedGenerate:
     def _loop(
         self,
         streamer: Any,
+        drafting: Drafting | None,
         model: Any,
         input_ids: Tensor,
         logits_processor: Any,
@@ -120,12 +164,16 @@ class FusedGenerate:
         try:
             if isinstance(decoder, str):
                 raise Unserved(decoder)
-            generation, cache = self._read(decoder, *prepared, model_kwargs)
+            generation, cache = self._read(decoder, drafting, *prepared, model_kwargs)
         except Unserved as unserved:
+            if drafting is not None:
+                raise
             self._note_transformers_loop(str(unserved))
             return type(model)._sample(model, *prepared, streamer=streamer, **model_kwargs)
 
-        self.last_loop = "ds_ops, which has not finished"
+        self.last_call = LastCall("ds_ops, which has not finished")
+        if drafting is not None and streamer is not None:
+            streamer.put(input_ids.cpu())
         steps: list[list[int]] = []
 
         def on_tokens(tokens: list[int]) -> None:
@@ -135,8 +183,12 @@ class FusedGenerate:
 
         generation.run(Head.of(model, decoder.family), shelf, on_tokens)
         obstacle = generation.graph_obstacle()
-        how = f"with no graph, because {obstacle}" if obstacle else "one CUDA graph a token"
-        self.last_loop = f"ds_ops, {how}"
+        unit = "token" if drafting is None else "round"
+        how = f"with no graph, because {obstacle}" if obstacle else f"one CUDA graph a {unit}"
+        if isinstance(generation, Speculation):
+            self.last_call = LastCall(f"ds_ops, {drafting}, {how}", generation.tokens_per_pass)
+        else:
+            self.last_call = LastCall(f"ds_ops, {how}")
         if streamer is not None:
             streamer.end()
         sequences: Any = torch.cat([input_ids, torch.tensor(steps, device=input_ids.device).t()], 1)
@@ -145,7 +197,14 @@ class FusedGenerate:
         return sequences
 
     def _read(
-        self, decoder: Decoder, ids: Tensor, processors: Any, criteria: Any, config: Any, model_kwargs: dict[str, Any]
+        self,
+        decoder: Decoder,
+        drafting: Drafting | None,
+        ids: Tensor,
+        processors: Any,
+        criteria: Any,
+        config: Any,
+        model_kwargs: dict[str, Any],
     ) -> tuple[Generation, Any]:
         arguments = dict(model_kwargs)
         if config.return_dict_in_generate and (name := next((n for n in _STEP_OUTPUTS if getattr(config, n)), None)):
@@ -173,12 +232,16 @@ class FusedGenerate:
         if isinstance(settings := read_settings(processors, criteria, config, ids, length), str):
             raise Unserved(settings)
 
-        request = Request(call.inputs, KVCache.adopt(cache), *settings, self._forward.first_capacity)
-        generation, restart = Generation(decoder, request), part(self.model.config, decoder.family.restart_length)
+        if drafting is not None and ids.shape[1] != length:
+            raise Unserved("input_ids lacks a part of the prompt, and drafting needs it all")
+
+        request = Request(call.inputs, KVCache.adopt(cache), settings, self._forward.first_capacity)
+        generation = Generation(decoder, request) if drafting is None else Speculation(decoder, request, drafting, ids)
+        restart = part(self.model.config, decoder.family.restart_length)
         restarts = restart is not None and call.past <= restart < length + settings.most_tokens - 1
         if not generation.keeps_its_frequencies() or (restarts and (call.past or length <= restart)):
             raise Unserved("the sequence may pass the length at which the rope changes")
         return generation, cache
 
     def _note_transformers_loop(self, reason: str) -> None:
-        self.last_loop = f"transformers, because {reason}"
+        self.last_call = LastCall(f"transformers, because {reason}")

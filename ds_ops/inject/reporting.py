@@ -10,7 +10,7 @@ from ds_ops import jit, ops
 from ds_ops.inject.attention import TALLY
 from ds_ops.inject.callers import callers, has_sinks, stated_head_size
 from ds_ops.inject.forward import FusedForward
-from ds_ops.inject.generate import last_loop
+from ds_ops.inject.generate import last_call
 from ds_ops.inject.interface import is_switched
 from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
 
@@ -24,6 +24,9 @@ class Report:
     reason: str
     unserved: dict[str, int]  # by reason, the calls of the original forward, or on the attention tier of its attention
     loop: str | None = None  # which loop the last `generate` of a fused family ran, and why
+    tokens_per_pass: float | None = (
+        None  # if it speculated: what a sequence gained from a pass of the model, on average
+    )
 
     def __str__(self) -> str:
         lines = [
@@ -35,6 +38,8 @@ class Report:
         ]
         if self.loop:
             lines.append(f"  loop:   {self.loop}")
+        if self.tokens_per_pass is not None:
+            lines.append(f"  tokens: {self.tokens_per_pass:.2f} a pass")
         original = "forward" if self.tier == "fused" else "attention"
         for reason, calls in self.unserved.items():
             lines.append(f"  {calls} {'call' if calls == 1 else 'calls'} ran the original {original}, because {reason}")
@@ -48,9 +53,9 @@ def report(engine: Any) -> Report:
         decoder = forward.decoder() if forward else why_no_fused_forward(model) or "its fused forward was taken off"
         layers = [layer for layer in callers(model) if hasattr(layer, TALLY) or is_switched(layer)]
         if isinstance(decoder, str) and layers:
-            return replace(_attention_report(model, layers, decoder), loop=last_loop(model))
+            return replace(_attention_report(model, layers, decoder), **last_call(model)._asdict())
         if forward:
-            return replace(_fused_report(model, forward), loop=last_loop(model))
+            return replace(_fused_report(model, forward), **last_call(model)._asdict())
     raise ValueError(
         f"this {type(getattr(engine, 'module', engine)).__name__} does not run on ds_ops: call ds_ops.install(), "
         "then deepspeed.init_inference(model, replace_with_kernel_inject=True)"

@@ -13,10 +13,13 @@ from ds_ops.models.layer import Layer
 from ds_ops.models.rotary import read_rope
 from ds_ops.models.weights import read_norm, read_projection
 from ds_ops.ops import normalize, project
+from ds_ops.ops.rotary import rotation_on
 from ds_ops.options import Options, Rotation
 
 # Given a layer's index, its rotation and options, and its new Q, K and V, it stores K and V and attends.
 Attend = Callable[[int, Rotation | None, Options, Tensor, Tensor, Tensor], Tensor]
+# Given a rotation, options and Q, it attends to the keys and values of a GLIDE drafter's target.
+Look = Callable[[Rotation | None, Options, Tensor], Tensor]
 Rotations = dict[str | None, Rotation]  # by layer type, and without positions
 
 
@@ -27,6 +30,7 @@ class Inputs(NamedTuple):
     positions: Tensor  # int64 [B or 1, S]
     mask: Tensor | None = None  # bool [B or 1, 1, 1, T or more]; None without padding
     key_bias: Tensor | None = None  # as in `Options`
+    ancestors: Tensor | None = None  # likewise
 
 
 class Decoder:
@@ -43,6 +47,9 @@ class Decoder:
         self.ropes = {kind: rope for kind, rope in ropes.items() if rope is not None}
         self.shard = self.layers[0].shard
         self.slopes = self._own_slopes() if family.alibi else None
+        self.glimpse = model.glimpse if family.glimpse else None
+        rotary = self.glimpse and self.glimpse.rotary
+        self._glimpse_rotation = rotary and rotation_on(self.device, rotary, None)
         self.context: int | None = getattr(config, "max_position_embeddings", None)
 
         self._embedding = part(model, family.embedding)
@@ -70,21 +77,36 @@ class Decoder:
                     "shorten the prompt or the output, or check position_ids"
                 )
 
+    def nearest_known(self, positions: Tensor) -> Tensor:
+        """For tokens that are only proposed, and may stand past the end of the model's table."""
+        return positions if self.position_range is None else positions.clamp(0, self.position_range[-1])
+
     def rotations(self, positions: Tensor) -> Rotations:
         """For a call at these positions. Some rope types follow the largest of them."""
         return {kind: rope.at(positions) for kind, rope in self.ropes.items()}
 
-    def __call__(self, inputs: Inputs, rotations: Rotations, attend: Attend, *, last_only: bool = False) -> Tensor:
+    def __call__(
+        self, inputs: Inputs, rotations: Rotations, attend: Attend, look: Look | None = None, *, last_only: bool = False
+    ) -> Tensor:
         """The last hidden states [B, S, width], or with `last_only` [B, 1, width]."""
         turns = {kind: rotation._replace(positions=inputs.positions) for kind, rotation in rotations.items()}
         hidden = self._embed(inputs)
+        look_here = partial(self._look, look, inputs) if look and self.glimpse else None
+        terms = self.slopes, inputs.mask, inputs.key_bias, inputs.ancestors
         for index, layer in enumerate(self.layers):
-            options = Options(layer.scale, True, layer.window, layer.softcap, self.slopes, inputs.mask, inputs.key_bias)
+            options = Options(layer.scale, True, layer.window, layer.softcap, *terms)
             attend_here = partial(attend, index, turns.get(layer.layer_type), options)
-            hidden = layer(hidden, attend_here, last_only and layer is self.layers[-1])
+            hidden = layer(hidden, attend_here, look_here, last_only and layer is self.layers[-1])
         if self._output_projection is not None:
             return project(hidden, self._output_projection, norm=self._final_norm)
         return hidden if self._final_norm is None else normalize(hidden, self._final_norm)
+
+    def _look(self, look: Look, inputs: Inputs, queries: Tensor) -> Tensor:
+        assert self.glimpse is not None
+        turn = self._glimpse_rotation
+        turn = turn and turn._replace(positions=inputs.positions[:, -queries.shape[1] :])
+        options = Options(self.glimpse.scale, causal=True, mask=inputs.mask)
+        return look(turn, options, queries.unflatten(2, (-1, self.glimpse.head_size))).flatten(2)
 
     def _own_slopes(self) -> Tensor:
         if self.shard is None:

@@ -60,6 +60,7 @@ class Family:
     softcap: str | None = None
     attention_output: str = "self_attn.o_proj"
     attention_output_norm: str | None = None
+    glimpse: str | None = None  # a GLIDE drafter's cross-attention, between attention and MLP
     mlp_norm: str = "post_attention_layernorm"
     mlp_input: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     activation: str = "mlp.act_fn"

@@ -108,7 +108,9 @@ def interception(name: str, module: nn.Module, has_own_forward: bool = False) ->
 
 
 def _patched_class(module: nn.Module) -> str | None:
-    if not type(module).forward.__module__.startswith(("torch.", "transformers.", "deepspeed.module_inject.")):
+    if not type(module).forward.__module__.startswith(
+        ("torch.", "transformers.", "deepspeed.module_inject.", "ds_ops.models.")
+    ):
         return f"{type(module).__name__}.forward is not the stock one: remove the patch"
     return None
 

@@ -41,6 +41,8 @@ class Layer:
             read_projection(layer, family.mlp_output),
             norm(family.mlp_output_norm),
         )
+        glimpse = part(layer, family.glimpse)
+        self._glimpse = glimpse and (read_projection(glimpse, "q_proj"), read_projection(glimpse, "o_proj"))
         self.shard = shards.shard_of(part(layer, family.attention_output))  # the MLP's has the same group
         self.head_size: int = part(layer, family.head_size)
         self.heads = self.attention.output.weight.shape[1] // self.head_size
@@ -55,10 +57,13 @@ class Layer:
         self._normed_residual = part(layer, family.normed_residual)
         self._parallel_residual = part(layer, family.parallel_residual)
 
-    def __call__(self, hidden: Tensor, attend: Callable[[Tensor, Tensor, Tensor], Tensor], last_only: bool) -> Tensor:
+    def __call__(
+        self, hidden: Tensor, attend: Callable[..., Tensor], look: Callable[[Tensor], Tensor] | None, last_only: bool
+    ) -> Tensor:
         """Takes the residual stream [B, S, hidden size] through the layer, and overwrites it on the way.
 
         With `last_only`, all S tokens reach `attend`, and only the last goes on from there.
+        `look` takes a GLIDE drafter's queries [B, S, H x D] to its target's values.
         """
         qkv, hidden = self._branch_off(hidden, self.attention)
         context = attend(*self._split(qkv)).flatten(2)
@@ -68,7 +73,11 @@ class Layer:
             inner, hidden = self._branch_off(hidden, self.mlp)
             hidden = self._rejoin(hidden, context, self.attention)
         else:
-            inner, hidden = self._branch_off(self._rejoin(hidden, context, self.attention), self.mlp)
+            hidden = self._rejoin(hidden, context, self.attention)
+            if self._glimpse and look is not None:
+                to_queries, from_values = self._glimpse
+                hidden = project(look(project(hidden, to_queries)), from_values, add_to=hidden)
+            inner, hidden = self._branch_off(hidden, self.mlp)
         return self._rejoin(hidden, inner, self.mlp)
 
     def _branch_off(self, hidden: Tensor, branch: Branch) -> tuple[Tensor, Tensor]:

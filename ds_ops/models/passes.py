@@ -15,19 +15,35 @@ CHUNK_TOKENS = 8192
 
 
 def run(
-    decoder: Decoder, inputs: Inputs, rotations: Rotations, workspace: Workspace, past: int, *, last_only: bool = False
+    decoder: Decoder,
+    inputs: Inputs,
+    rotations: Rotations,
+    workspace: Workspace,
+    past: int,
+    *,
+    last_only: bool = False,
+    glimpsed: Workspace | None = None,
 ) -> Tensor:
-    """The decoder's result for tokens that follow the first `past` in the workspace, where their K and V go too."""
+    """The decoder's result for tokens that follow the first `past` in the workspace, where their K and V go too.
+
+    In `glimpsed`, a GLIDE drafter's token sees its target's keys of the tokens before it.
+    """
+
+    def run_chunk(chunk: Inputs, length: int) -> Tensor:
+        look = None if glimpsed is None else partial(_look, glimpsed, length - 1)
+        return decoder(chunk, rotations, partial(_attend, workspace, length), look, last_only=last_only)
+
     batch, tokens = inputs.tokens.shape[:2]
     size = max(CHUNK_TOKENS // batch, 1)
     if tokens <= size:
-        return decoder(inputs, rotations, partial(_attend, workspace, past + tokens), last_only=last_only)
+        return run_chunk(inputs, past + tokens)
     results = []
     for start in range(0, tokens, size):
         stop = min(start + size, tokens)
         terms = (None if term is None else term[..., : past + stop] for term in (inputs.mask, inputs.key_bias))
-        chunk = Inputs(inputs.tokens[:, start:stop], inputs.positions[:, start:stop], *terms)
-        results.append(decoder(chunk, rotations, partial(_attend, workspace, past + stop), last_only=last_only))
+        results.append(
+            run_chunk(Inputs(inputs.tokens[:, start:stop], inputs.positions[:, start:stop], *terms), past + stop)
+        )
     return results[-1] if last_only else torch.cat(results, 1)
 
 
@@ -49,3 +65,7 @@ def _attend(
     v: Tensor,
 ) -> Tensor:
     return ops.attend_cached(q, *workspace.views(layer, length, k), k, v, None, rotation, options)
+
+
+def _look(workspace: Workspace, length: int, rotation: Rotation | None, options: Options, q: Tensor) -> Tensor:
+    return ops.attend_cached(q, *workspace.slots(workspace.layers - 1, 0, length), None, None, None, rotation, options)

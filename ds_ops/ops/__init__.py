@@ -3,13 +3,14 @@
 from ds_ops.ops.choice import MAX_HEAD_SIZE, Path, has_extension, on_kernels, path, prepare
 from ds_ops.ops.eager import fused_decode
 from ds_ops.ops.functional import attention, attention_with_cache
-from ds_ops.ops.kernels import attend_placed, move_placed, place_of
-from ds_ops.ops.layers import choose, normalize, project
+from ds_ops.ops.kernels import MAX_DECODE_TOKENS, attend_placed, place_of
+from ds_ops.ops.layers import choose, move, normalize, project
 from ds_ops.ops.masks import as_mask
 from ds_ops.ops.rotary import Rotary
 from ds_ops.ops.routing import attend, attend_cached, rotate, softmax, unwatched
 
 __all__ = [
+    "MAX_DECODE_TOKENS",
     "MAX_HEAD_SIZE",
     "Path",
     "Rotary",
@@ -22,7 +23,7 @@ __all__ = [
     "choose",
     "fused_decode",
     "has_extension",
-    "move_placed",
+    "move",
     "normalize",
     "on_kernels",
     "path",

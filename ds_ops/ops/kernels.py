@@ -161,15 +161,6 @@ def attend_placed(
     return attend_cached(q, shape_only, shape_only, k, v, lengths, rotation, options, place)
 
 
-def move_placed(places: Tensor, like: Tensor, sources: Tensor, targets: Tensor) -> None:
-    """Copies a slot of each sequence, int32 [B], in the caches at `places` [layers, 2, 4]. It checks nothing.
-
-    `like` has the caches' dtype, Hkv and D: [any, Hkv, any, D].
-    """
-    load("move", like.device, like.dtype).binding.move(places, sources, targets, like.shape[1], like.shape[3])
-    launches["move"] += 1
-
-
 def place_of(cache: Tensor) -> tuple[int, ...]:
     """The `Vectors` of csrc/params.h, for a cache [B, Hkv, capacity, D] with dense and aligned head vectors."""
     return cache.data_ptr(), *cache.stride()[:3]

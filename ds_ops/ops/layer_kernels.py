@@ -55,6 +55,12 @@ def choose(logits: Tensor, progress: Progress) -> None:
     launches["choose"] += 1
 
 
+def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor) -> None:
+    _, kv_heads, _, head_size = caches[0].shape
+    _binding("move", caches[0]).move(places, sources.contiguous(), targets.contiguous(), kv_heads, head_size)
+    launches["move"] += 1
+
+
 def _activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     if activation not in ACTIVATIONS:
         return fallback.activate(x, activation, gated)

@@ -28,6 +28,14 @@ def choose(logits: Tensor, progress: Progress) -> None:
     _run(layer_kernels.choose, fallback.choose, logits, progress)
 
 
+def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor) -> None:
+    """Copies one slot of each sequence to another, both int32 [B] and in range, in caches [B, Hkv, capacity, D].
+
+    The kernel finds them through `places` [layers, 2, 4], their `place_of`, so a graph follows them when they move.
+    """
+    choice.run(layer_kernels.move, fallback.move, places.device, caches[0].shape[3], caches, places, sources, targets)
+
+
 def _run(kernel: Callable[..., _Result], in_torch: Callable[..., _Result], x: Tensor, *arguments: object) -> _Result:
     if not unwatched(x):  # a dispatch mode, such as a count of FLOPs, can follow torch's ops only
         return in_torch(x, *arguments)

@@ -160,7 +160,6 @@ def flip_inputs(model):
 
 OTHER_LOOPS = {
     "the mode is beam search": {"num_beams": 2},
-    "the mode is assisted generation": {"generation_config": GenerationConfig(prompt_lookup_num_tokens=2)},
     "NoRepeatNGramLogitsProcessor": {"no_repeat_ngram_size": 1},
     "function is among the logits": {"logits_processor": LogitsProcessorList([lambda ids, scores: -scores])},
     "TopKLogitsWarper": {"logits_processor": LogitsProcessorList([TopKLogitsWarper(3, filter_value=50.0)])},

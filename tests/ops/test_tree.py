@@ -80,15 +80,14 @@ def test_a_tree_of_more_tokens_than_a_mask_has_bits_is_refused(target):
 def moved_in_place(caches, sources, targets):
     """`caches` is [layers, 2, B, Hkv, capacity, D]."""
     places = torch.tensor([[ops.place_of(cache) for cache in layer] for layer in caches], device=caches.device)
-    ops.move_placed(places, caches[0, 0], sources, targets)
+    ops.move(list(caches.flatten(0, 1)), places, sources, targets)
     return caches
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("dtype", [BF16, FP32])
-def test_a_slot_moves_in_every_cache_and_nothing_else_changes(dtype):
-    caches = torch.randn(3, 2, 2, 20, 9, 72, device="cuda").to(dtype)
+def test_a_slot_moves_in_every_cache_and_nothing_else_changes(device, dtype):
+    caches = torch.randn(3, 2, 2, 20, 9, 72, device=device).to(dtype)
     expected = caches.clone()
     expected[:, :, 0, :, 2] = expected[:, :, 0, :, 7]
-    sources, targets = torch.tensor([[7, 3], [2, 3]], dtype=torch.int32, device="cuda")
+    sources, targets = torch.tensor([[7, 3], [2, 3]], dtype=torch.int32, device=device)
     assert torch.equal(moved_in_place(caches, sources, targets), expected)

@@ -1,0 +1,128 @@
+"""Reads what a call of `generate` asks of speculation, and its `assistant_model` into a decoder."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from ds_ops.generation.proposers import Drafter
+from ds_ops.generation.round import Drafting
+from ds_ops.generation.tree import LEAVES_PER_DRAFT
+from ds_ops.inject.call import Unserved
+from ds_ops.inject.forward import FusedForward
+from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
+from ds_ops.models.decoder import Decoder
+from ds_ops.models.families import FAMILIES, family_of
+from ds_ops.models.glide import GlideLlamaForCausalLM, check_fit
+from ds_ops.models.head import Head
+from ds_ops.models.inspection import stock_parts
+from ds_ops.models.snapshot import Snapshot
+from ds_ops.options import MAX_TREE_TOKENS
+
+DEFAULT_DRAFTS, DEFAULT_MATCH = 5, 2
+
+_GLIDE = replace(FAMILIES["llama"], name="GLIDE", glimpse="cross_attn")
+_UNSERVED = (
+    *("assistant_tokenizer", "assistant_confidence_threshold", "assistant_early_exit", "assistant_ensemble_weight"),
+    *("use_mtp", "speculation_type"),
+)
+
+
+def stated(name: str, arguments: dict[str, Any], *models: Any) -> Any:
+    """A setting as the call or a model states it, without transformers' default."""
+    if name in arguments:
+        return arguments[name]
+    configs = arguments.get("generation_config"), *(getattr(model, "generation_config", None) for model in models)
+    return next((value for config in configs if (value := getattr(config, name, None)) is not None), None)
+
+
+def asks_for_drafts(model: Any, arguments: dict[str, Any]) -> bool:
+    cape, has_drafter = arguments.get("cape"), arguments.get("assistant_model") is not None
+    if cape is not None and (not isinstance(cape, int) or cape < 0):
+        raise ValueError(f"cape is {cape!r}: pass True, False, or the most leaves that a round may have")
+    if cape and not has_drafter:
+        raise ValueError("cape adds a drafter's runner-up tokens: pass assistant_model too, or leave it out")
+    return has_drafter or stated("prompt_lookup_num_tokens", arguments, model) is not None
+
+
+def without_drafts(arguments: dict[str, Any], model: Any) -> dict[str, Any]:
+    """The call as transformers should prepare it for our loop."""
+    plain = {name: value for name, value in arguments.items() if name not in ("assistant_model", "cape")}
+    if getattr(plain.get("generation_config"), "prompt_lookup_num_tokens", None) is not None:
+        plain["generation_config"] = copy.copy(plain["generation_config"])
+        plain["generation_config"].prompt_lookup_num_tokens = None
+    if stated("prompt_lookup_num_tokens", plain, model) is not None:
+        plain["prompt_lookup_num_tokens"] = None
+    return plain
+
+
+class DraftingReader:
+    """Remembers the last drafter, since reading a model takes as long as many rounds."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Any, Snapshot, Any, FusedForward] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_last": None}
+
+    def read(self, model: Any, target: Decoder, arguments: dict[str, Any]) -> Drafting:
+        """Raises `Unserved` for what is left to transformers' loop, and ValueError for what is wrong."""
+        assistant, cape = arguments.get("assistant_model"), arguments.get("cape")
+        for name in _UNSERVED:
+            if stated(name, arguments, model, assistant):
+                raise Unserved(f"{name} is set")
+        if stated("num_assistant_tokens_schedule", arguments, model, assistant) not in (None, "constant"):
+            raise Unserved("num_assistant_tokens_schedule is not 'constant'")
+        if target.shard is not None:
+            raise Unserved("the model is split over ranks")
+        if assistant is None:
+            match = _count("max_matching_ngram_size", DEFAULT_MATCH, arguments, model)
+            drafting = Drafting(match, _count("prompt_lookup_num_tokens", DEFAULT_DRAFTS, arguments, model))
+        elif stated("prompt_lookup_num_tokens", arguments, model) is not None:
+            raise Unserved("both assistant_model and prompt_lookup_num_tokens are set")
+        else:
+            drafts = _count("num_assistant_tokens", DEFAULT_DRAFTS, arguments, model, assistant)
+            most = min(LEAVES_PER_DRAFT * drafts, MAX_TREE_TOKENS - 1 - drafts)
+            leaves = most if cape is True else min(cape or 0, most)
+            drafting = Drafting(self._drafter(assistant, model, target), drafts, leaves)
+        if drafting.drafts >= MAX_TREE_TOKENS:
+            raise Unserved(f"more than {MAX_TREE_TOKENS - 1} tokens are drafted at a time")
+        return drafting
+
+    def _drafter(self, assistant: Any, target_model: Any, target: Decoder) -> Drafter:
+        found = transformers_models(assistant)
+        if len(found) != 1:
+            raise ValueError(f"assistant_model is a {type(assistant).__name__}: pass a transformers model or an engine")
+        [given], layer = found, target.layers[-1]
+        sizes = {"heads": layer.heads, "kv_heads": layer.kv_heads, "head_size": layer.head_size}
+        check_fit(given.config.get_text_config(), vocabulary=target_model.config.vocab_size, **sizes)
+        is_glide = isinstance(given, GlideLlamaForCausalLM)
+        if not is_glide and (why := why_no_fused_forward(given)):
+            raise Unserved(f"the drafter's {why}")
+        if type(given.get_output_embeddings()) is not nn.Linear:
+            raise Unserved("the drafter's head is no plain linear layer")
+
+        def lies_with_target(model: Any) -> bool:
+            return (model.device, model.dtype) == (target.device, target.dtype)
+
+        last = self._last
+        if last is None or last[0] is not given or not lies_with_target(last[2]) or not last[1].is_current():
+            model = given if lies_with_target(given) else copy.deepcopy(given).to(target.device, target.dtype)
+            family = _GLIDE if is_glide else family_of(model)
+            assert family is not None
+            body = family.body_of(model)
+            forward = fused_forward(model) or FusedForward(body, family, stock_parts(body), 0)
+            forward.decoder()  # before the snapshot, since it joins the weights
+            last = self._last = given, Snapshot(given), model, forward
+        _, _, model, forward = last
+        if isinstance(decoder := forward.decoder(), str):
+            raise Unserved(f"in the drafter, {decoder}")
+        return Drafter(decoder, Head.of(model, forward.family))
+
+
+def _count(name: str, default: int, arguments: dict[str, Any], *models: Any) -> int:
+    value = stated(name, arguments, *models)
+    if value is not None and (type(value) is not int or value < 1):
+        raise ValueError(f"{name} is {value!r}: pass a whole number from 1")
+    return value or default
