@@ -1,4 +1,4 @@
-"""The command line: `python -m ds_ops report` and `python -m ds_ops build`."""
+"""The command line: `python -m ds_ops report`, `build` and `train-drafter`."""
 
 import argparse
 import logging
@@ -11,6 +11,7 @@ import torch
 from ds_ops import jit, ops
 from ds_ops.jit import store, toolchain
 from ds_ops.jit.variants import HOPPER, model_variants
+from ds_ops.training import command as training
 
 _DTYPES = ("float16", "bfloat16", "float32")
 _ARCHES_WITHOUT_GPU = [(8, 0), HOPPER]
@@ -22,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments.command == "report":
             _report()
+        elif arguments.command == "train-drafter":
+            return training.run(arguments)
         else:
             _build(arguments.arch or _arches_present() or _ARCHES_WITHOUT_GPU, arguments.dtype, arguments.head_size)
     except (jit.Unavailable, ValueError) as error:
@@ -46,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     build.add_argument(
         "--head-size", type=_list_of(_head_size), default="64,128", help="models' head sizes (default: %(default)s)"
     )
+    training.add_arguments(commands.add_parser("train-drafter", help=training.ABOUT, description=training.ABOUT))
     return parser
 
 

@@ -1,0 +1,68 @@
+"""The drafter's pass over whole sequences, in which each token sees of the target what it will see in drafting.
+
+When a round starts, the target has cached the keys before position p. The drafter's queries at p to p + 4 all see just
+those. So a sequence is cut into blocks of 5, and a query sees the keys of earlier blocks.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ds_ops.models.glide import GlideLlamaForCausalLM
+from ds_ops.options import Rotation
+from ds_ops.training.loss import working_dtype
+from ds_ops.training.settings import DRAFTS
+from ds_ops.training.target import Reading
+
+
+def drafter_states(
+    drafter: GlideLlamaForCausalLM, ids: Tensor, reading: Reading, rotation: Rotation | None, offset: int
+) -> Tensor:
+    """The input of the head [B, T, hidden size], where rounds start at `offset`, `offset` + 5 and so on.
+
+    It calls the layers itself, since the model's `forward` waits for the GPU to look at the positions.
+    """
+    model, positions = drafter.model, torch.arange(ids.shape[1], device=ids.device)[None]
+    look = None
+    if model.glimpse is not None:
+        seen = positions[0] - (positions[0] - offset) % DRAFTS
+        look = partial(_look, reading, seen, rotation, model.glimpse.scale)
+    hidden = model.embed_tokens(ids)
+    angles = model.rotary_emb(hidden, positions)
+    dtype = working_dtype(ids.device)
+    with torch.autocast(ids.device.type, dtype, enabled=dtype is not torch.float32):
+        for layer in model.layers:
+            hidden = layer(hidden, look=look, attention_mask=None, position_ids=positions, position_embeddings=angles)
+    return model.norm(hidden)
+
+
+def centred(keys: Tensor) -> Tensor:
+    """The softmax ignores what all keys share, which in some models is so large that it drowns a bfloat16 gradient."""
+    keys = keys.float()
+    return keys - keys.mean(2, keepdim=True)
+
+
+def _look(
+    reading: Reading, seen: Tensor, rotation: Rotation | None, scale: float, q: Tensor, positions: Tensor
+) -> Tensor:
+    """Query i attends to the first `seen[i]` keys, and gives zeros if there are none."""
+    group = q.shape[2] // reading.keys.shape[1]
+    # sdpa's fused kernels take a mask or grouped heads, but not both.
+    keys, values = (each.to(q.dtype).repeat_interleave(group, 1) for each in (centred(reading.keys), reading.values))
+    if rotation is not None:
+        q = _rotated(q.float(), positions, rotation).to(q.dtype)
+    mask = positions < seen.clamp(min=1)[:, None]
+    context = F.scaled_dot_product_attention(q.transpose(1, 2), keys, values, mask, scale=scale)
+    return context.transpose(1, 2) * (seen > 0)[:, None, None]
+
+
+def _rotated(q: Tensor, positions: Tensor, rotation: Rotation) -> Tensor:
+    """The fallback's rotation works in place, and so has no backward."""
+    angles = positions[:, :, None, None] * rotation.inv_freq
+    cos, sin = angles.cos() * rotation.scale, angles.sin() * rotation.scale
+    channels = 2 * len(rotation.inv_freq)
+    axis, shape = (4, (-1, 2)) if rotation.interleaved else (3, (2, -1))
+    x, y = q[..., :channels].unflatten(3, shape).unbind(axis)
+    return torch.cat([torch.stack([x * cos - y * sin, y * cos + x * sin], axis).flatten(3), q[..., channels:]], 3)

@@ -1,0 +1,155 @@
+"""A training run, from its settings to its checkpoints."""
+
+import hashlib
+import json
+import os
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from ds_ops.training import loss, signals
+from ds_ops.training.acceptance import Acceptance, Judge
+from ds_ops.training.blocks import drafter_states
+from ds_ops.training.corpus import Corpus, FileCorpus, tokenize
+from ds_ops.training.documents import Document, read_documents
+from ds_ops.training.drafter import drafter_config, new_drafter
+from ds_ops.training.folder import RunFolder, claim
+from ds_ops.training.learner import Learner
+from ds_ops.training.samples import SampleCorpus
+from ds_ops.training.settings import DRAFTS, SAVE_EVERY, Settings
+from ds_ops.training.target import Target, load_target
+
+# By device: the default batch size and sequence length, and the most rows that are held out.
+_SIZES = {"cuda": (16, 512, 128), "cpu": (2, 256, 16)}
+_FIRST_ROWS = 8  # from which a new drafter takes the scales of the target's states
+_JUDGEMENTS = 4  # in a run, the last at its end
+
+
+def train(
+    settings: Settings,
+    glimpses: Mapping[str | os.PathLike[str], bool],
+    *,
+    device: str | None = None,
+    save_every: float = SAVE_EVERY,
+) -> list[Acceptance]:
+    """Trains or resumes a drafter in each folder of `glimpses`, which says whether that one has the glimpse.
+
+    They share the text and the target's pass over it, and a limit in minutes is for all of them together.
+    """
+    place = _device(device)
+    documents = None if settings.data is None else read_documents(settings.data)
+    identity = _identity(settings, documents)
+    with ExitStack() as stack:
+        stack.enter_context(signals.handled_by(signals.stop))
+        stack.enter_context(torch.enable_grad())
+        folders = {
+            stack.enter_context(claim(Path(path), identity | {"no_glimpse": None if glimpse else True})): glimpse
+            for path, glimpse in glimpses.items()
+        }
+        if unfinished := {folder: glimpse for folder, glimpse in folders.items() if folder.result is None}:
+            target = load_target(settings.target, place)
+            _train(target, _corpus(target, settings, documents), unfinished, settings, save_every)
+        return [Acceptance(**folder.result["held_out"]) for folder in folders if folder.result]
+
+
+def _device(name: str | None) -> torch.device:
+    if name not in (None, *_SIZES):
+        raise ValueError(f"--device must be cpu or cuda, not {name!r}")
+    if name == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device is cuda, and torch sees no GPU: leave it out")
+    return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def _identity(settings: Settings, documents: list[Document] | None) -> dict[str, Any]:
+    """The settings, with the text in place of its file's name, which may change."""
+    identity = asdict(settings)
+    if Path(settings.target).is_dir():
+        identity["target"] = str(Path(settings.target).resolve())
+    if documents is not None:
+        digest = hashlib.sha256()
+        for document in documents:
+            digest.update(json.dumps(document.content, sort_keys=True).encode())
+        identity["data"] = f"text with the checksum {digest.hexdigest()[:16]}"
+    return identity
+
+
+def _corpus(target: Target, settings: Settings, documents: list[Document] | None) -> Corpus:
+    batch_size, length, held_out = _SIZES[target.device.type]
+    batch_size, context = settings.batch_size or batch_size, target.decoder.context
+    length = settings.sequence_length or min(length, context or length)
+    if context and length > context:
+        raise ValueError(f"--sequence-length is {length}, and the target's context is {context}: lower it")
+    if documents is None:
+        print("Sampling the target for held-out text.", file=sys.stderr)
+        return SampleCorpus(target, length, batch_size, held_out, settings.seed, settings.steps)
+    ids, start = tokenize(documents, target, str(settings.data))
+    if settings.sequence_length and len(ids) < 2 * length:
+        raise ValueError(
+            f"{settings.data} holds {len(ids)} tokens, too few for a sequence to train on and one to hold out: "
+            f"give more text, or a --sequence-length of {len(ids) // 2} at most"
+        )
+    return FileCorpus(ids, start, min(length, len(ids) // 2), batch_size, held_out, settings.seed)
+
+
+def _train(
+    target: Target, corpus: Corpus, folders: dict[RunFolder, bool], settings: Settings, save_every: float
+) -> None:
+    rows, learners = corpus.held_out, []
+    judge = Judge(target, rows)
+    for folder, glimpse in folders.items():
+        config = drafter_config(target, settings, rows.ids.shape[1], glimpse)
+        started = new_drafter(config, target, rows.take(slice(_FIRST_ROWS)), settings.seed)
+        with signals.deferred():
+            learners.append(Learner(*started, folder, settings))
+        if learners[-1].step:
+            print(f"Resuming {folder.path} from step {learners[-1].step}.", file=sys.stderr)
+    try:
+        _loop(target, corpus, judge, learners, save_every)
+        results = [judge(learner.drafter) for learner in learners]
+    except KeyboardInterrupt:
+        with signals.deferred():
+            for learner in learners:
+                learner.save()
+        raise
+    with signals.deferred():
+        for learner, result in zip(learners, results, strict=True):
+            learner.finish(result)
+
+
+def _loop(target: Target, corpus: Corpus, judge: Judge, learners: list[Learner], save_every: float) -> None:
+    # A kill between two saves leaves one drafter ahead. It waits for the other.
+    last = min(learners, key=lambda learner: learner.step)
+    rotation, judged, figures = target.rotation(corpus.held_out.ids.shape[1]), int(last.progress * _JUDGEMENTS), ""
+    saved = time.monotonic()
+    start = saved - last.seconds
+    form = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+    interval = 0.1 if sys.stderr.isatty() else 10  # seconds; a log should stay short
+    with tqdm(total=1, initial=min(last.progress, 1), bar_format=form, mininterval=interval, smoothing=0) as bar:
+        while last.progress < 1:
+            due = [learner for learner in learners if learner.step == last.step]
+            ids, counted = corpus.batch(last.step).to(target.device)
+            reading = target.read(ids)
+            states = [drafter_states(each.drafter, ids, reading, rotation, last.step % DRAFTS) for each in due]
+            loss.backward(target, reading.hidden, counted, states, [each.drafter.lm_head.weight for each in due])
+            with signals.deferred():
+                now = time.monotonic()
+                for learner in due:
+                    learner.update(now - start)
+                if now - saved >= save_every:
+                    for learner in learners:
+                        learner.save()
+                    saved = time.monotonic()
+            if judged < int(last.progress * _JUDGEMENTS) < _JUDGEMENTS:
+                for learner in learners:
+                    learner.check_finite()
+                judged = int(last.progress * _JUDGEMENTS)
+                figures = ", held out: " + " | ".join(str(judge(learner.drafter)) for learner in learners)
+            bar.set_postfix_str(f"step {last.step}{figures}", refresh=False)
+            bar.update(min(last.progress, 1) - bar.n)

@@ -1,0 +1,94 @@
+"""The frozen target: it runs on ds_ops' decoder, so its keys are those that the drafter will see in generation."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import deepspeed
+import torch
+import transformers
+from deepspeed.inference.engine import InferenceEngine
+from torch import Tensor
+
+from ds_ops import ops
+from ds_ops.inject import install
+from ds_ops.inject.tiers import fused_forward, why_no_fused_forward
+from ds_ops.models.decoder import Inputs
+from ds_ops.models.families import FAMILIES
+from ds_ops.models.head import Head
+from ds_ops.options import Options, Rotation
+
+
+class Reading(NamedTuple):
+    """What the target makes of B sequences of T tokens."""
+
+    hidden: Tensor  # [B, T, width]: the input of its head
+    keys: Tensor  # [B, Hkv, T, D] of its last layer, rotated
+    values: Tensor
+
+
+class Target:
+    def __init__(self, model: Any, tokenizer: Any, device: torch.device) -> None:
+        self.model, self.tokenizer = model.eval().requires_grad_(False), tokenizer
+        self.model.generation_config = transformers.GenerationConfig()  # its penalties would bend the samples
+        before = InferenceEngine.__init__
+        install()
+        try:
+            deepspeed.init_inference(
+                model,
+                dtype=model.dtype,
+                replace_with_kernel_inject=True,
+                keep_module_on_host=device.type == "cpu",
+                max_out_tokens=1,  # a workspace for a thousand samples must not start larger than they need
+            )
+        finally:
+            InferenceEngine.__init__ = before
+        forward = fused_forward(model)
+        decoder = forward.decoder() if forward else why_no_fused_forward(model)
+        if decoder is None or isinstance(decoder, str):
+            raise ValueError(f"the target must run on the fused tier, but {decoder}")
+        self.decoder, self.device, self.last_layer = decoder, decoder.device, decoder.layers[-1]
+        self.head = Head.of(model, decoder.family)
+
+    def rotation(self, length: int) -> Rotation | None:
+        """Of the last layer, in sequences of this length."""
+        positions = torch.arange(length, device=self.device)[None]
+        return self.decoder.rotations(positions).get(self.last_layer.layer_type)
+
+    @torch.no_grad()
+    def read(self, ids: Tensor) -> Reading:
+        batch, length = ids.shape
+        shape = (2, batch, self.last_layer.kv_heads, length, self.last_layer.head_size)
+        # The layers take turns with this memory, so the last one's keys stay in it.
+        keys, values = torch.empty(shape, dtype=self.decoder.dtype, device=self.device)
+
+        def attend(_: int, rotation: Rotation | None, options: Options, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return ops.attend_cached(q, keys, values, k, v, None, rotation, options)
+
+        positions = torch.arange(length, device=self.device)[None]
+        return Reading(self.decoder(Inputs(ids, positions), self.decoder.rotations(positions), attend), keys, values)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Of states [tokens, width]."""
+        return self.head(hidden[None])[0]
+
+
+def load_target(name: str, device: torch.device) -> Target:
+    config = _load(transformers.AutoConfig, name)
+    if config.model_type not in FAMILIES:
+        raise ValueError(f"--target is a {config.model_type!r} model, and drafters serve only {', '.join(FAMILIES)}")
+    folder = Path(name)
+    has_tokenizer = not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in ("token*", "vocab*"))
+    tokenizer = _load(transformers.AutoTokenizer, name) if has_tokenizer else None
+    half = torch.float16 if config.dtype is torch.float16 else torch.bfloat16
+    dtype = torch.float32 if device.type == "cpu" else half
+    return Target(_load(transformers.AutoModelForCausalLM, name, dtype=dtype), tokenizer, device)
+
+
+def _load(auto_class: Any, name: str, **options: Any) -> Any:
+    if name.startswith((".", "/")) and not Path(name).is_dir():
+        raise ValueError(f"--target {name} is no folder: give the name or the folder of a causal language model")
+    try:
+        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # the hub, the tokenizers and the weight formats each have errors of their own
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(f"cannot load --target {name}: {cause}") from error

@@ -1,0 +1,216 @@
+"""`python -m ds_ops train-drafter`, on a tiny target."""
+
+import json
+import os
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, T5Config
+
+from ds_ops.__main__ import main
+from ds_ops.training.folder import claim
+from ds_ops.training.learner import Learner
+from ds_ops.training.run import train
+from ds_ops.training.samples import SampleCorpus
+from ds_ops.training.settings import Settings
+from ds_ops.training.target import load_target
+from tests.models.twins import random_model
+
+TEXT = "".join(f"{number} times {number} is {number * number}.\n" for number in range(60))
+TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'tool' %}{{ raise_exception('no tools') }}{% endif %}"
+    "{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    for name in ("chat", "bare"):
+        random_model("llama", eos_token_id=0).save_pretrained(folder / name)
+    characters = Tokenizer(
+        models.BPE({token: i for i, token in enumerate(["<end>", "\n", *map(chr, range(32, 127))])}, [])
+    )
+    characters.decoder = decoders.Fuse()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="<end>", chat_template=TEMPLATE)
+    tokenizer.save_pretrained(folder / "chat")
+    T5Config().save_pretrained(folder / "t5")
+    (folder / "text.txt").write_text(TEXT)
+    (folder / "other.txt").write_text(TEXT + "more")
+    (folder / "short.txt").write_text("short")
+    (folder / "tool.jsonl").write_text('{"text": "a"}\n{"messages": [{"role": "tool", "content": "b"}]}')
+    return folder
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def command(files, out, monkeypatch):
+    monkeypatch.chdir(files)
+
+    def run(options="", out=out, base="--data text.txt --steps 4 --sequence-length 24 --device cpu"):
+        return main(["train-drafter", "--target", "chat", "--out", str(out), *base.split(), *options.split()])
+
+    return run
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_it_learns_and_leaves_a_drafter_that_loads(command, device, out, capsys):
+    rates = []
+    for steps, folder in ((1, out.with_name("start")), (40, out)):
+        assert command(f"--steps {steps} --batch-size 4 --device {device.type}", folder) == 0
+        printed = capsys.readouterr()
+        rates.append(float(re.search(r"acceptance rate +([\d.]+)%", printed.out)[1]))
+    assert rates[1] > rates[0] + 15
+    assert re.search(r"100%.*step 40, held out: .*tokens a pass", printed.err)
+    assert set(contents(out)) == {"config.json", "generation_config.json", "model.safetensors", "training.json"}
+    drafter = AutoModelForCausalLM.from_pretrained(out)
+    assert (drafter.config.format_version, drafter.config.large_num_key_value_heads) == (1, 2)
+    assert drafter.model.layers[0].cross_attn.o_proj.weight.any()
+
+    before = contents(out)
+    assert command(f"--steps 40 --batch-size 4 --device {device.type}") == 0
+    assert (capsys.readouterr().out, contents(out)) == (printed.out, before)
+
+
+@pytest.mark.parametrize("target", ["chat", "bare"])
+def test_without_data_it_trains_on_the_targets_samples_until_the_time_is_up(command, device, out, target):
+    options = f"--target {target} --minutes 0.002 --hidden-size 136 --layers 2 --device {device.type}"
+    assert command(options, base="") == 0
+    result = json.loads((out / "training.json").read_text())["result"]
+    assert result["seconds"] >= 0.1 and result["held_out"]["tokens"] > 100
+    assert weights(out)["model.layers.1.cross_attn.q_proj.weight"].shape == (256, 136)
+
+
+def test_samples_of_a_chat_model_count_from_the_answer_on(files):
+    target = load_target(str(files / "chat"), torch.device("cpu"))
+    rows = SampleCorpus(target, length=64, batch_size=2, held_out=4, seed=0, steps=1).held_out
+    openings = {target.tokenizer.decode(ids[: counted.int().argmax() + 1]) for ids, counted in zip(*rows, strict=True)}
+    assert len(openings) == 4
+    assert all(re.fullmatch("u:[A-Z].*<end>a:", opening) for opening in openings)
+
+
+def test_two_drafters_that_share_a_run_are_those_of_two_runs(command, out, tmp_path):
+    settings = Settings(target="chat", data="text.txt", steps=4, sequence_length=24)
+    train(settings, {tmp_path / "with": True, tmp_path / "without": False}, device="cpu")
+    assert command() == command("--no-glimpse", tmp_path / "blind") == 0
+    torch.testing.assert_close(weights(tmp_path / "with"), weights(out), rtol=0, atol=0)
+    torch.testing.assert_close(weights(tmp_path / "without"), weights(tmp_path / "blind"), rtol=0, atol=0)
+    assert set(weights(tmp_path / "blind")) == {name for name in weights(out) if "cross_attn" not in name}
+
+
+@pytest.mark.parametrize(("number", "data"), [(signal.SIGINT, "--data text.txt"), (signal.SIGTERM, "--target bare")])
+def test_a_signal_saves_the_step_that_it_falls_in_and_the_run_resumes(command, out, monkeypatch, capsys, number, data):
+    base, update = f"{data} --steps 6 --sequence-length 16 --device cpu", Learner.update
+
+    def update_with_signal(learner, seconds):
+        if learner.step == 2:
+            signal.raise_signal(number)
+        update(learner, seconds)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "update", update_with_signal)
+        assert command(base=base) == 128 + number
+    assert command(base=base) == command(base=base, out=out.with_name("whole")) == 0
+    assert f"Resuming {out} from step 3." in capsys.readouterr().err
+    torch.testing.assert_close(weights(out), weights(out.with_name("whole")), rtol=0, atol=0)
+
+
+def test_a_kill_before_any_rename_leaves_a_run_that_resumes(command, out, tmp_path, monkeypatch):
+    """A copy of the folder, with its staged files, is what a kill at that moment would leave."""
+    copies, replace = [], Path.replace
+
+    def copy_then_replace(file, target):
+        copies.append(shutil.copytree(out, tmp_path / str(len(copies))))
+        return replace(file, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", copy_then_replace)
+        assert command("--steps 1 --save-every 0") == 0
+    assert len(copies) == 14
+    for index, copy in enumerate(copies):
+        if index >= 5:  # the first checkpoint has five files
+            assert AutoModelForCausalLM.from_pretrained(copy).config.glimpse
+        assert command("--steps 1", copy) == 0
+        assert contents(copy) | {"training.json": None} == contents(out) | {"training.json": None}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--steps 5 --seed 1", "--steps was 4, and is now 5; --seed was 0, and is now 1"),
+        ("--no-glimpse", "--no-glimpse was unset, and is now set"),
+        ("--data other.txt", "--data was text with the checksum"),
+    ],
+)
+def test_other_settings_than_the_runs_are_refused(command, out, capsys, options, message):
+    assert command() == 0
+    before = contents(out)
+    assert command(options) == 1
+    assert message in capsys.readouterr().err
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--target ./none", "./none is no folder"),
+        ("--target .", "cannot load --target ."),
+        ("--target t5", "is a 't5' model"),
+        ("--target bare", "has no tokenizer"),
+        ("--data none.txt", "cannot read --data none.txt"),
+        ("--data short.txt", "holds only 6 tokens"),
+        ("--data tool.jsonl", "line 2: the target's chat template refuses it: no tools"),
+        ("--out bare", "holds config.json, and no run"),
+        ("--out text.txt", "cannot serve as a folder"),
+        ("--steps 0", "--steps must be positive"),
+        ("--minutes 1", "give one of them"),
+        ("--hidden-size 100", "multiple of 8"),
+        ("--sequence-length 129", "context is 128"),
+        ("--learning-rate nan", "positive and finite"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_no_folder(command, out, capsys, options, message):
+    assert command(options) == 1
+    assert message in capsys.readouterr().err
+    assert not out.exists()
+
+
+def test_a_folder_in_use_is_refused(command, out, capsys):
+    with claim(out, {}):
+        assert command() == 1
+    assert "another run is training" in capsys.readouterr().err
+
+
+def test_weights_that_diverge_are_not_saved(command, out, capsys):
+    assert command("--learning-rate 1e30") == 1
+    assert "no longer finite" in capsys.readouterr().err
+    assert all(weight.isfinite().all() for weight in weights(out).values())
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(command, out, monkeypatch, capsys):
+    def fsync(_):
+        if (out / "config.json").exists():
+            raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        assert command() == 1
+    assert "keeps its last checkpoint: No space left" in capsys.readouterr().err
+    assert command() == 0
