@@ -45,6 +45,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "mllama_text_model": {"cross_attention_layers": [1]},
     "mllama_vision_model": {"intermediate_layers_indices": [1], "vision_output_dim": 128},
     "qwen2_5_vl_vision": {"window_size": 4 * PATCH_SIZE},
+    "t5": {"decoder_start_token_id": 1},
     "voxtral_encoder": {"intermediate_size": 256},
 }
 

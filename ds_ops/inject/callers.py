@@ -69,6 +69,14 @@ def _reads_the_name(python_module: str) -> bool:
     if python_module.startswith(_NO_BRANCH_THAT_MATTERS):
         return False
     try:
-        return bool(_NAME_OUTSIDE_A_LOOK_UP.search(inspect.getsource(sys.modules[python_module])))
+        file = sys.modules[python_module]
+        source = inspect.getsource(file)
     except (KeyError, OSError, TypeError):  # no source, as in a notebook
         return True
+    return bool(_NAME_OUTSIDE_A_LOOK_UP.search(source)) or any(map(_is_a_helper_that_branches, vars(file).values()))
+
+
+def _is_a_helper_that_branches(function: Any) -> bool:
+    """Such as transformers' builder of sparse masks, which gives only "sdpa" a bool one."""
+    code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
+    return code is not None and "_attn_implementation" in code.co_names and "sdpa" in code.co_consts

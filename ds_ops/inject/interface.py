@@ -74,10 +74,9 @@ def attach(model: nn.Module, *, warns: bool) -> None:
         # The public setter would also switch sub-configs, whose layers may know nothing of the interface.
         layer.config._attn_implementation_internal = kind(f"{OWN_ATTENTION}_{_original(layer)}")
         adopt(layer, tally)
-    # A fused family's `forward` must stay its class's own.
-    models = [module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)]
-    if models[0].config.model_type not in FAMILIES:
-        for part in filter(callers, models):
+    for part in model.modules():
+        # A fused family's `forward` must stay its class's own.
+        if isinstance(part, transformers.PreTrainedModel) and part.config.model_type not in FAMILIES and callers(part):
             wrap(part, "forward", empty.forward)
             if part.config.model_type == "whisper":
                 whisper.adapt(part)
