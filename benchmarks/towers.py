@@ -64,6 +64,7 @@ def whisper_generate() -> dict[str, Any]:
     with torch.device("cuda"):
         config = transformers.WhisperConfig(d_model=768, **sizes)
         untouched = transformers.AutoModelForSpeechSeq2Seq.from_config(config, dtype=torch.bfloat16).eval()
+    transformers.logging.set_verbosity_error()  # Whisper's `generate` warns of its own defaults at each call
     ds_ops.install()
     engine = deepspeed.init_inference(copy.deepcopy(untouched), dtype=torch.bfloat16, replace_with_kernel_inject=True)
     features = torch.randn(1, config.num_mel_bins, 3000, device="cuda", dtype=torch.bfloat16)

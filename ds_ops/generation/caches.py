@@ -1,5 +1,6 @@
 """How a step reaches the KV workspace when the lengths are on the device."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from ds_ops import ops
 from ds_ops.cache import Workspace
+from ds_ops.cache.workspace import KeysAndValues
 from ds_ops.models.decoder import Decoder
 from ds_ops.options import Options, Rotation
 
@@ -19,19 +21,21 @@ class Caches:
         self._shape = batch, layer.kv_heads, limit, layer.head_size
         self._places = torch.zeros(len(decoder.layers), 2, 4, dtype=torch.int64, device=decoder.device)
         self._known_places: list[Any] = []
-        self._stored: list[Any] = []
+        self.stored: list[Any] = []
 
-    def use(self, workspace: Workspace | None) -> None:
-        """Must come before the first step, and again whenever the workspace has grown. None lets go of its memory."""
-        self._stored = [] if workspace is None else [workspace.stored(layer) for layer in range(workspace.layers)]
-        places = [list(map(ops.place_of, pair)) for pair in self._stored]
+    def use(self, stored: Workspace | Sequence[KeysAndValues] | None) -> None:
+        """Must come before the first step, and again whenever the caches have moved. None lets go of their memory."""
+        self.stored = (
+            [*map(stored.stored, range(stored.layers))] if isinstance(stored, Workspace) else list(stored or ())
+        )
+        places = [list(map(ops.place_of, pair)) for pair in self.stored]
         if places and places != self._known_places:
             self._places.copy_(torch.tensor(places))
             self._known_places = places
 
     def attend(
         self,
-        lengths: Tensor,
+        lengths: Tensor | None,
         layer: int,
         turn: Rotation | None,
         options: Options,
@@ -41,9 +45,9 @@ class Caches:
     ) -> Tensor:
         if q.is_cuda and torch.cuda.is_current_stream_capturing():
             return ops.attend_placed(q, k, v, self._places[layer], self._shape, lengths, turn, options)
-        keys, values = self._stored[layer]
+        keys, values = self.stored[layer]
         return ops.attend_cached(q, keys, values, k, v, lengths, turn, options)
 
     def move(self, sources: Tensor, targets: Tensor) -> None:
         """Copies one slot of each sequence to another, in every layer."""
-        ops.move([cache for pair in self._stored for cache in pair], self._places, sources, targets)
+        ops.move([cache for pair in self.stored for cache in pair], self._places, sources, targets)

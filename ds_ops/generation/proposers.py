@@ -12,6 +12,7 @@ from transformers import DynamicCache
 
 from ds_ops import ops
 from ds_ops.cache import Workspace
+from ds_ops.cache.workspace import KeysAndValues
 from ds_ops.generation.caches import Caches
 from ds_ops.generation.chooser import branched
 from ds_ops.generation.tree import Layout, Tree
@@ -59,7 +60,11 @@ class ModelProposer:
         self._cache = KVCache.adopt(DynamicCache())
         own = self._cache.reserve(decoder, batch, tokens, workspace.capacity)
         prompt = Inputs(ids, decoder.nearest_known(counts.clamp(min=0)), mask)
-        passes.run(decoder, prompt, self._rotations, own, 0, last_only=True, glimpsed=workspace)
+
+        def keys_before(length: int) -> list[KeysAndValues]:
+            return [workspace.slots(workspace.layers - 1, 0, length - 1)] * len(decoder.layers)
+
+        passes.run(decoder, prompt, self._rotations, own, 0, last_only=True, crossed=keys_before)
         self._cache.commit(own, tokens)
         self._caches.use(own)
         self._previous.copy_(ids[:, -1:])

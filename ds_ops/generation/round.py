@@ -50,9 +50,10 @@ class Round(Step):
         self._rows = torch.arange(shape.batch, device=device)
         self._final_length = torch.zeros((), dtype=torch.int64, device=device)
         self._outcome = torch.zeros(shape.batch, 2 + drafting.drafts, dtype=torch.int64, device=device)
-        look = partial(self.caches.attend, self.lengths, len(decoder.layers) - 1)
+        last_layer = partial(self.caches.attend, self.lengths, len(decoder.layers) - 1)
+        target = Target(self.progress, self.mask, shape.limit, lambda _, *arguments: last_layer(*arguments))
         self.proposer = (
-            ModelProposer(source, Target(self.progress, self.mask, shape.limit, look), self.layout, is_penalised)
+            ModelProposer(source, target, self.layout, is_penalised)
             if isinstance(source, Drafter)
             else LookupProposer(source, shape.limit, self.progress, self.layout)
         )

@@ -1,7 +1,7 @@
 """One token of each sequence through the decoder: launch by launch the first time, and from then on as a graph."""
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ds_ops import ops
 from ds_ops.cache import Workspace
+from ds_ops.cache.workspace import KeysAndValues
 from ds_ops.generation import graphs
 from ds_ops.generation.caches import Caches
 from ds_ops.models import passes
@@ -29,6 +30,7 @@ class Shape(NamedTuple):
     masked: bool
     rotary_scales: tuple[float, ...]
     stream: Hashable  # None where no graph can run
+    frames: int = 0  # the keys of cross-attention
 
 
 def graph_obstacle(decoder: Decoder) -> str | None:
@@ -65,6 +67,7 @@ class Step:
         )
         self._rotations = {kind: turn._replace(inv_freq=turn.inv_freq.clone()) for kind, turn in rotations.items()}
         self.caches = Caches(decoder, shape.batch, shape.limit)
+        self.encoded = Caches(decoder, shape.batch, shape.frames)
         self._hidden: Tensor | None = None
         self._graph: graphs.Graph | None = None
         self._attempts = 0
@@ -119,23 +122,38 @@ class Step:
 
     def _run_directly(self, workspace: Workspace, length: int) -> Tensor:
         inputs = Inputs(self.tokens, self.positions, None if self.mask is None else self.mask[..., : length + 1])
-        return self.finish(passes.run(self.decoder, inputs, self._rotations, workspace, length))
+        crossed = (lambda _: self.encoded.stored) if self.shape.frames else None
+        return self.finish(passes.run(self.decoder, inputs, self._rotations, workspace, length, crossed=crossed))
 
     def _launch(self) -> Tensor:
         inputs, attend = Inputs(self.tokens, self.positions, self.mask), partial(self.caches.attend, self.lengths)
-        return self.finish(self.decoder(inputs, self._rotations, attend))
+        look = partial(self.encoded.attend, None) if self.shape.frames else None
+        return self.finish(self.decoder(inputs, self._rotations, attend, look))
 
 
-def decode(decoder: Decoder, inputs: Inputs, workspace: Workspace, past: int, shelf: graphs.Shelf) -> Tensor:
-    """`passes.run`, through a graph where the call is a decode step that one can serve."""
+def decode(
+    decoder: Decoder,
+    inputs: Inputs,
+    workspace: Workspace,
+    past: int,
+    shelf: graphs.Shelf,
+    encoded: Sequence[KeysAndValues] = (),
+) -> Tensor:
+    """`passes.run`, through a graph where the call is a decode step that one can serve.
+
+    `encoded` is each layer's dense keys and values for cross-attention.
+    """
     rotations = decoder.rotations(inputs.positions)
     is_step = past and inputs.tokens.shape[1:] == (1,) and inputs.key_bias is None
     if not is_step or (shape := shape_of(decoder, inputs, rotations, past + 1)).stream is None:
-        return passes.run(decoder, inputs, rotations, workspace, past)
+        return passes.run(decoder, inputs, rotations, workspace, past, crossed=(lambda _: encoded) if encoded else None)
+    shape = shape._replace(frames=encoded[0][0].shape[2] if encoded else 0)
     with shelf.borrow(shape, lambda: Step(decoder, shape, rotations)) as step:
         step.tokens.copy_(inputs.tokens)
         step.go_on_from(inputs, rotations, past)
         step.caches.use(workspace)
+        step.encoded.use(encoded)
         hidden = step.run(workspace, past).clone()
         step.caches.use(None)
+        step.encoded.use(None)
     return hidden

@@ -1,7 +1,6 @@
 """Reads what a call of `generate` asks of speculation, and its `assistant_model` into a decoder."""
 
 import copy
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -13,7 +12,7 @@ from ds_ops.inject.call import Unserved
 from ds_ops.inject.forward import FusedForward
 from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
 from ds_ops.models.decoder import Decoder
-from ds_ops.models.families import FAMILIES, family_of
+from ds_ops.models.families import GLIDE_DRAFTER, family_of
 from ds_ops.models.glide import GlideLlamaForCausalLM, check_fit
 from ds_ops.models.head import Head
 from ds_ops.models.inspection import stock_parts
@@ -22,7 +21,6 @@ from ds_ops.options import MAX_TREE_TOKENS
 
 DEFAULT_DRAFTS, DEFAULT_MATCH = 5, 2
 
-_GLIDE = replace(FAMILIES["llama"], name="GLIDE", glimpse="cross_attn")
 _UNSERVED = (
     *("assistant_tokenizer", "assistant_confidence_threshold", "assistant_early_exit", "assistant_ensemble_weight"),
     *("use_mtp", "speculation_type"),
@@ -109,7 +107,7 @@ class DraftingReader:
         last = self._last
         if last is None or last[0] is not given or not lies_with_target(last[2]) or not last[1].is_current():
             model = given if lies_with_target(given) else copy.deepcopy(given).to(target.device, target.dtype)
-            family = _GLIDE if is_glide else family_of(model)
+            family = GLIDE_DRAFTER if is_glide else family_of(model)
             assert family is not None
             body = family.body_of(model)
             forward = fused_forward(model) or FusedForward(body, family, stock_parts(body), 0)

@@ -9,7 +9,7 @@ from deepspeed.inference.config import DeepSpeedInferenceConfig, DeepSpeedTPConf
 from deepspeed.inference.engine import InferenceEngine
 
 from ds_ops import ops
-from ds_ops.inject import interface, tensor_parallel
+from ds_ops.inject import interface, tensor_parallel, whisper_steps
 from ds_ops.inject.callers import callers, stated_head_size
 from ds_ops.inject.checkpoint import load_weights
 from ds_ops.inject.forward import FusedForward
@@ -106,6 +106,8 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
         forward.attach()
         if hasattr(inner, "generate"):
             FusedGenerate(inner, forward, engine.mp_group).attach()
+    else:
+        whisper_steps.attach(inner)
     if type(engine) is InferenceEngine:
         engine.__class__ = InjectedEngine
     if hasattr(model, "generate"):

@@ -4,11 +4,13 @@ import inspect
 import logging
 import threading
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ds_ops.cache.workspace import KeysAndValues
 from ds_ops.generation import graphs, step
 from ds_ops.inject.call import Call, Unserved, read_call
 from ds_ops.models import passes
@@ -89,12 +91,12 @@ class FusedForward:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_reading": None}  # a copy of the model has other weights
 
-    def _run(self, decoder: Decoder, call: Call, shelf: graphs.Shelf) -> Tensor:
+    def _run(self, decoder: Decoder, call: Call, shelf: graphs.Shelf, encoded: Sequence[KeysAndValues] = ()) -> Tensor:
         if call.cache is None:
             return passes.run_uncached(decoder, call.inputs)
         cache, (batch, tokens) = KVCache.adopt(call.cache), call.inputs.tokens.shape[:2]
         workspace = cache.reserve(decoder, batch, call.past + tokens, self.first_capacity)
-        hidden = step.decode(decoder, call.inputs, workspace, call.past, shelf)
+        hidden = step.decode(decoder, call.inputs, workspace, call.past, shelf, encoded)
         cache.commit(workspace, call.past + tokens)
         return hidden
 

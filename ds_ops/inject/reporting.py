@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 
 from ds_ops import jit, ops
+from ds_ops.inject import whisper_steps
 from ds_ops.inject.attention import TALLY
 from ds_ops.inject.callers import callers, has_sinks, stated_head_size
 from ds_ops.inject.forward import FusedForward
@@ -94,6 +95,7 @@ def _attention_report(model: Any, layers: list[Any], not_fused: str) -> Report:
     if any(tally.was_traced for tally in tallies):
         reasons.append("what torch.compile or another tracer made of the model holds its original attention")
     reasons.append(f"the model keeps its own modules, because {not_fused}")
+    reasons += whisper_steps.describe(model)
     unserved = sum((tally.unserved for tally in tallies), Counter[str]())
     return Report(type(model).__name__, "attention", count, path.name, "; ".join(reasons), dict(unserved))
 

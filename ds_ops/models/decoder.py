@@ -18,8 +18,8 @@ from ds_ops.options import Options, Rotation
 
 # Given a layer's index, its rotation and options, and its new Q, K and V, it stores K and V and attends.
 Attend = Callable[[int, Rotation | None, Options, Tensor, Tensor, Tensor], Tensor]
-# Given a rotation, options and Q, it attends to the keys and values of a GLIDE drafter's target.
-Look = Callable[[Rotation | None, Options, Tensor], Tensor]
+# The same for cross-attention, which has only Q.
+Look = Callable[[int, Rotation | None, Options, Tensor], Tensor]
 Rotations = dict[str | None, Rotation]  # by layer type, and without positions
 
 
@@ -47,7 +47,7 @@ class Decoder:
         self.ropes = {kind: rope for kind, rope in ropes.items() if rope is not None}
         self.shard = self.layers[0].shard
         self.slopes = self._own_slopes() if family.alibi else None
-        self.glimpse = model.glimpse if family.glimpse else None
+        self.glimpse = part(model, family.glimpse)
         rotary = self.glimpse and self.glimpse.rotary
         self._glimpse_rotation = rotary and rotation_on(self.device, rotary, None)
         self.context: int | None = getattr(config, "max_position_embeddings", None)
@@ -91,22 +91,22 @@ class Decoder:
         """The last hidden states [B, S, width], or with `last_only` [B, 1, width]."""
         turns = {kind: rotation._replace(positions=inputs.positions) for kind, rotation in rotations.items()}
         hidden = self._embed(inputs)
-        look_here = partial(self._look, look, inputs) if look and self.glimpse else None
         terms = self.slopes, inputs.mask, inputs.key_bias, inputs.ancestors
         for index, layer in enumerate(self.layers):
             options = Options(layer.scale, True, layer.window, layer.softcap, *terms)
             attend_here = partial(attend, index, turns.get(layer.layer_type), options)
+            look_here = look and partial(self._look, look, index, inputs)
             hidden = layer(hidden, attend_here, look_here, last_only and layer is self.layers[-1])
         if self._output_projection is not None:
             return project(hidden, self._output_projection, norm=self._final_norm)
         return hidden if self._final_norm is None else normalize(hidden, self._final_norm)
 
-    def _look(self, look: Look, inputs: Inputs, queries: Tensor) -> Tensor:
-        assert self.glimpse is not None
-        turn = self._glimpse_rotation
-        turn = turn and turn._replace(positions=inputs.positions[:, -queries.shape[1] :])
-        options = Options(self.glimpse.scale, causal=True, mask=inputs.mask)
-        return look(turn, options, queries.unflatten(2, (-1, self.glimpse.head_size))).flatten(2)
+    def _look(self, look: Look, index: int, inputs: Inputs, queries: Tensor) -> Tensor:
+        turn, size, options = self._glimpse_rotation, self.layers[index].head_size, Options(self.layers[index].scale)
+        if self.glimpse is not None:
+            turn = turn and turn._replace(positions=inputs.positions[:, -queries.shape[1] :])
+            size, options = self.glimpse.head_size, Options(self.glimpse.scale, causal=True, mask=inputs.mask)
+        return look(index, turn, options, queries.unflatten(2, (-1, size))).flatten(2)
 
     def _own_slopes(self) -> Tensor:
         if self.shard is None:

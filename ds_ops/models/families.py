@@ -188,6 +188,30 @@ FAMILIES = {
     ),
 }
 
+# These two run on the decoder too, though not as the whole of an injected model.
+GLIDE_DRAFTER = replace(FAMILIES["llama"], name="GLIDE", cross_attention="cross_attn", glimpse="glimpse")
+WHISPER_DECODER = Family(
+    name="Whisper",
+    model_class="WhisperModel",
+    generating_class="WhisperForConditionalGeneration",
+    output=BaseModelOutputWithPastAndCrossAttentions,
+    norm="layer",
+    gated=False,
+    position_table="embed_positions",
+    rotary=None,
+    final_norm="layer_norm",
+    layer_count="decoder_layers",
+    attention_norm="self_attn_layer_norm",
+    attention_output="self_attn.out_proj",
+    cross_attention="encoder_attn",
+    cross_attention_norm="encoder_attn_layer_norm",
+    cross_attention_output="out_proj",
+    mlp_norm="final_layer_norm",
+    mlp_input=("fc1",),
+    activation="activation_fn",
+    mlp_output="fc2",
+)
+
 
 def family_of(model: transformers.PreTrainedModel) -> Family | None:
     """The family of a model that is built on transformers' own base class, with any head or none."""

@@ -41,8 +41,10 @@ class Family:
     layers: str = "layers"
     final_norm: str = "norm"
     output_projection: str | None = None
+    glimpse: str | None = None  # how a GLIDE drafter's cross-attention differs from Whisper's
 
     # From the config.
+    layer_count: str = "num_hidden_layers"
     interleaved_rotary_size: str | None = None  # in place of `rotary`: the channels that turn in pairs, at base 10,000
     window: str | None = None
     layer_types: str | None = None  # which layers have the window, and which rope each has; None for all alike
@@ -60,7 +62,9 @@ class Family:
     softcap: str | None = None
     attention_output: str = "self_attn.o_proj"
     attention_output_norm: str | None = None
-    glimpse: str | None = None  # a GLIDE drafter's cross-attention, between attention and MLP
+    cross_attention: str | None = None  # between attention and MLP, to keys and values that lie elsewhere
+    cross_attention_norm: str | None = None
+    cross_attention_output: str = "o_proj"  # from `cross_attention`, which has a `q_proj` too
     mlp_norm: str = "post_attention_layernorm"
     mlp_input: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     activation: str = "mlp.act_fn"

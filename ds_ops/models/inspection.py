@@ -49,7 +49,8 @@ def unfit_state(model: nn.Module) -> str | None:
 def _has_dropout(module: nn.Module) -> bool:
     if isinstance(module, nn.Dropout):
         return module.p > 0
-    return any(vars(module).get(name) for name in ("attention_dropout", "hidden_dropout", "dropout", "layerdrop"))
+    names = "attention_dropout", "activation_dropout", "hidden_dropout", "dropout", "layerdrop"
+    return any(map(vars(module).get, names))
 
 
 def _unknown_setting(model: Any, family: Family) -> str | None:
@@ -66,8 +67,8 @@ def _unknown_setting(model: Any, family: Family) -> str | None:
         OWN_ATTENTION
     ):
         return f"attn_implementation is {config._attn_implementation!r}, which may compute anything: choose 'sdpa'"
-    if config.num_hidden_layers != len(layers):
-        return f"config.num_hidden_layers is {config.num_hidden_layers} for {len(layers)} layers: make them agree"
+    if (count := part(config, family.layer_count)) != len(layers):
+        return f"config.{family.layer_count} is {count} for {len(layers)} layers: make them agree"
     return None
 
 

@@ -15,7 +15,7 @@ _WINDOWED_TYPES = ("sliding_attention", "local")
 
 
 class Branch(NamedTuple):
-    """The attention or the MLP, as seen from the residual stream."""
+    """An attention or the MLP, as seen from the residual stream."""
 
     norm: Norm | None
     input: Projection
@@ -41,8 +41,10 @@ class Layer:
             read_projection(layer, family.mlp_output),
             norm(family.mlp_output_norm),
         )
-        glimpse = part(layer, family.glimpse)
-        self._glimpse = glimpse and (read_projection(glimpse, "q_proj"), read_projection(glimpse, "o_proj"))
+        self._cross = None
+        if (cross := part(layer, family.cross_attention)) is not None:
+            projections = read_projection(cross, "q_proj"), read_projection(cross, family.cross_attention_output)
+            self._cross = Branch(norm(family.cross_attention_norm), *projections, None)
         self.shard = shards.shard_of(part(layer, family.attention_output))  # the MLP's has the same group
         self.head_size: int = part(layer, family.head_size)
         self.heads = self.attention.output.weight.shape[1] // self.head_size
@@ -63,7 +65,7 @@ class Layer:
         """Takes the residual stream [B, S, hidden size] through the layer, and overwrites it on the way.
 
         With `last_only`, all S tokens reach `attend`, and only the last goes on from there.
-        `look` takes a GLIDE drafter's queries [B, S, H x D] to its target's values.
+        `look` is the cross-attention, from queries [B, S, H x D].
         """
         qkv, hidden = self._branch_off(hidden, self.attention)
         context = attend(*self._split(qkv)).flatten(2)
@@ -74,9 +76,9 @@ class Layer:
             hidden = self._rejoin(hidden, context, self.attention)
         else:
             hidden = self._rejoin(hidden, context, self.attention)
-            if self._glimpse and look is not None:
-                to_queries, from_values = self._glimpse
-                hidden = project(look(project(hidden, to_queries)), from_values, add_to=hidden)
+            if self._cross is not None and look is not None:
+                queries, hidden = self._branch_off(hidden, self._cross)
+                hidden = self._rejoin(hidden, look(queries), self._cross)
             inner, hidden = self._branch_off(hidden, self.mlp)
         return self._rejoin(hidden, inner, self.mlp)
 

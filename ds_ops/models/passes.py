@@ -1,5 +1,6 @@
 """Takes new tokens through the decoder, one launch at a time."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from ds_ops import ops
 from ds_ops.cache import Workspace
+from ds_ops.cache.workspace import KeysAndValues
 from ds_ops.models.decoder import Decoder, Inputs, Rotations
 from ds_ops.options import Options, Rotation
 
@@ -22,15 +24,15 @@ def run(
     past: int,
     *,
     last_only: bool = False,
-    glimpsed: Workspace | None = None,
+    crossed: Callable[[int], Sequence[KeysAndValues]] | None = None,
 ) -> Tensor:
     """The decoder's result for tokens that follow the first `past` in the workspace, where their K and V go too.
 
-    In `glimpsed`, a GLIDE drafter's token sees its target's keys of the tokens before it.
+    `crossed` gives each layer's keys and values for cross-attention, from the length that the sequences have reached.
     """
 
     def run_chunk(chunk: Inputs, length: int) -> Tensor:
-        look = None if glimpsed is None else partial(_look, glimpsed, length - 1)
+        look = crossed and partial(_look, crossed(length))
         return decoder(chunk, rotations, partial(_attend, workspace, length), look, last_only=last_only)
 
     batch, tokens = inputs.tokens.shape[:2]
@@ -67,5 +69,5 @@ def _attend(
     return ops.attend_cached(q, *workspace.views(layer, length, k), k, v, None, rotation, options)
 
 
-def _look(workspace: Workspace, length: int, rotation: Rotation | None, options: Options, q: Tensor) -> Tensor:
-    return ops.attend_cached(q, *workspace.slots(workspace.layers - 1, 0, length), None, None, None, rotation, options)
+def _look(pairs: Sequence[KeysAndValues], layer: int, rotation: Rotation | None, options: Options, q: Tensor) -> Tensor:
+    return ops.attend_cached(q, *pairs[layer], None, None, None, rotation, options)

@@ -53,7 +53,10 @@ def read_projection(owner: nn.Module, *paths: str) -> Projection:
         weight = _by_output(linears[0].weight)
     else:
         weight = _fuse([linear.weight for linear in linears])
-    return Projection(weight, None if linears[0].bias is None else _fuse([linear.bias for linear in linears]))
+    if all(linear.bias is None for linear in linears):
+        return Projection(weight, None)
+    biases = [weight.new_zeros(len(linear.weight)) if linear.bias is None else linear.bias for linear in linears]
+    return Projection(weight, _fuse(biases))
 
 
 def _by_output(parameter: Tensor) -> Tensor:

@@ -148,7 +148,7 @@ def attend_placed(
     v: Tensor | None,
     place: Tensor,
     cache_shape: tuple[int, int, int, int],
-    lengths: Tensor,
+    lengths: Tensor | None,
     rotation: Rotation | None,
     options: Options,
 ) -> Tensor:

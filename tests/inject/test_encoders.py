@@ -114,9 +114,11 @@ def test_whisper_generates_the_same_tokens(device, attend, original, options):
     engine, untouched = whispers(device, original)
     inputs = clips(device) | options
     assert torch.equal(engine.generate(**inputs), untouched.generate(**inputs))
-    # The queries and keys of the encoder, and of cached cross-attention.
+    # The queries and keys of the encoder, and of the decoder's two attentions. Steps are in test_whisper_steps.py.
     lengths = {(call.args[0].shape[2], call.args[1].shape[2]) for call in attend.call_args_list}
-    assert lengths > {(FRAMES // 2, FRAMES // 2), (1, FRAMES // 2)}
+    assert (FRAMES // 2, FRAMES // 2) in lengths
+    assert len({keys for queries, keys in lengths if queries < 3}) > 1
+    assert ((1, FRAMES // 2) in lengths) or "cache_implementation" not in options
     report = ds_ops.report(engine)
     assert (report.layers, report.unserved) == (6, {})
 

@@ -1,0 +1,84 @@
+"""Whisper's decode steps on our decoder, which makes each a CUDA graph. All other calls keep the model's modules."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import EncoderDecoderCache
+from transformers.models.whisper.modeling_whisper import WhisperDecoder
+
+from ds_ops import ops
+from ds_ops.cache.workspace import KeysAndValues
+from ds_ops.inject import empty
+from ds_ops.inject.call import Unserved, read_call
+from ds_ops.inject.forward import FusedForward
+from ds_ops.models.compat import CACHE_NAME, CACHE_NAMES
+from ds_ops.models.decoder import Decoder
+from ds_ops.models.families import WHISPER_DECODER
+from ds_ops.models.inspection import stock_parts
+
+
+class WhisperSteps(FusedForward):
+    """Stands in for the decoder's `forward`, and serves one token that follows a filled `EncoderDecoderCache`."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not args and not torch.compiler.is_compiling() and (output := self._step(dict(kwargs))) is not None:
+            return output
+        return empty.forward(self.model, type(self.model).forward.__get__(self.model), *args, **kwargs)
+
+    def _step(self, arguments: dict[str, Any]) -> Any:
+        ids, states = arguments.get("input_ids"), arguments.pop("encoder_hidden_states", None)
+        name = next((name for name in CACHE_NAMES if arguments.get(name) is not None), CACHE_NAME)
+        cache = arguments.get(name)
+        if type(cache) is not EncoderDecoderCache or states is None or not ops.unwatched():
+            return None
+        if not isinstance(ids, Tensor) or ids.shape[1:] != (1,) or not cache.get_seq_length():
+            return None
+        decoder, shelf = self.reading()
+        if isinstance(decoder, str) or not (encoded := _encoded(cache, decoder, len(ids))):
+            return None
+        try:
+            call = read_call(self.model, decoder, arguments | {name: cache.self_attention_cache})
+        except (Unserved, ValueError):  # the modules take more forms of a mask, and have their own errors
+            return None
+        output = self.family.output(last_hidden_state=self._run(decoder, call, shelf, encoded), **{CACHE_NAME: cache})
+        return output.to_tuple() if arguments.get("return_dict", self.model.config.return_dict) is False else output
+
+    def _warn_once(self, reason: str) -> None:
+        """The attention tier is the model's own, so `report` alone gives the reason."""
+
+
+def attach(model: Any) -> None:
+    """For each of Whisper's decoders in a model on the attention tier, unless the user has replaced its `forward`."""
+    for decoder in model.modules():
+        if type(decoder) is WhisperDecoder:
+            stock = getattr(decoder.forward, "__wrapped__", None)
+            if isinstance(stock, WhisperSteps) or getattr(stock, "__func__", None) is WhisperDecoder.forward:
+                WhisperSteps(decoder, WHISPER_DECODER, stock_parts(decoder), decoder.max_target_positions).attach()
+
+
+def describe(model: Any) -> list[str]:
+    forwards = (vars(module).get("forward") for module in model.modules())
+    return [
+        f"decode steps run the modules too, because {decoder}"
+        if isinstance(decoder := forward.decoder(), str)
+        else "decode steps run on ds_ops' decoder"
+        for forward in forwards
+        if isinstance(forward, WhisperSteps)
+    ]
+
+
+def _encoded(cache: Any, decoder: Decoder, batch: int) -> list[KeysAndValues] | None:
+    """Each layer's keys and values of the encoder's states, if they are all there, and as the kernel takes them."""
+    layers, first = cache.cross_attention_cache.layers[: len(decoder.layers)], decoder.layers[0]
+    if len(layers) < len(decoder.layers) or not all(map(cache.is_updated.get, range(len(layers)))):
+        return None
+    pairs = [(layer.keys, layer.values) for layer in layers]
+    wanted = (batch, first.heads, pairs[0][0].shape[-2], first.head_size), decoder.dtype, decoder.device, False, 0
+    for pair in pairs:
+        for each in pair:
+            if (each.shape, each.dtype, each.device, each.requires_grad, each.data_ptr() % 16) != wanted:
+                return None
+            if not (each.is_contiguous() and each.numel()):
+                return None
+    return pairs
