@@ -61,7 +61,7 @@ class MathWarp {
   }
 
  private:
-  __device__ static void meet() { ptx::sync(1, kRoleThreads); }
+  __device__ static void meet() { ptx::sync(kMathBarrier, kRoleThreads); }
 
   __device__ void release_tile() {
     shared_.tile_ring.empty[tile_at_.stage].arrive();
@@ -191,8 +191,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   Segment last = first;
   const bool has_two_ends = schedule.has_next();
   if (is_loader) {
-    for (bool is_first = true;; last = schedule.next(), is_first = false) {
-      loader.load(last, is_first);
+    for (;; last = schedule.next(), loader.wait_for_room()) {
+      loader.load(last);
       if (!schedule.has_next()) break;
     }
     ptx::wait_for_copies();

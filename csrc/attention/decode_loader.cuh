@@ -17,9 +17,13 @@ class Loader {
   __device__ void prefetch(const Segment& segment) const {
     constexpr int kPrefetchedKeys = 2 * kKeys;
     const int first = max(segment.keys.end - kPrefetchedKeys, segment.keys.begin);
+    if (kPaged && first < segment.keys.end) {
+      const int own = page_index(p_, segment.keys.end - 1) - index() * (kRememberedPages / kRoleThreads);
+      ptx::prefetch_to_l2(entry(p_.pages.table, segment.sequence.batch, max(own, 0)));
+    }
     if (segment.k.stride() == p_.head_size && segment.v.stride() == p_.head_size) {
-      // Each page's part is one piece of memory, and goes to a thread of its own.
-      const int turn = kRoleThreads - 1 - index();
+      // Each page's part is one piece of memory, and goes to a thread of its own. A warp's threads take turns.
+      const int from_end = kRoleThreads - 1 - index(), turn = from_end % kWarp * kRoleWarps + from_end / kWarp;
       const int start = kPaged ? (page_index(p_, first) + turn) * p_.pages.size : turn ? segment.keys.end : 0;
       const KeyRange keys = {max(start, first),
                              kPaged ? min(start + p_.pages.size, segment.keys.end) : segment.keys.end};
@@ -39,34 +43,59 @@ class Loader {
     }
   }
 
-  __device__ void load(const Segment& segment, bool is_first) {
+  __device__ void load(const Segment& segment) {
     int first = segment.keys.end - kKeys, stored_rows = kKeys - segment.new_tokens;
-    Tokens tokens = tokens_from(segment, first);
-    if (!is_first) {
-      shared_.header_ring.wait_until_empty(header_at_);
-      shared_.tile_ring.wait_until_empty(tile_at_);
-    }
+    remember_pages(segment, first);  // before the header's copies, which it would wait for
     load_header(segment);
     shared_.header_ring.full[header_at_.stage].arrive_with_copies();
     header_at_.advance(2);
 
     while (true) {
+      const KeyRange present = {segment.keys.begin - first, kKeys};
+      const CachedTokens<kKeys, kRoleThreads> tokens(first, present, [&](int token, bool is_present) {
+        return shared_.pages[is_present ? page_index(p_, token) - known_pages_.begin : 0];
+      });
       tokens.copy(p_, segment.k, shared_.k(tile_at_.stage), stored_rows);
       tokens.copy(p_, segment.v, shared_.v(tile_at_.stage), stored_rows);
       shared_.tile_ring.full[tile_at_.stage].arrive_with_copies();
       tile_at_.advance(stages_);
       if (first <= segment.keys.begin) return;
       first -= kKeys, stored_rows = kKeys;
-      tokens = tokens_from(segment, first);
+      remember_pages(segment, first);
       shared_.tile_ring.wait_until_empty(tile_at_);
     }
   }
 
- private:
-  using Tokens = CachedTokens<kKeys, kRoleThreads>;
+  // Comes before every segment but the first.
+  __device__ void wait_for_room() {
+    shared_.header_ring.wait_until_empty(header_at_);
+    shared_.tile_ring.wait_until_empty(tile_at_);
+  }
 
-  __device__ Tokens tokens_from(const Segment& segment, int first) const {
-    return {p_, segment.sequence.batch, first, {segment.keys.begin - first, kKeys}};
+ private:
+  // A read of the table waits for all the tiles in flight, so one read serves many tiles, and the sequence's next
+  // heads.
+  __device__ void remember_pages(const Segment& segment, int first) {
+    if constexpr (!kPaged) return;
+    const int batch = segment.sequence.batch, first_key = max(first, segment.keys.begin), end_key = first + kKeys;
+    const int last = page_index(p_, end_key - 1);
+    if (first_key >= end_key ||
+        (batch == known_batch_ && known_pages_.contains(page_index(p_, first_key)) && known_pages_.contains(last))) {
+      return;
+    }
+    known_batch_ = batch, known_pages_ = {max(last + 1 - kRememberedPages, 0), last + 1};
+    ptx::sync(kLoadersBarrier, kRoleThreads);
+    int pages[ceil_div(kRememberedPages, kRoleThreads)] = {};
+#pragma unroll
+    for (int base = 0; base < kRememberedPages; base += kRoleThreads) {
+      const int own = known_pages_.begin + base + index();
+      ptx::load_if(own <= last, entry(p_.pages.table, batch, own), pages[base / kRoleThreads]);
+    }
+#pragma unroll
+    for (int base = 0; base < kRememberedPages; base += kRoleThreads) {
+      shared_.pages[base + index()] = pages[base / kRoleThreads];
+    }
+    ptx::sync(kLoadersBarrier, kRoleThreads);
   }
 
   __device__ static int index() { return threadIdx.x % kRoleThreads; }
@@ -104,6 +133,8 @@ class Loader {
   Shared& shared_;
   const int stages_;
   Cursor header_at_, tile_at_;
+  int known_batch_ = -1;
+  KeyRange known_pages_ = {};  // the entries of its table that `shared_.pages` holds
 };
 
 }  // namespace ds_ops

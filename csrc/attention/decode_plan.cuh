@@ -15,7 +15,9 @@ constexpr int kMostTokens = kTree ? 64 : 16;  // MAX_TREE_TOKENS and MAX_DECODE_
 constexpr int kRoleWarps = 4;  // of math warps, and again of loaders
 constexpr int kRoleThreads = kRoleWarps * kWarp;
 constexpr int kThreads = 2 * kRoleThreads;
+constexpr int kMathBarrier = 1, kLoadersBarrier = 2;
 constexpr int kRememberedLengths = kThreads;
+constexpr int kRememberedPages = kPaged ? 512 : 1;
 
 // What a segment needs beside its keys and values.
 struct alignas(128) Header {
@@ -33,6 +35,7 @@ struct alignas(128) Shared {
   float2 totals[kRoleWarps * 16];  // at a segment's end: the reference and the sum of each warp's rows
   bool merges[2];                  // whether this block merges the item of its last segment, and that of its first
   int lengths[kRememberedLengths];
+  int pages[kRememberedPages];  // the loaders' stretch of one sequence's block table
 
   __device__ Tile k(int stage) { return {reinterpret_cast<char*>(this + 1) + stage * kStageBytes}; }
   __device__ Tile v(int stage) { return k(stage).from_row(kKeys); }

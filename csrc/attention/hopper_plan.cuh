@@ -10,16 +10,16 @@ namespace ds_ops {
 
 // Consumer warpgroups, of 64 queries each. At small head sizes, and with a softcap's tanh, the softmax takes as long
 // as the products, and a third group keeps the tensor cores busy.
-constexpr int kGroups = kHeadSize <= (kSoftcap ? 128 : 64) ? 3 : 2;
+constexpr int kGroups = kHeadSize <= (kSoftcap ? 128 : kHasTerms || kAlibi ? 64 : 80) ? 3 : 2;
 
 // Keys a step: as many as a consumer's registers and two stages of shared memory allow.
 constexpr int keys_per_step() {
-  if (kGroups == 3) return kHeadSize <= 64 ? 128 : 64;
+  if (kGroups == 3) return kHeadSize <= 64 ? 128 : kSoftcap ? 64 : 96;
   return kHeadSize <= 128 ? 128 : kHeadSize <= 192 ? 96 : kHasTerms ? 64 : 80;
 }
 
 constexpr int kKeys = keys_per_step();
-constexpr int kStages = kHeadSize <= 64 ? 4 : kGroups == 3 ? 3 : 2;
+constexpr int kStages = kHeadSize <= 64 ? 4 : kKeys == 64 && kGroups == 3 ? 3 : 2;
 constexpr int kQueryStages = kHeadSize <= 128 ? 2 : 1;
 constexpr int kProducerRegisters = kGroups == 3 ? 32 : kKeys == 80 ? 24 : 40;
 constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kGroups / 8 * 8;

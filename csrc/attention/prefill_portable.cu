@@ -33,7 +33,9 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_con
   const KeyRange keys = band(p, sequence.keys, first_position, sequence.position(block.first + kRows - 1));
   const CachedHead k(cached_keys(p), sequence.batch, kv_head), v(cached_values(p), sequence.batch, kv_head);
   const auto copy_keys = [&](int stage, int first) {
-    const CachedTokens<kKeys, kThreads> tokens(p, sequence.batch, sequence.first_key + first, keys.from(first));
+    const CachedTokens<kKeys, kThreads> tokens(
+        sequence.first_key + first, keys.from(first),
+        [&](int token, bool wanted) { return page_of(p, sequence.batch, token, wanted); });
     tokens.copy(p, k, k_tile(stage));
     tokens.copy(p, v, v_tile(stage));
   };

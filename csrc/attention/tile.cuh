@@ -68,35 +68,35 @@ struct alignas(16) NanVector {
 // What is read in place of a page that the cache lacks, so that the fault shows in the result.
 __device__ const NanVector kNanVector;
 
-// Tokens first, first + 1, ... of a sequence, on their way from the cache to a tile. The constructor only asks for
-// their pages, so that these can arrive while the thread waits for something else.
+// Tokens first, first + 1, ... of a sequence, on their way from the cache to a tile. In a paged cache, eight threads
+// that share their rows each find one of these, and tell the others. Whole warps must take part.
 template <int kRows, int kThreads>
 class CachedTokens {
  public:
-  CachedTokens() = default;
-  __device__ CachedTokens(const Params& p, int batch, int first, KeyRange present)
-      : own_first_(first + Copy::first_row()), present_(present) {
-#pragma unroll
-    for (int base = 0; base < kRows; base += Copy::kRowsAtOnce) {
-      pages_[base / Copy::kRowsAtOnce] =
-          page_of(p, batch, own_first_ + base, present.contains(Copy::first_row() + base));
-    }
+  // `page_of(token, is_present)` is asked in a paged cache alone.
+  template <typename Finder>
+  __device__ CachedTokens(int first, KeyRange present, Finder page_of) : present_(present) {
+    const int row = Copy::first_row() + (kPaged ? threadIdx.x % 8 * Copy::kRowsAtOnce : 0);
+    token_ = first + row;
+    page_ = kPaged ? page_of(token_, row < kRows && present.contains(row)) : 0;
   }
 
   __device__ void copy(const Params& p, const CachedHead& head, Tile tile, int rows = kRows) const {
-    Copy::start(tile, p.head_size, present_, rows, [&](int base) -> const Element* {
-      if constexpr (!kPaged) return head.at(p, 0, own_first_) + base * head.stride();
-      const int page = pages_[base / Copy::kRowsAtOnce];
-      return is_page(p, page) ? head.at(p, page, own_first_ + base) : reinterpret_cast<const Element*>(&kNanVector);
+    const Element* own = head.at(p, page_, token_);
+    if (!is_page(p, page_)) own = reinterpret_cast<const Element*>(&kNanVector);
+    Copy::start(tile, p.head_size, present_, rows, [&](int base) {
+      if constexpr (!kPaged) return own + base * head.stride();
+      const uint64_t address = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own), base / Copy::kRowsAtOnce, 8);
+      return reinterpret_cast<const Element*>(address);
     });
   }
 
  private:
   using Copy = TileCopy<kRows, kThreads>;
+  static_assert(kRows <= 8 * Copy::kRowsAtOnce);
 
-  int own_first_;
   KeyRange present_;
-  int pages_[kRows / Copy::kRowsAtOnce];
+  int token_, page_;
 };
 
 }  // namespace ds_ops

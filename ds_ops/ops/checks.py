@@ -68,6 +68,7 @@ def check_cached(
     cache_batch, kv_heads, capacity, cache_size = cache_shape
     if (table := options.block_table) is not None:
         cache_batch, capacity = batch, _paged_capacity(table, batch, cache_shape, device)
+        _check_page_strides(k_cache, v_cache)
     _check_keys("k_cache", batch, heads, head_size, cache_batch, kv_heads, cache_size, capacity)
 
     if k is not None and v is not None:
@@ -226,6 +227,14 @@ def _paged_capacity(table: Tensor, batch: int, cache_shape: torch.Size, device: 
             f"with 1 to {_ROW_LIMIT - 1} blocks of 1 to {MAX_BLOCK_SIZE} tokens"
         )
     return table.shape[1] * block_size
+
+
+def _check_page_strides(*caches: Tensor) -> None:
+    for cache in caches:
+        blocks, _, block_size, _ = cache.shape
+        step = max(cache.stride(0) * (blocks > 1), cache.stride(2) * (block_size > 1)) * cache.itemsize
+        if step >= 2**32:
+            raise ValueError(f"a paged cache's blocks or tokens lie {step} bytes apart, and the limit is {2**32 - 1}")
 
 
 def _check_pages(table: Tensor, key_counts: Tensor, tokens: int, window: int | None, cache_shape: torch.Size) -> None:

@@ -87,6 +87,18 @@ def test_any_call_agrees_with_float64(target, tokens, lengths, block_size, windo
     check_paged(target, q, k_cache, v_cache, *new, lengths, block_size, causal=causal, window=window, mask=mask)
 
 
+@pytest.mark.parametrize(("block_size", "lengths"), [(1, [11000, 3]), (16, [300] * 70)], ids=["long", "many"])
+def test_a_block_of_the_decode_kernel_reads_the_table_more_than_once(target, block_size, lengths):
+    check_paged(target, *target.step(1, lengths, heads=8, kv_heads=8), lengths, block_size, causal=True)
+
+
+def test_blocks_that_lie_too_far_apart_are_refused():
+    q, pool = torch.empty(1, 1, 1, 8, device="meta"), torch.empty(2, 2**27, 1, 8, device="meta")[:, :1]
+    lengths, table = (torch.empty(shape, dtype=torch.int32, device="meta") for shape in ((1,), (1, 1)))
+    with pytest.raises(ValueError, match="lie 4294967296 bytes apart"):
+        ds_ops.attention_with_cache(q, pool, pool, cache_lengths=lengths, block_table=table)
+
+
 def attend(target, q, pools, k, v, lengths, table, **options):
     return ds_ops.attention_with_cache(
         q, *pools, k, v, cache_lengths=target.ints(lengths), block_table=table, **options
