@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ds_ops.fallback import turn
 from ds_ops.models.glide import GlideLlamaForCausalLM
 from ds_ops.options import Rotation
 from ds_ops.training.loss import working_dtype
@@ -52,17 +53,7 @@ def _look(
     # sdpa's fused kernels take a mask or grouped heads, but not both.
     keys, values = (each.to(q.dtype).repeat_interleave(group, 1) for each in (centred(reading.keys), reading.values))
     if rotation is not None:
-        q = _rotated(q.float(), positions, rotation).to(q.dtype)
+        q = turn(q, positions[:, :, None] * rotation.inv_freq, rotation.interleaved, rotation.scale)
     mask = positions < seen.clamp(min=1)[:, None]
     context = F.scaled_dot_product_attention(q.transpose(1, 2), keys, values, mask, scale=scale)
     return context.transpose(1, 2) * (seen > 0)[:, None, None]
-
-
-def _rotated(q: Tensor, positions: Tensor, rotation: Rotation) -> Tensor:
-    """The fallback's rotation works in place, and so has no backward."""
-    angles = positions[:, :, None, None] * rotation.inv_freq
-    cos, sin = angles.cos() * rotation.scale, angles.sin() * rotation.scale
-    channels = 2 * len(rotation.inv_freq)
-    axis, shape = (4, (-1, 2)) if rotation.interleaved else (3, (2, -1))
-    x, y = q[..., :channels].unflatten(3, shape).unbind(axis)
-    return torch.cat([torch.stack([x * cos - y * sin, y * cos + x * sin], axis).flatten(3), q[..., channels:]], 3)
