@@ -78,7 +78,7 @@ def whisper_generate() -> dict[str, Any]:
 
     # In turns, because the host sets the pace, and its speed drifts. The first round warms up.
     rounds = [(milliseconds(engine), milliseconds(untouched)) for _ in range(1 + WHISPER_ROUNDS)][1:]
-    assert not ds_ops.report(engine).unserved
+    assert not ds_ops.report(engine).unserved and "steps run on ds_ops' decoder" in ds_ops.report(engine).reason
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     label = f"Whisper-small, `generate`, 30 s of audio to {WHISPER_TOKENS} tokens"
     return {"label": label, "ms": {OURS: ours, "the untouched model": theirs}}

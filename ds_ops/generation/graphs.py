@@ -98,6 +98,10 @@ class Shelf:
             if len(self._idle) > KEPT_GRAPHS:
                 del self._idle[next(iter(self._idle))]
 
+    def discard(self, is_stale: Callable[[Any], bool]) -> None:
+        with no_capture, self._lock:
+            self._idle = {kind: thing for kind, thing in self._idle.items() if not is_stale(thing)}
+
 
 @contextmanager
 def _without_collection() -> Iterator[None]:

@@ -40,7 +40,8 @@ class Round(Step):
     ) -> None:
         super().__init__(decoder, shape, rotations)
         device, source = decoder.device, drafting.source
-        self._head, self._source, self._is_penalised = head, source, is_penalised
+        self._head, self._is_penalised = head, is_penalised
+        self.drafter = source.decoder if isinstance(source, Drafter) else None
         self.layout = Layout(shape.batch, drafting.drafts, drafting.leaves, device)
         self.progress = chooser.branched(chooser.new_progress(shape.batch, head.vocabulary, device), 1)._replace(
             tokens=self.tokens, positions=self.positions, lengths=self.lengths
@@ -66,9 +67,7 @@ class Round(Step):
         return self.progress.log[0].tolist()
 
     def obstacle(self) -> str | None:
-        return super().obstacle() or (
-            graph_obstacle(self._source.decoder) if isinstance(self._source, Drafter) else None
-        )
+        return super().obstacle() or (graph_obstacle(self.drafter) if self.drafter else None)
 
     def _run_directly(self, workspace: Workspace, length: int) -> Tensor:
         return self._launch()

@@ -1,7 +1,7 @@
 """Generates in rounds, each of which gives every sequence a number of tokens of its own."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -41,9 +41,13 @@ class Speculation(Generation):
     def _borrow_step(self, shelf: graphs.Shelf, shape: Shape, rotations: Rotations, head: Head) -> Iterator[Round]:
         drafting, is_penalised = self._drafting, self._request.settings.choice.penalty != 1
         source = drafting.source
-        if not isinstance(source, Drafter):
+        identity: Hashable = source
+        if isinstance(source, Drafter):
+            identity, drafter = (source.decoder, source.head.identity()), source.decoder
+            # A round holds its drafter's weights.
+            shelf.discard(lambda step: isinstance(step, Round) and step.drafter not in (None, drafter))
+        else:
             shape = shape._replace(limit=max(_LEAST_HISTORY, 1 << (self._longest - 1).bit_length()))
-        identity = (source.decoder, source.head.identity()) if isinstance(source, Drafter) else source
         kind = shape, head.identity(), identity, drafting.drafts, drafting.leaves, is_penalised
         with shelf.borrow(kind, lambda: Round(self._decoder, shape, rotations, head, drafting, is_penalised)) as step:
             try:

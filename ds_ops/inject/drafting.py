@@ -1,9 +1,7 @@
 """Reads what a call of `generate` asks of speculation, and its `assistant_model` into a decoder."""
 
 import copy
-from typing import Any
-
-from torch import nn
+from typing import Any, NamedTuple
 
 from ds_ops.generation.proposers import Drafter
 from ds_ops.generation.round import Drafting
@@ -14,7 +12,7 @@ from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.families import GLIDE_DRAFTER, family_of
 from ds_ops.models.glide import GlideLlamaForCausalLM, check_fit
-from ds_ops.models.head import Head
+from ds_ops.models.head import Head, unfit_surroundings
 from ds_ops.models.inspection import stock_parts
 from ds_ops.models.snapshot import Snapshot
 from ds_ops.options import MAX_TREE_TOKENS
@@ -55,11 +53,24 @@ def without_drafts(arguments: dict[str, Any], model: Any) -> dict[str, Any]:
     return plain
 
 
+class _Reading(NamedTuple):
+    given: Any
+    model: Any  # `given`, or its copy on the target's device and in its dtype
+    forward: FusedForward
+    snapshot: Snapshot  # of `given`
+    writes: list[int]
+
+    def serves(self, given: Any, target: Decoder) -> bool:
+        if given is not self.given or not _lies_with(target, self.model) or not self.snapshot.is_current():
+            return False
+        return self.model is given or _writes(given) == self.writes
+
+
 class DraftingReader:
     """Remembers the last drafter, since reading a model takes as long as many rounds."""
 
     def __init__(self) -> None:
-        self._last: tuple[Any, Snapshot, Any, FusedForward] | None = None
+        self._last: _Reading | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_last": None}
@@ -68,9 +79,9 @@ class DraftingReader:
         """Raises `Unserved` for what is left to transformers' loop, and ValueError for what is wrong."""
         assistant, cape = arguments.get("assistant_model"), arguments.get("cape")
         for name in _UNSERVED:
-            if stated(name, arguments, model, assistant):
+            if stated(name, arguments, assistant, model):
                 raise Unserved(f"{name} is set")
-        if stated("num_assistant_tokens_schedule", arguments, model, assistant) not in (None, "constant"):
+        if stated("num_assistant_tokens_schedule", arguments, assistant, model) not in (None, "constant"):
             raise Unserved("num_assistant_tokens_schedule is not 'constant'")
         if target.shard is not None:
             raise Unserved("the model is split over ranks")
@@ -80,7 +91,7 @@ class DraftingReader:
         elif stated("prompt_lookup_num_tokens", arguments, model) is not None:
             raise Unserved("both assistant_model and prompt_lookup_num_tokens are set")
         else:
-            drafts = _count("num_assistant_tokens", DEFAULT_DRAFTS, arguments, model, assistant)
+            drafts = _count("num_assistant_tokens", DEFAULT_DRAFTS, arguments, assistant, model)
             most = min(LEAVES_PER_DRAFT * drafts, MAX_TREE_TOKENS - 1 - drafts)
             leaves = most if cape is True else min(cape or 0, most)
             drafting = Drafting(self._drafter(assistant, model, target), drafts, leaves)
@@ -95,28 +106,44 @@ class DraftingReader:
         [given], layer = found, target.layers[-1]
         sizes = {"heads": layer.heads, "kv_heads": layer.kv_heads, "head_size": layer.head_size}
         check_fit(given.config.get_text_config(), vocabulary=target_model.config.vocab_size, **sizes)
-        is_glide = isinstance(given, GlideLlamaForCausalLM)
-        if not is_glide and (why := why_no_fused_forward(given)):
-            raise Unserved(f"the drafter's {why}")
-        if type(given.get_output_embeddings()) is not nn.Linear:
-            raise Unserved("the drafter's head is no plain linear layer")
-
-        def lies_with_target(model: Any) -> bool:
-            return (model.device, model.dtype) == (target.device, target.dtype)
-
-        last = self._last
-        if last is None or last[0] is not given or not lies_with_target(last[2]) or not last[1].is_current():
-            model = given if lies_with_target(given) else copy.deepcopy(given).to(target.device, target.dtype)
-            family = GLIDE_DRAFTER if is_glide else family_of(model)
-            assert family is not None
-            body = family.body_of(model)
-            forward = fused_forward(model) or FusedForward(body, family, stock_parts(body), 0)
-            forward.decoder()  # before the snapshot, since it joins the weights
-            last = self._last = given, Snapshot(given), model, forward
-        _, _, model, forward = last
+        if self._last is None or not self._last.serves(given, target):
+            self._last = _read(given, target)
+        _, model, forward, _, _ = self._last
         if isinstance(decoder := forward.decoder(), str):
             raise Unserved(f"in the drafter, {decoder}")
+        if obstacle := unfit_surroundings(model, forward.model, decoder):
+            raise Unserved(f"in the drafter, {obstacle}")
+        ours, theirs = _vocabularies(model), _vocabularies(target_model)
+        if ours != theirs:
+            raise ValueError(
+                f"the drafter's embedding and head have {ours} tokens, and the target's {theirs}: resize them"
+            )
         return Drafter(decoder, Head.of(model, forward.family))
+
+
+def _read(given: Any, target: Decoder) -> _Reading:
+    is_glide = isinstance(given, GlideLlamaForCausalLM)
+    if not is_glide and (why := why_no_fused_forward(given)):
+        raise Unserved(f"the drafter's {why}")
+    model = given if _lies_with(target, given) else copy.deepcopy(given).to(target.device, target.dtype)
+    family = GLIDE_DRAFTER if is_glide else family_of(model)
+    assert family is not None
+    body = family.body_of(model)
+    forward = fused_forward(model) or FusedForward(body, family, stock_parts(body), 0)
+    forward.decoder()  # before the snapshot, since it joins the weights
+    return _Reading(given, model, forward, Snapshot(given), _writes(given))
+
+
+def _lies_with(target: Decoder, model: Any) -> bool:
+    return (model.device, model.dtype) == (target.device, target.dtype)
+
+
+def _writes(model: Any) -> list[int]:
+    return [weight._version for weight in model.parameters() if not weight.is_inference()]
+
+
+def _vocabularies(model: Any) -> list[int]:
+    return [len(table.weight) for table in (model.get_input_embeddings(), model.get_output_embeddings())]
 
 
 def _count(name: str, default: int, arguments: dict[str, Any], *models: Any) -> int:

@@ -143,7 +143,7 @@ def _prepare_attention_tier(model: Any, device: torch.device, dtype: torch.dtype
         if head_size is None:
             ops.path(device)  # raises where the kernels are demanded and cannot run
         else:
-            ops.prepare(device, dtype, head_size, is_fused=False)
+            ops.prepare(device, dtype, head_size, is_fused=bool(whisper_steps.decoders(model)))
 
 
 def _place(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig, device: torch.device) -> None:

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 import transformers
-from deepspeed.module_inject.layers import LmHeadLinearAllreduce
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput, GenerationMixin, GenerationMode
 
 from ds_ops.generation.loop import Generation, Request
@@ -22,8 +21,7 @@ from ds_ops.inject.tensor_parallel import share_random_state
 from ds_ops.models.compat import CACHE_NAME, CACHE_NAMES
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.family import part
-from ds_ops.models.head import Head
-from ds_ops.models.inspection import interception
+from ds_ops.models.head import Head, unfit_surroundings
 from ds_ops.models.kv_cache import KVCache
 
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
@@ -123,17 +121,9 @@ class FusedGenerate:
                 name != "generate" and name in vars(model)
             ):
                 return f"{name} was replaced"
-        head = model.get_output_embeddings()
-        is_plain = type(head) in (nn.Linear, LmHeadLinearAllreduce)
-        if not is_plain or any(type(each) is not nn.Parameter for each in head.parameters()):
-            return "the head is no plain linear layer"
-        if (head.weight.dtype, head.weight.device) != (decoder.dtype, decoder.device):
-            return "the head has another dtype or device than the layers"
-        body = self._forward.model
-        if body.forward is not self._forward:
+        if self._forward.model.forward is not self._forward:
             return "the base model's forward was replaced"
-        around = {"the model": model, "the head": head, "the base model": body}
-        return next(filter(None, (interception(name, module, module is body) for name, module in around.items())), None)
+        return unfit_surroundings(model, self._forward.model, decoder)
 
     def _mode_obstacle(self, arguments: dict[str, Any]) -> str | None:
         """What must be known before transformers prepares the call, since it prepares less for a custom loop."""

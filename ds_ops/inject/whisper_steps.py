@@ -21,26 +21,33 @@ from ds_ops.models.inspection import stock_parts
 class WhisperSteps(FusedForward):
     """Stands in for the decoder's `forward`, and serves one token that follows a filled `EncoderDecoderCache`."""
 
+    passed_on: str | None = None  # why the last decode step ran the modules
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not args and not torch.compiler.is_compiling() and (output := self._step(dict(kwargs))) is not None:
-            return output
+        name = next((name for name in CACHE_NAMES if kwargs.get(name) is not None), CACHE_NAME)
+        if not args and not torch.compiler.is_compiling() and _is_step(kwargs.get("input_ids"), kwargs.get(name)):
+            try:
+                return self._step(dict(kwargs), name)
+            except Unserved as unserved:
+                self.passed_on = str(unserved)
         return empty.forward(self.model, type(self.model).forward.__get__(self.model), *args, **kwargs)
 
-    def _step(self, arguments: dict[str, Any]) -> Any:
-        ids, states = arguments.get("input_ids"), arguments.pop("encoder_hidden_states", None)
-        name = next((name for name in CACHE_NAMES if arguments.get(name) is not None), CACHE_NAME)
-        cache = arguments.get(name)
-        if type(cache) is not EncoderDecoderCache or states is None or not ops.unwatched():
-            return None
-        if not isinstance(ids, Tensor) or ids.shape[1:] != (1,) or not cache.get_seq_length():
-            return None
+    def _step(self, arguments: dict[str, Any], name: str) -> Any:
+        cache = arguments[name]
+        if type(cache) is not EncoderDecoderCache or arguments.pop("encoder_hidden_states", None) is None:
+            raise Unserved("there is no EncoderDecoderCache, or no encoder's states")
+        if not ops.unwatched():
+            raise Unserved("a tracer or a dispatch mode is at work")
         decoder, shelf = self.reading()
-        if isinstance(decoder, str) or not (encoded := _encoded(cache, decoder, len(ids))):
-            return None
+        if isinstance(decoder, str):
+            raise Unserved(decoder)
         try:
             call = read_call(self.model, decoder, arguments | {name: cache.self_attention_cache})
-        except (Unserved, ValueError):  # the modules take more forms of a mask, and have their own errors
-            return None
+        except ValueError as error:  # the modules take more forms of a mask, and have their own errors
+            raise Unserved(str(error)) from None
+        if not (encoded := _encoded(cache, decoder, len(call.inputs.tokens))):
+            raise Unserved("the cache lacks dense keys and values of the encoder's states")
+        self.passed_on = None
         output = self.family.output(last_hidden_state=self._run(decoder, call, shelf, encoded), **{CACHE_NAME: cache})
         return output.to_tuple() if arguments.get("return_dict", self.model.config.return_dict) is False else output
 
@@ -50,22 +57,29 @@ class WhisperSteps(FusedForward):
 
 def attach(model: Any) -> None:
     """For each of Whisper's decoders in a model on the attention tier, unless the user has replaced its `forward`."""
-    for decoder in model.modules():
-        if type(decoder) is WhisperDecoder:
-            stock = getattr(decoder.forward, "__wrapped__", None)
-            if isinstance(stock, WhisperSteps) or getattr(stock, "__func__", None) is WhisperDecoder.forward:
-                WhisperSteps(decoder, WHISPER_DECODER, stock_parts(decoder), decoder.max_target_positions).attach()
+    for decoder in decoders(model):
+        stock = getattr(decoder.forward, "__wrapped__", None)
+        if isinstance(stock, WhisperSteps) or getattr(stock, "__func__", None) is WhisperDecoder.forward:
+            WhisperSteps(decoder, WHISPER_DECODER, stock_parts(decoder), decoder.max_target_positions).attach()
 
 
 def describe(model: Any) -> list[str]:
-    forwards = (vars(module).get("forward") for module in model.modules())
-    return [
-        f"decode steps run the modules too, because {decoder}"
-        if isinstance(decoder := forward.decoder(), str)
-        else "decode steps run on ds_ops' decoder"
-        for forward in forwards
-        if isinstance(forward, WhisperSteps)
-    ]
+    lines = []
+    for module in model.modules():
+        if isinstance(steps := vars(module).get("forward"), WhisperSteps):
+            why = decoder if isinstance(decoder := steps.decoder(), str) else steps.passed_on
+            lines.append(
+                f"decode steps run the modules too, because {why}" if why else "decode steps run on ds_ops' decoder"
+            )
+    return lines
+
+
+def decoders(model: Any) -> list[WhisperDecoder]:
+    return [module for module in model.modules() if type(module) is WhisperDecoder]
+
+
+def _is_step(ids: Any, cache: Any) -> bool:
+    return isinstance(ids, Tensor) and ids.shape[1:] == (1,) and cache is not None and bool(cache.get_seq_length())
 
 
 def _encoded(cache: Any, decoder: Decoder, batch: int) -> list[KeysAndValues] | None:

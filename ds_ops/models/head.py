@@ -3,10 +3,13 @@
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from deepspeed.module_inject.layers import LmHeadLinearAllreduce
+from torch import Tensor, nn
 
 from ds_ops.models import shards
+from ds_ops.models.decoder import Decoder
 from ds_ops.models.family import Family, part
+from ds_ops.models.inspection import interception
 from ds_ops.models.weights import read_projection
 from ds_ops.options import Projection
 
@@ -34,3 +37,15 @@ class Head(NamedTuple):
         own = hidden if self.shard is None else hidden[..., self.shard.inputs]
         logits = shards.project(own, self.projection, self.shard)
         return logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)
+
+
+def unfit_surroundings(model: Any, body: nn.Module, decoder: Decoder) -> str | None:
+    """Names what a call of the model would compute beyond the decoder of its body and a `Head`."""
+    head = model.get_output_embeddings()
+    is_plain = type(head) in (nn.Linear, LmHeadLinearAllreduce)
+    if not is_plain or any(type(each) is not nn.Parameter for each in head.parameters()):
+        return "the head is no plain linear layer"
+    if (head.weight.dtype, head.weight.device) != (decoder.dtype, decoder.device):
+        return "the head has another dtype or device than the layers"
+    around = {"the model": model, "the head": head, "the base model": body}
+    return next(filter(None, (interception(name, module, module is body) for name, module in around.items())), None)

@@ -1,7 +1,9 @@
 """Speculation gives the untouched model's tokens, whatever is proposed."""
 
 import copy
+import gc
 import logging
+import weakref
 from collections import Counter
 
 import pytest
@@ -209,8 +211,30 @@ def test_a_drafter_may_be_an_engine_or_in_another_dtype_and_is_followed_when_it_
     assert speculated(engine, untouched, inputs, {"assistant_model": inject(copy.deepcopy(untouched), device)}) > 5
     assert speculated(engine, untouched, inputs, {"assistant_model": halved}) > 4
     assert (halved.dtype, halved.device.type) == (torch.float16, "cpu")
+    halved.load_state_dict(model_of("llama", seed=1).state_dict())
+    assert speculated(engine, untouched, inputs, {"assistant_model": halved}) < 1.5
+    halved.load_state_dict(untouched.state_dict())
     halved.lm_head = torch.nn.Linear(96, VOCABULARY, bias=False).half()
     assert speculated(engine, untouched, inputs, {"assistant_model": halved}) < 1.5
+
+
+def test_an_engine_keeps_its_last_drafter_alone_and_drafts_as_many_as_that_says(device):
+    engine, untouched = pair(device)
+    engine.generation_config.num_assistant_tokens, embeddings = 1, []
+    for drafts in (2, 3):
+        drafter = akin(untouched)
+        drafter.generation_config.num_assistant_tokens = drafts
+        engine.generate(token_ids(1, 4, device), max_new_tokens=4, assistant_model=drafter)
+        assert f"with {drafts} tokens" in ds_ops.report(engine).loop
+        embeddings.append(weakref.ref(drafter.model.embed_tokens))
+    gc.collect()
+    assert embeddings[0]() is None
+
+
+def with_a_wider_head():
+    drafter = model_of("llama")
+    drafter.lm_head = torch.nn.Linear(96, 128)
+    return drafter
 
 
 @pytest.mark.parametrize(("confidence", "leaves"), [(0.25, 7), (0.5, 5), (0.7, 3), (0.9, 1)])
@@ -234,8 +258,9 @@ def test_a_drafted_token_gets_fewer_leaves_as_the_drafter_is_surer(confidence, l
         (lambda: {"assistant_model": glide(), "cape": "yes"}, "cape is 'yes'"),
         (lambda: {"prompt_lookup_num_tokens": 3, "cape": True}, "pass assistant_model too"),
         (lambda: {"assistant_model": glide(), "cape": True, "no_repeat_ngram_size": 2}, "cape needs .* NoRepeatNGram"),
+        (lambda: {"assistant_model": with_a_wider_head()}, r"\[97, 128\] tokens, and the target's \[97, 97\]"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_drafter_that_does_not_fit_and_bad_settings_are_refused(arguments, message):
     engine, _ = pair(torch.device("cpu"))

@@ -12,7 +12,7 @@ import ds_ops
 from ds_ops.generation import graphs
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.ops import kernels
-from tests.inject.test_encoders import MELS, whispers
+from tests.inject.test_encoders import MELS, clips, whispers
 from tests.models.twins import assert_same_logits, inject, left_padded, with_weights_in
 
 
@@ -62,7 +62,7 @@ def test_half_precision_is_as_accurate_as_the_modules(device):
     assert device.type == "cpu" or {"decode", "project"} <= set(kernels.launches - before)
 
 
-def test_a_hook_moves_the_steps_to_the_modules_until_it_is_removed(device):
+def test_a_hook_or_word_timestamps_move_the_steps_to_the_modules_while_they_last(device):
     engine, untouched = whispers(device)
     hooks = [
         each.model.decoder.layers[1].fc1.register_forward_hook(lambda *call: 2 * call[2])
@@ -71,6 +71,9 @@ def test_a_hook_moves_the_steps_to_the_modules_until_it_is_removed(device):
     assert_same_logits(stepwise_logits(engine, device), stepwise_logits(untouched, device))
     assert "decode steps run the modules too, because layers.1.fc1 has a forward hook" in ds_ops.report(engine).reason
     hooks[0].remove()
+    engine.generate(**clips(device), return_token_timestamps=True)
+    assert "decode steps run the modules too, because output_attentions is set" in ds_ops.report(engine).reason
+    engine.generate(**clips(device))
     assert ds_ops.report(engine).reason.endswith("decode steps run on ds_ops' decoder")
 
 
