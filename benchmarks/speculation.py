@@ -108,8 +108,9 @@ def main() -> None:
     arguments = runs.begin(parser)
     if arguments.drafters and not arguments.target:
         parser.error("--drafters needs --target")
-    parts = {"speculation gains": gains(arguments.target, arguments.drafters)} if arguments.target else {}
-    parts["speculation rounds"] = rounds()
+    parts = {"speculation rounds": rounds()}
+    if arguments.target:
+        parts["speculation gains"] = gains(arguments.target, arguments.drafters)
     runs.end("speculation", {"limits": timing.hardware_limits(), "parts": parts}, arguments, "transformers")
 
 

@@ -8,6 +8,7 @@ import torch
 from ds_ops import ops
 from tests import oracle
 from tests.ops.harness import BF16, FP32, assert_appended, cached_attention, options_for
+from tests.ops.test_paged import scatter
 
 
 def branch(parents, token):
@@ -68,6 +69,18 @@ def test_a_token_sees_its_own_branch_alone(target, tokens, dtype, size, feature)
     assert_appended(k_cache, v_cache, *old, k, v, lengths, placed)
     oracle.assert_accurate(
         context, lambda dtype: by_branch(q.to(dtype), *old, k, v, lengths, rotation, forest, **options)
+    )
+
+
+def test_a_tree_lies_across_page_edges(target):
+    lengths, forest = [30, 9], random_forest(2, 41)
+    q, *caches, k, v = target.step(41, lengths)
+    table, pools = scatter(caches, [71, 50], 16)
+    tree = options_for(q, causal=True, window=20, ancestors=ancestors_of(forest, target.device), block_table=table)
+    with target.launching({"decode"}):
+        context = ops.attend_cached(q, *pools, k, v, target.ints(lengths), None, tree)
+    oracle.assert_accurate(
+        context, lambda dtype: by_branch(q.to(dtype), *caches, k, v, lengths, None, forest, window=20)
     )
 
 

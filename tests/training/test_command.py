@@ -1,5 +1,6 @@
 """`python -m ds_ops train-drafter`, on a tiny target."""
 
+import copy
 import json
 import os
 import re
@@ -20,7 +21,8 @@ from ds_ops.training.run import train
 from ds_ops.training.samples import SampleCorpus
 from ds_ops.training.settings import Settings
 from ds_ops.training.target import load_target
-from tests.models.twins import random_model
+from tests.generation.test_speculation import speculated
+from tests.models.twins import inject, left_padded, random_model
 
 TEXT = "".join(f"{number} times {number} is {number * number}.\n" for number in range(60))
 TEMPLATE = (
@@ -87,6 +89,19 @@ def test_it_learns_and_leaves_a_drafter_that_loads(command, device, out, capsys)
     before = contents(out)
     assert command(f"--steps 40 --batch-size 4 --device {device.type}") == 0
     assert (capsys.readouterr().out, contents(out)) == (printed.out, before)
+
+
+def test_a_trained_drafter_gives_the_plain_tokens_in_fewer_passes(command, device, out):
+    assert (
+        command(f"--target bare --steps 60 --batch-size 16 --sequence-length 32 --device {device.type}", base="") == 0
+    )
+    untouched, drafter = (AutoModelForCausalLM.from_pretrained(folder).to(device) for folder in ("bare", out))
+    engine, inputs = inject(copy.deepcopy(untouched), device, max_out_tokens=8), left_padded([9, 2, 5, 7], device)
+    gains = [
+        speculated(engine, untouched, inputs, {"assistant_model": drafter, "cape": cape}, eos_token_id=None)
+        for cape in (False, True)
+    ]
+    assert 1.1 < gains[0] < gains[1]
 
 
 @pytest.mark.parametrize("target", ["chat", "bare"])
