@@ -85,7 +85,7 @@ class MathWarp {
       __syncwarp();
       if (!exists || !is_key || channel >= p_.head_size) continue;
       const auto chunk = [](Element* address) -> uint4& { return *reinterpret_cast<uint4*>(address); };
-      const int page = kPaged ? header.pages[token] : 0;
+      const int page = kPaged ? shared_.new_pages[header_at_.stage][token] : 0;
       if (!is_page(p_, page)) {
         chunk(v.chunk(row, own_chunk())) = {~0u, ~0u, ~0u, ~0u};  // NaN, as a read from that page would give
       } else if (segment.first_row == 0) {

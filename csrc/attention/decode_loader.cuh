@@ -117,7 +117,7 @@ class Loader {
     ptx::copy_value_async(p_.rotary.positions.data && index() < p_.queries, header.positions + index(),
                           entry(p_.rotary.positions, sequence.batch, index()));
     if constexpr (kPaged) {
-      ptx::copy_value_async(index() < segment.new_tokens, header.pages + index(),
+      ptx::copy_value_async(index() < segment.new_tokens, shared_.new_pages[header_at_.stage] + index(),
                             table_entry(p_, sequence.batch, sequence.position(index())));
     }
     ptx::copy_value_async(index() < p_.rotary.pairs, header.inv_freq + index(), p_.rotary.inv_freq + index());

@@ -24,7 +24,6 @@ struct alignas(128) Header {
   char q[kRows * kRowBytes];
   float inv_freq[kHeadSize / 2];
   int64_t positions[kMostTokens];
-  int pages[kPaged ? kMostTokens : 1];  // of the new tokens
 };
 
 // The stages of K and V follow it.
@@ -35,7 +34,8 @@ struct alignas(128) Shared {
   float2 totals[kRoleWarps * 16];  // at a segment's end: the reference and the sum of each warp's rows
   bool merges[2];                  // whether this block merges the item of its last segment, and that of its first
   int lengths[kRememberedLengths];
-  int pages[kRememberedPages];  // the loaders' stretch of one sequence's block table
+  int new_pages[2][kPaged ? kMostTokens : 1];  // with each header, those of its new tokens
+  int pages[kRememberedPages];                 // the loaders' stretch of one sequence's block table
 
   __device__ Tile k(int stage) { return {reinterpret_cast<char*>(this + 1) + stage * kStageBytes}; }
   __device__ Tile v(int stage) { return k(stage).from_row(kKeys); }

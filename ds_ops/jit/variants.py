@@ -70,8 +70,10 @@ def padded_head_size(head_size: int) -> int:
     return -(-head_size // 16) * 16
 
 
-def decode_rows(head_size: int) -> tuple[int, ...]:
+def decode_rows(head_size: int, is_paged_or_tree: bool = False) -> tuple[int, ...]:
     """The choices for `Variant.rows`. Above a head size of 128 a warp lacks the registers for the largest."""
+    if is_paged_or_tree and head_size > 192:  # more would not fit the shared memory of the smallest Ampere parts
+        return (16,)
     return (16, 32, 64) if head_size <= 128 else (16, 32)
 
 

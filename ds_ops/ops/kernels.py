@@ -280,7 +280,7 @@ def load(
     tree: bool = False,
 ) -> _Kernel:
     if rows:
-        tiles = variants.decode_rows(head_size)
+        tiles = variants.decode_rows(head_size, paged or tree)
         rows = next((tile for tile in tiles if tile >= rows), tiles[-1])
     mask_name, bias_name = (None if term is None else _name(term) for term in (mask, key_bias))
     features = softcap, alibi, mask_name, bias_name, paged, tree

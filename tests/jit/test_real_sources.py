@@ -7,7 +7,7 @@ import torch
 
 from ds_ops import jit
 from ds_ops.jit import Variant, recipes, store, toolchain
-from ds_ops.jit.variants import HOPPER
+from ds_ops.jit.variants import HOPPER, decode_rows
 from ds_ops.options import Norm
 from tests.jit.sandbox import needs_nvcc
 
@@ -26,7 +26,7 @@ VARIANTS = {
         Variant("softmax", "float32", mask="bool"),
         Variant("decode", "float16", 64, 64, mask="bool"),
         Variant("decode", "bfloat16", 128, 16, paged=True),
-        Variant("decode", "bfloat16", 256, 16, softcap=True),
+        Variant("decode", "bfloat16", 256, decode_rows(256, True)[-1], softcap=True, paged=True, tree=True),
         Variant("prefill_portable", "float16", 64, **EVERY_FEATURE),
         Variant("prefill_portable", "bfloat16", 128, paged=True),
         Variant("prefill_portable", "bfloat16", 256, mask="bool"),
@@ -42,7 +42,7 @@ VARIANTS = {
         Variant("decode", "bfloat16", 64, 16),
         Variant("decode", "float16", 80, 32, **EVERY_FEATURE),
         Variant("decode", "bfloat16", 128, 64, tree=True),
-        Variant("decode", "bfloat16", 256, 16),
+        Variant("decode", "bfloat16", 256, decode_rows(256)[-1]),
         Variant("prefill_hopper", "float16", 64),
         Variant("prefill_hopper", "bfloat16", 128),
         Variant("prefill_hopper", "bfloat16", 128, mask="bool", paged=True),
