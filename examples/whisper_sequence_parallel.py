@@ -35,7 +35,7 @@ def join_ranks() -> torch.device:
     """NCCL needs a GPU for each rank. Ranks that share one, or have none, talk over gloo."""
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not gpus:
-        # DeepSpeed would spend minutes on building an all-reduce that Ulysses does not use.
+        # DeepSpeed would spend minutes on building an all-reduce of its own, and gloo has one.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed("gloo")
         return torch.device("cpu")

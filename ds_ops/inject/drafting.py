@@ -38,7 +38,7 @@ def asks_for_drafts(model: Any, arguments: dict[str, Any]) -> bool:
     if cape is not None and (not isinstance(cape, int) or cape < 0):
         raise ValueError(f"cape is {cape!r}: pass True, False, or the most leaves that a round may have")
     if cape and not has_drafter:
-        raise ValueError("cape adds a drafter's runner-up tokens: pass assistant_model too, or leave it out")
+        raise ValueError("cape adds a drafter's runner-up tokens: it needs an assistant_model, and no prompt lookup")
     return has_drafter or stated("prompt_lookup_num_tokens", arguments, model) is not None
 
 

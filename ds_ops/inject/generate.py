@@ -104,9 +104,7 @@ class FusedGenerate:
             )
         if reason not in self._warned:
             self._warned.add(reason)
-            _logger.warning(
-                "ds_ops leaves speculation to transformers, which is slower and has no glimpse, because %s", reason
-            )
+            _logger.warning("ds_ops leaves speculation to transformers, which is slower, because %s", reason)
         self._note_transformers_loop(reason)
         return original(**arguments)
 

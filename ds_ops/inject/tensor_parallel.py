@@ -117,4 +117,7 @@ def _join(ranks: int, refusal: str) -> None:
             f"`deepspeed --num_gpus {ranks}` or `torchrun --nproc-per-node {ranks}`, or pass each rank its tp_group"
         )
     get_accelerator().set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    if get_accelerator().device_name() == "cpu" and not deepspeed.comm.is_initialized():
+        # It would build its shared-memory all-reduce, in silence and for minutes, and that has crashed under torchrun.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed()

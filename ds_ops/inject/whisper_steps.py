@@ -69,7 +69,9 @@ def describe(model: Any) -> list[str]:
         if isinstance(steps := vars(module).get("forward"), WhisperSteps):
             why = decoder if isinstance(decoder := steps.decoder(), str) else steps.passed_on
             lines.append(
-                f"decode steps run the modules too, because {why}" if why else "decode steps run on ds_ops' decoder"
+                f"its decode steps keep them too, with ds_ops' attention, because {why}"
+                if why
+                else "decode steps run on ds_ops' decoder"
             )
     return lines
 

@@ -90,6 +90,8 @@ class VisionAttention(nn.Module):
         check_rank("x", x, "B, S, E", 3)
         if x.shape[2] != self.qkv_proj.in_features:
             raise ValueError(f"x is {list(x.shape)}, and {self._name} has embed_dim={self.qkv_proj.in_features}")
+        if attention_mask is not None:
+            check_rank("attention_mask", attention_mask, "B, 1, S, S", 4)
         angles = None if rotary_pos_emb is None else self._angles(rotary_pos_emb, x)
         bounds = None if cu_seqlens is None or attention_mask is not None else self._bounds(cu_seqlens, x)
 

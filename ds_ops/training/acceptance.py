@@ -17,11 +17,11 @@ _ROWS_AT_ONCE = 8
 
 class Acceptance(NamedTuple):
     agreement: float  # the share of the drafter's best tokens that are the target's too, over all places in a round
-    tokens_a_pass: float  # the drafts accepted, and the target's own token: 1 to 6
+    tokens_per_pass: float  # the drafts accepted, and the target's own token: 1 to 6
     tokens: int  # that were judged
 
     def __str__(self) -> str:
-        return f"{self.agreement:.1%} accepted, {self.tokens_a_pass:.2f} tokens a pass"
+        return f"{self.agreement:.1%} accepted, {self.tokens_per_pass:.2f} tokens a pass"
 
 
 class Judge:

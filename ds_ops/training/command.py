@@ -80,4 +80,4 @@ def _train(settings: Settings, arguments: argparse.Namespace) -> None:
             transformers.logging.enable_progress_bar()
     print(f"The drafter in {arguments.out} is trained. On {result.tokens} held-out tokens:")
     print(f"  acceptance rate  {result.agreement:.1%} of its best tokens are the target's")
-    print(f"  tokens a pass    {result.tokens_a_pass:.2f}, with {DRAFTS} drafted")
+    print(f"  tokens a pass    {result.tokens_per_pass:.2f}, with {DRAFTS} drafted")

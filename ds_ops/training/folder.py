@@ -96,6 +96,7 @@ class RunFolder:
         # One weights file, since shards could not be replaced together. The config never changes, and comes last.
         drafter.save_pretrained(staging, max_shard_size="1000GB")
         for file in sorted(staging.iterdir(), key=lambda file: file.name == "config.json"):
+            shutil.copymode(self.path / _RECORD, file)  # safetensors writes for its owner alone, whatever the umask
             self._publish(file)
 
     def _publish(self, file: Path) -> None:

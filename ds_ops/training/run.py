@@ -150,6 +150,8 @@ def _loop(target: Target, corpus: Corpus, judge: Judge, learners: list[Learner],
                 for learner in learners:
                     learner.check_finite()
                 judged = int(last.progress * _JUDGEMENTS)
-                figures = ", held out: " + " | ".join(str(judge(learner.drafter)) for learner in learners)
+                figures = f", held out at step {last.step}: " + " | ".join(
+                    str(judge(learner.drafter)) for learner in learners
+                )
             bar.set_postfix_str(f"step {last.step}{figures}", refresh=False)
             bar.update(min(last.progress, 1) - bar.n)

@@ -256,7 +256,7 @@ def test_a_drafted_token_gets_fewer_leaves_as_the_drafter_is_surer(confidence, l
         (lambda: {"assistant_model": "a/name"}, "assistant_model is a str"),
         (lambda: {"assistant_model": glide(), "num_assistant_tokens": 0}, "num_assistant_tokens is 0"),
         (lambda: {"assistant_model": glide(), "cape": "yes"}, "cape is 'yes'"),
-        (lambda: {"prompt_lookup_num_tokens": 3, "cape": True}, "pass assistant_model too"),
+        (lambda: {"prompt_lookup_num_tokens": 3, "cape": True}, "it needs an assistant_model"),
         (lambda: {"assistant_model": glide(), "cape": True, "no_repeat_ngram_size": 2}, "cape needs .* NoRepeatNGram"),
         (lambda: {"assistant_model": with_a_wider_head()}, r"\[97, 128\] tokens, and the target's \[97, 97\]"),
     ],

@@ -69,10 +69,12 @@ def test_a_hook_or_word_timestamps_move_the_steps_to_the_modules_while_they_last
         for each in (engine, untouched)
     ]
     assert_same_logits(stepwise_logits(engine, device), stepwise_logits(untouched, device))
-    assert "decode steps run the modules too, because layers.1.fc1 has a forward hook" in ds_ops.report(engine).reason
+    assert (
+        "keep them too, with ds_ops' attention, because layers.1.fc1 has a forward hook" in ds_ops.report(engine).reason
+    )
     hooks[0].remove()
     engine.generate(**clips(device), return_token_timestamps=True)
-    assert "decode steps run the modules too, because output_attentions is set" in ds_ops.report(engine).reason
+    assert "keep them too, with ds_ops' attention, because output_attentions is set" in ds_ops.report(engine).reason
     engine.generate(**clips(device))
     assert ds_ops.report(engine).reason.endswith("decode steps run on ds_ops' decoder")
 

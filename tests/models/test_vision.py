@@ -151,6 +151,7 @@ def test_a_bad_bound_on_the_gpu_gives_nan_and_spares_the_other_images(packs, las
         (True, {"rotary_pos_emb": torch.zeros(7, 8)}, ValueError, r"rotary_pos_emb is \[7, 8\]"),
         (True, {"rotary_pos_emb": torch.zeros(10, 33)}, ValueError, "R from 2 to 64"),
         (True, {"attention_mask": torch.zeros(2, 1, 10, 9)}, ValueError, "mask covers 9 keys"),
+        (True, {"attention_mask": torch.ones(2, 10)}, ValueError, "attention_mask must have 4 dimensions"),
         (True, {"x": torch.zeros(2, 10, 5)}, ValueError, "embed_dim=48"),
     ],
 )

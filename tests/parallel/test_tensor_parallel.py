@@ -1,19 +1,25 @@
 """Two real ranks, each with a share of the model, against the untouched model on one."""
 
 import copy
+import os
+import socket
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
-from transformers import AutoModel, AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import ds_ops
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.ops import kernels
 from tests.inject.both_tiers import model_of
 from tests.models.twins import (
+    CHECKPOINT,
     FAMILIES,
     assert_ran_on_ds_ops,
     assert_same_logits,
@@ -186,3 +192,17 @@ def test_an_original_forward_that_cannot_run_split_is_refused(ranks, device):
 def test_a_script_that_no_launcher_started_is_told_how_to_start(device):
     with pytest.raises(ValueError, match=r"1 is running.*torchrun --nproc-per-node 2"):
         inject(random_model("llama"), device, **TWO)
+
+
+def test_the_example_under_torchrun_prints_the_untouched_models_text():
+    example = Path(__file__).parents[2] / "examples" / "tensor_parallel.py"
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        launcher.append(f"--master-port={free.getsockname()[1]}")
+    on_the_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
+    run = subprocess.run([*launcher, example, CHECKPOINT], env=on_the_cpu, capture_output=True, text=True, timeout=300)
+    assert run.returncode == 0, run.stderr
+    tokenizer = AutoTokenizer.from_pretrained(CHECKPOINT)
+    untouched = AutoModelForCausalLM.from_pretrained(CHECKPOINT, dtype=torch.float32)
+    tokens = untouched.generate(**tokenizer("Once upon a time", return_tensors="pt"), max_new_tokens=20)
+    assert tokenizer.decode(tokens[0]) in run.stdout and "rank 0 of 2" in run.stdout

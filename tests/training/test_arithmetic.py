@@ -76,7 +76,7 @@ def test_the_gradients_are_those_of_cross_entropy_against_the_targets_distributi
 
 
 @torch.no_grad()
-def test_on_greedy_text_the_tokens_a_pass_are_those_of_real_drafting(device):
+def test_on_greedy_text_the_tokens_per_pass_are_those_of_real_drafting(device):
     # With so few tokens, and so erratic a target, a random drafter is often right and often wrong.
     untouched, target, drafter = models("llama", device, vocab_size=3, initializer_range=0.5, pad_token_id=None)
     prompts = torch.cartesian_prod(*[torch.arange(3, device=device)] * 2)
@@ -95,7 +95,7 @@ def test_on_greedy_text_the_tokens_a_pass_are_those_of_real_drafting(device):
 
     counted = (torch.arange(LENGTH) >= 1).expand(len(text), -1)
     found = Judge(target, Rows(text[:, :LENGTH].cpu(), counted))(drafter)
-    assert 1.1 < found.tokens_a_pass == found.tokens / passes < 5
+    assert 1.1 < found.tokens_per_pass == found.tokens / passes < 5
     assert found.tokens == 9 * 15
 
 

@@ -1,11 +1,11 @@
 """`python -m ds_ops train-drafter`, on a tiny target."""
 
-import copy
 import json
 import os
 import re
 import shutil
 import signal
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -80,8 +80,9 @@ def test_it_learns_and_leaves_a_drafter_that_loads(command, device, out, capsys)
         printed = capsys.readouterr()
         rates.append(float(re.search(r"acceptance rate +([\d.]+)%", printed.out)[1]))
     assert rates[1] > rates[0] + 15
-    assert re.search(r"100%.*step 40, held out: .*tokens a pass", printed.err)
+    assert re.search(r"100%.*step 40, held out at step 30: .*tokens a pass", printed.err)
     assert set(contents(out)) == {"config.json", "generation_config.json", "model.safetensors", "training.json"}
+    assert len({file.stat().st_mode for file in out.iterdir()}) == 1
     drafter = AutoModelForCausalLM.from_pretrained(out)
     assert (drafter.config.format_version, drafter.config.large_num_key_value_heads) == (1, 2)
     assert drafter.model.layers[0].cross_attn.o_proj.weight.any()
@@ -96,7 +97,7 @@ def test_a_trained_drafter_gives_the_plain_tokens_in_fewer_passes(command, devic
         command(f"--target bare --steps 60 --batch-size 16 --sequence-length 32 --device {device.type}", base="") == 0
     )
     untouched, drafter = (AutoModelForCausalLM.from_pretrained(folder).to(device) for folder in ("bare", out))
-    engine, inputs = inject(copy.deepcopy(untouched), device, max_out_tokens=8), left_padded([9, 2, 5, 7], device)
+    engine, inputs = inject(deepcopy(untouched), device, max_out_tokens=8), left_padded([9, 2, 5, 7], device)
     gains = [
         speculated(engine, untouched, inputs, {"assistant_model": drafter, "cape": cape}, eos_token_id=None)
         for cape in (False, True)
