@@ -9,8 +9,8 @@ from ds_ops.options import Rotation
 def rotate(q: Tensor, k: Tensor | None, positions: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor | None]:
     """Rotates q [B, S, H, D] and k [B, S, Hkv, D] to `positions` [B or 1, S], in float32, and rounds them once."""
     # As one tensor, q and k take half as many calls, and calls are most of a decode step's time on a CPU.
-    both = q if k is None else torch.cat((q, k), 2)
-    both = turn(both, positions[:, :, None] * rotation.inv_freq, rotation.interleaved, rotation.scale)
+    both = q if k is None else torch.cat((q.float(), k.float()), 2)  # autocast refuses some other dtypes
+    both = turn(both, positions[:, :, None] * rotation.inv_freq, rotation.interleaved, rotation.scale).to(q.dtype)
     if k is None:
         return both, None
     q, k = both.split_with_sizes((q.shape[2], k.shape[2]), 2)
