@@ -90,7 +90,8 @@ set_up() {
       say "the benchmark times CUDA kernels, and nvidia-smi finds no GPU: run it on a machine with one"
       exit 1
     fi
-    install_packages "$extra"
+    # A host with no network runs the tests without the audio library, and skips those that need it.
+    install_packages "${extra/test/test,audio}"
     python=$venv_python
   fi
   PATH=$("$python" -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$PATH
