@@ -106,7 +106,7 @@ def test_a_failing_test_fails_the_command(project):
 def test_a_package_of_the_wrong_version_leads_to_an_install_into_the_venv(project, gpu, cpu_build, first):
     require(project, "pytest<1")
     assert run(project, "test", gpu=gpu, cpu_build=cpu_build).returncode == 0
-    assert installs(project) == [*first, f"--config-settings editable_mode=compat --editable {project}[test]"]
+    assert installs(project) == [*first, f"--config-settings editable_mode=compat --editable {project}[test,audio]"]
 
 
 @pytest.mark.parametrize("gpu", [False, True])
