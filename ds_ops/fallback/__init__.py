@@ -4,7 +4,7 @@ from ds_ops.fallback.attention import attend
 from ds_ops.fallback.cache import attend_cached, move
 from ds_ops.fallback.choose import choose
 from ds_ops.fallback.layers import activate, normalize, project
-from ds_ops.fallback.pages import used_pages
+from ds_ops.fallback.pages import lacking_pages
 from ds_ops.fallback.rotary import turn
 from ds_ops.fallback.transforms import bias_add_transform_0213, transform4d_0213
 from ds_ops.fallback.weights import softmax
@@ -15,11 +15,11 @@ __all__ = [
     "attend_cached",
     "bias_add_transform_0213",
     "choose",
+    "lacking_pages",
     "move",
     "normalize",
     "project",
     "softmax",
     "transform4d_0213",
     "turn",
-    "used_pages",
 ]

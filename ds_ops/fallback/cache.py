@@ -45,7 +45,7 @@ def _attend_paged(
     options: Options,
     table: Tensor,
 ) -> Tensor:
-    tokens, (blocks, _, block_size, _) = q.shape[1], k_cache.shape
+    tokens, block_size = q.shape[1], k_cache.shape[2]
     if key_counts.is_cpu and len(key_counts):
         table = table[:, : -(-int(key_counts.max()) // block_size)]
     keys, values = pages.gather(k_cache, table), pages.gather(v_cache, table)
@@ -55,9 +55,7 @@ def _attend_paged(
         slots = fitting_counts[:, None] + torch.arange(-tokens, 0, device=q.device)
         for cache, gathered in ((k_cache, keys), (v_cache, values)):
             pages.store(cache, table, gathered, slots, fitting_counts == key_counts)
-    lacking = pages.used_pages(table, key_counts, tokens, options.window, block_size) & (
-        (table < 0) | (table >= blocks)
-    )
+    lacking = pages.lacking_pages(table, key_counts, tokens, options.window, k_cache)
     return context.masked_fill_(lacking.any(1).view(-1, 1, 1, 1), torch.nan)
 
 

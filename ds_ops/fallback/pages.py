@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 
-def used_pages(table: Tensor, key_counts: Tensor, tokens: int, window: int | None, block_size: int) -> Tensor:
-    """Which entries of a block table [B, pages] hold keys that one of the last `tokens` of `key_counts` [B] may see."""
+def lacking_pages(table: Tensor, key_counts: Tensor, tokens: int, window: int | None, cache: Tensor) -> Tensor:
+    """Which entries of a block table [B, pages] name no block, though one of the last `tokens` may see their keys."""
+    blocks, _, block_size, _ = cache.shape
     starts = torch.arange(table.shape[1], device=table.device) * block_size
     used = starts < key_counts[:, None]
     if window is not None and window < table.shape[1] * block_size:
         used &= starts + block_size > key_counts[:, None] - tokens - window + 1
-    return used
+    return used & ((table < 0) | (table >= blocks))
 
 
 def gather(cache: Tensor, table: Tensor) -> Tensor:

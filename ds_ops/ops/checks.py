@@ -10,7 +10,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from ds_ops.fallback import used_pages
+from ds_ops.fallback import lacking_pages
 from ds_ops.options import MAX_TREE_TOKENS, Options, Rotation
 
 # The kernels count in int32: sums and differences of two token counts must fit, and so must the rows of a call.
@@ -94,7 +94,7 @@ def check_cached(
         _check_rotation(rotation, batch, tokens, head_size, device)
     _check_options(options, batch, heads, tokens, device)
     if table is not None and cache_lengths is not None and table.is_cpu:
-        _check_pages(table, cache_lengths + (0 if k is None else tokens), tokens, options.window, cache_shape)
+        _check_pages(table, cache_lengths + (0 if k is None else tokens), tokens, options.window, k_cache)
 
 
 def check_rotate(x: Tensor, angles: Tensor) -> None:
@@ -237,9 +237,9 @@ def _check_page_strides(*caches: Tensor) -> None:
             raise ValueError(f"a paged cache's blocks or tokens lie {step} bytes apart, and the limit is {2**32 - 1}")
 
 
-def _check_pages(table: Tensor, key_counts: Tensor, tokens: int, window: int | None, cache_shape: torch.Size) -> None:
-    blocks, _, block_size, _ = cache_shape
-    lacking = used_pages(table, key_counts, tokens, window, block_size) & ((table < 0) | (table >= blocks))
+def _check_pages(table: Tensor, key_counts: Tensor, tokens: int, window: int | None, cache: Tensor) -> None:
+    blocks, _, block_size, _ = cache.shape
+    lacking = lacking_pages(table, key_counts, tokens, window, cache)
     for sequence, index in lacking.nonzero()[:1].tolist():
         raise ValueError(
             f"block_table[{sequence}, {index}] is {int(table[sequence, index])}, and k_cache has blocks 0 to "
