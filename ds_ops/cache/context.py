@@ -169,7 +169,7 @@ class InferenceContext:
         elif not is_prompt:
             earlier = self.ledger.tokens
             slots += earlier
-        workspace.reserve(batch, slots, num_layers)
+        workspace.check_fits(batch, slots, num_layers)
         if not is_prompt:
             self.ledger.check_holds(layer_id, batch, earlier)
         return workspace, slots if token_idx is None else workspace.capacity

@@ -45,7 +45,7 @@ class Workspace:
         self._stored: dict[int, KeysAndValues] = {}
         self._kinds: dict[int, tuple[int, int, torch.dtype, torch.device]] = {}  # quicker to read than the tensors
 
-    def reserve(self, batch: int, tokens: int, layers: int = 0) -> None:
+    def check_fits(self, batch: int, tokens: int, layers: int = 0) -> None:
         """Raises unless a call of this size fits."""
         if batch > self.batch or tokens > self.capacity or layers > self.layers:
             raise RuntimeError(self._describe_overflow(batch, tokens, layers))
@@ -62,7 +62,7 @@ class Workspace:
         batch, _, kv_heads, head_size = like.shape
         if layer < 0:
             raise ValueError(f"layer must be at least 0, and is {layer}")
-        self.reserve(batch, tokens, layer + 1)
+        self.check_fits(batch, tokens, layer + 1)
         kind = (kv_heads, head_size, like.dtype, like.device)
         if layer not in self._stored:
             shape = (self.batch, kv_heads, self.capacity, head_size)
@@ -79,7 +79,7 @@ class Workspace:
         return keys.as_strided(size, strides), values.as_strided(size, strides)
 
     def untracked_views(self, layer: int, tokens: int, like: Layout) -> KeysAndValues | None:
-        """`views` of reserved slots in less time, unseen by autograd and tracers. None if it needs more."""
+        """`views` of checked slots in less time, unseen by autograd and tracers. None if it needs more."""
         (batch, _, kv_heads, head_size), dtype, device = like
         pair = self._stored.get(layer)
         if pair is None or self._kinds[layer] != (kv_heads, head_size, dtype, device):
@@ -109,7 +109,7 @@ class Workspace:
         for row in index.tolist():
             if not 0 <= row < self.batch:
                 raise ValueError(f"index names row {row}, and the KV workspace holds {self.batch} sequences")
-        self.reserve(len(index), tokens)
+        self.check_fits(len(index), tokens)
         for pair in self._stored.values():
             index = index.to(pair[0].device)
             for tensor in pair:

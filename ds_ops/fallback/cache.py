@@ -51,8 +51,7 @@ def _attend_paged(
     keys, values = pages.gather(k_cache, table), pages.gather(v_cache, table)
     context = attend_ragged(q, keys, values, k, v, key_counts, rotation, options)
     if k is not None and k.numel():
-        fitting_counts = key_counts.clamp(tokens, keys.shape[2])
-        slots = fitting_counts[:, None] + torch.arange(-tokens, 0, device=q.device)
+        fitting_counts, slots = _fit(key_counts, tokens, True, keys.shape[2])
         for cache, gathered in ((k_cache, keys), (v_cache, values)):
             pages.store(cache, table, gathered, slots, fitting_counts == key_counts)
     lacking = pages.lacking_pages(table, key_counts, tokens, options.window, k_cache)
@@ -93,10 +92,8 @@ def attend_ragged(
     options: Options,
 ) -> Tensor:
     """The host never reads `key_counts`, int64 [B]. A sequence that does not fit keeps its cache and gets NaN."""
-    tokens = q.shape[1]
-    fitting_counts = key_counts.clamp(0 if k is None else tokens, k_cache.shape[2])
+    fitting_counts, slots = _fit(key_counts, q.shape[1], k is not None, k_cache.shape[2])
     misfits = (fitting_counts != key_counts).view(-1, 1, 1, 1)
-    slots = fitting_counts[:, None] + torch.arange(-tokens, 0, device=q.device)
     if rotation is not None:
         q, k = rotate(q, k, slots if rotation.positions is None else rotation.positions, rotation)
     if k is not None and v is not None:
@@ -104,6 +101,12 @@ def attend_ragged(
         for cache, new in ((transform_0213(k_cache), k), (transform_0213(v_cache), v)):
             cache[index] = torch.where(misfits, cache[index], new)
     return attend_in_chunks(q, k_cache, v_cache, fitting_counts, options).masked_fill_(misfits, torch.nan)
+
+
+def _fit(key_counts: Tensor, tokens: int, appends: bool, capacity: int) -> tuple[Tensor, Tensor]:
+    """The nearest counts [B] that a cache can hold, and the slots [B, S] of the last tokens under those."""
+    counts = key_counts.clamp(tokens if appends else 0, capacity)
+    return counts, counts[:, None] + torch.arange(-tokens, 0, device=counts.device)
 
 
 def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor) -> None:

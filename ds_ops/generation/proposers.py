@@ -66,14 +66,16 @@ class ModelProposer:
 
         passes.run(decoder, prompt, self._rotations, own, 0, last_only=True, crossed=keys_before)
         self._cache.commit(own, tokens)
-        self._caches.use(own)
+        self._use(own)
         self._previous.copy_(ids[:, -1:])
         self._progress.marks.copy_(self._target.sequences.marks)
 
-    def reserve(self, tokens: int) -> None:
+    def reserve(self, slots: int, capacity: int) -> None:
+        """Makes room for `slots`. The cache grows to the target's `capacity`, so that it moves as seldom."""
         assert self._cache is not None
-        self._caches.use(None)
-        self._caches.use(self._cache.reserve(self._decoder, len(self._previous), tokens, tokens))
+        if slots > self._capacity:
+            self._caches.use(None)
+            self._use(self._cache.reserve(self._decoder, len(self._previous), capacity, capacity))
 
     def end(self) -> None:
         self._caches.use(None)
@@ -104,6 +106,10 @@ class ModelProposer:
     def accept(self, last_accepted: Tensor, emitted: Tensor) -> None:
         self._previous.copy_(last_accepted)
 
+    def _use(self, own: Workspace) -> None:
+        self._caches.use(own)
+        self._capacity = own.capacity
+
 
 class LookupProposer:
     """Proposes what followed the longest, and among those the latest, earlier run of the sequence's last tokens."""
@@ -119,7 +125,7 @@ class LookupProposer:
         self._history.zero_()[:, : ids.shape[1]] = ids
         self._history[:, ids.shape[1], None] = self._sequences.tokens
 
-    def reserve(self, tokens: int) -> None:
+    def reserve(self, slots: int, capacity: int) -> None:
         """The history has all its room from the start."""
 
     def end(self) -> None:

@@ -43,12 +43,12 @@ class Round(Step):
         self._head, self._is_penalised = head, is_penalised
         self.drafter = source.decoder if isinstance(source, Drafter) else None
         self.layout = Layout(shape.batch, drafting.drafts, drafting.leaves, device)
-        self.progress = chooser.branched(chooser.new_progress(shape.batch, head.vocabulary, device), 1)._replace(
-            tokens=self.tokens, positions=self.positions, lengths=self.lengths
+        self._rows = torch.arange(shape.batch, device=device)
+        self.progress = chooser.new_progress(shape.batch, head.vocabulary, device)._replace(
+            tokens=self.tokens, positions=self.positions, lengths=self.lengths, streams=self._rows.int()
         )
         self._nodes = chooser.branched(self.progress, self.layout.size)
         self._marks = self._nodes.marks.view(shape.batch, self.layout.size, -1)
-        self._rows = torch.arange(shape.batch, device=device)
         self._final_length = torch.zeros((), dtype=torch.int64, device=device)
         self._outcome = torch.zeros(shape.batch, 2 + drafting.drafts, dtype=torch.int64, device=device)
         last_layer = partial(self.caches.attend, self.lengths, len(decoder.layers) - 1)

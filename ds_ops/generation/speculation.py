@@ -62,7 +62,6 @@ class Speculation(Generation):
         ends = self._request.settings.end_tokens
         self._unfinished = {row for row, [token] in enumerate(self._tokens) if token not in ends}
         self._step.proposer.start(self._ids, self._request.prompt.mask, self._workspace)
-        self._drafter_room = 0
 
     def _receive(self, index: int) -> list[int]:
         self._decoder.check_positions(self._last_position + index)
@@ -79,9 +78,7 @@ class Speculation(Generation):
         most_gained = max(map(len, self._tokens)) + len(self._outcomes) * (1 + self._drafting.drafts)
         slots = self._prompt_length - 1 + min(most_gained, self._most) + step.layout.size
         self._make_room(slots)
-        if slots > self._drafter_room:
-            self._drafter_room = self._workspace.capacity
-            step.proposer.reserve(self._drafter_room)
+        step.proposer.reserve(slots, self._workspace.capacity)
         self._outcomes.append(step.run(self._workspace, slots - 1).to("cpu", non_blocking=True, copy=True))
         self._note_launch()
 

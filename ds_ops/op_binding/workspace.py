@@ -80,7 +80,7 @@ class WorkspaceOp(ContextOp):
             raise RuntimeError("repeat_kv_cache needs a completed prompt forward, and no tokens are stored")
         for layer in layers:
             context.ledger.check_holds(layer, source_batch_size, tokens)
-        workspace.reserve(rows, tokens)
+        workspace.check_fits(rows, tokens)
         workspace.select_rows(torch.arange(rows) // repeats, tokens)
         context.ledger.record_rows(rows)
         return [tensor[:rows, :, :tokens] for pair in context.get_kv_cache() or () for tensor in pair]

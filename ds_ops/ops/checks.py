@@ -19,7 +19,7 @@ _ROW_LIMIT = 2**31
 MAX_BLOCK_SIZE = 2**20
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-_MASK_DTYPES = (torch.bool, *_FLOATS)
+MASK_DTYPES = (torch.bool, *_FLOATS)
 _SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
@@ -305,7 +305,7 @@ def _check_options(options: Options, batch: int, heads: int, tokens: int, device
         if slopes.shape not in ((batch, heads), (1, heads)):
             raise ValueError(f"alibi_slopes must be [B or 1, H] = [{batch} or 1, {heads}], not {list(slopes.shape)}")
     if mask is not None:
-        _check_term("mask", mask, _MASK_DTYPES, batch, heads, tokens, device)
+        _check_term("mask", mask, MASK_DTYPES, batch, heads, tokens, device)
     if key_bias is not None:
         _check_term("key_bias", key_bias, _FLOATS, batch, heads, 1, device)
     if ancestors is not None:

@@ -62,7 +62,7 @@ def test_a_fixed_workspace_refuses_what_does_not_fit(device, batch, tokens, laye
     workspace = Workspace(2, 4, 16)
     before = fill(workspace, device)
     with pytest.raises(RuntimeError, match=message):
-        workspace.reserve(batch, tokens, layers)
+        workspace.check_fits(batch, tokens, layers)
     with pytest.raises(RuntimeError, match=message):
         workspace.views(layers - 1, tokens, new_keys(batch, device))
     assert (workspace.layers, workspace.batch, workspace.capacity) == (2, 4, 16)
