@@ -7,8 +7,8 @@ from ds_ops import ops
 from ds_ops.ops import kernels
 from ds_ops.options import Choice, Norm, Options, Projection
 from tests.ops.harness import BF16, FP32, Target, frequencies
+from tests.ops.paging import scatter
 from tests.ops.test_choose import progress_of
-from tests.ops.test_paged import scatter
 from tests.ops.test_tree import ancestors_of, moved_in_place
 
 target = Target(torch.device("cuda"), None)
@@ -19,6 +19,12 @@ def step(tokens, lengths, masked=False, dtype=BF16, **shape):
     mask = target.keep(len(lengths), max(lengths) + tokens) if masked else None
     rotary = ds_ops.Rotary(frequencies(64))
     return ds_ops.attention_with_cache(*tensors, cache_lengths=target.ints(lengths), rotary=rotary, mask=mask)
+
+
+def with_all_terms(tokens, **shape):
+    q, k, v = target.qkv(tokens, 200, **shape)
+    terms = target.slopes(1, 4), target.keep(2, 1, 1, 200), target.randn(2, 4, 1, 190)
+    return ops.attend(q, k, v, Options(0.1, True, 150, 20.0, *terms))
 
 
 def paged(tokens, lengths, block_size):
@@ -63,6 +69,9 @@ def results():
     yield step(250, [0, 500])
     yield step(250, [0, 40], masked=True)
     yield step(20, [0] * 40)  # more blocks of queries than SMs
+    yield step(16, [700], heads=10, kv_heads=2)  # the most rows, in two groups
+    yield from (step(tokens, [3, 150], size=size) for tokens in (1, 140) for size in (72, 256))
+    yield from (with_all_terms(tokens) for tokens in (2, 150))
     yield packed()
     yield paged(2, [300, 15, 40], 16)
     yield paged(150, [30, 0], 48)
@@ -80,6 +89,7 @@ def results():
     yield project(9, 75, 75, gated=True)  # the norm and the activation by themselves, on rows that are not aligned
     yield choose(97)
     yield choose(20001)  # a cluster
+    yield choose(500_001)  # too many scores for shared memory
 
 
 if __name__ == "__main__":

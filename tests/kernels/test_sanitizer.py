@@ -17,9 +17,11 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
 def test_the_sanitizer_is_clean_on_every_kernel(tool):
-    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=ds_ops"]
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    if tool != "initcheck":  # which must see torch's kernels too, to know what they have written
+        sanitizer += ["--kernel-name", "kns=ds_ops"]
     run = subprocess.run(
         [*sanitizer, sys.executable, "-m", "tests.kernels.small_cases"],
         cwd=Path(__file__).parents[2],

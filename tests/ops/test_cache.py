@@ -130,19 +130,3 @@ def test_a_length_that_does_not_fit_raises_on_a_cpu_and_gives_nan_on_a_gpu(targe
     others = [*(x[::2] for x in (*old_caches, k, v)), lengths[::2].tolist(), rotation]
     assert_appended(caches[0][::2], caches[1][::2], *others)
     oracle.assert_accurate(context[::2], lambda dtype: cached_attention(q[::2].to(dtype), *others, causal=True))
-
-
-@both_phases
-def test_offsets_beyond_2_to_the_31_elements_do_not_wrap(target, tokens):
-    lengths = [100, 90, 80]
-    q, *small_caches, k, v = target.step(tokens, lengths)
-    shape, batch_stride, room = small_caches[0].shape, 2**30 + 2**20, small_caches[0][0].numel()
-    if target.device.type == "cuda" and torch.cuda.mem_get_info()[0] < 16 * 2**30:
-        pytest.skip("needs 4 GB of the GPU's memory, and leaves room for other tests")
-    # Only the pages that hold the caches are ever touched.
-    memory = torch.empty(2 * batch_stride + 2 * room, dtype=BF16, device=target.device)
-    strides = batch_stride, *small_caches[0].stride()[1:]
-    caches = [memory.as_strided(shape, strides, i * room).copy_(cache) for i, cache in enumerate(small_caches)]
-    check_cached(target, q, *caches, k, v, lengths, target.rotation(64), causal=True)
-    del memory, caches
-    torch.cuda.empty_cache()

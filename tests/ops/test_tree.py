@@ -8,7 +8,7 @@ import torch
 from ds_ops import ops
 from tests import oracle
 from tests.ops.harness import BF16, FP32, assert_appended, cached_attention, options_for
-from tests.ops.test_paged import scatter
+from tests.ops.paging import scatter
 
 
 def branch(parents, token):
