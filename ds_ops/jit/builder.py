@@ -1,5 +1,6 @@
 """Turns recipes into libraries: from the cache if they are there, else through ninja."""
 
+import errno
 import logging
 import os
 import shlex
@@ -8,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ds_ops.jit import store, toolchain
+from ds_ops.jit import settings, store, toolchain
 from ds_ops.jit.errors import Unavailable
 from ds_ops.jit.recipes import BINDING, Recipe
 from ds_ops.jit.store import Slot
@@ -24,12 +25,12 @@ def obtain(recipes: Sequence[Recipe], find_compiler: Callable[[], Compiler]) -> 
     """Each recipe's library. Where nothing can be built, one that another compiler made serves as well."""
     slots = [Slot(recipe) for recipe in recipes]
     try:
-        compiler = find_compiler()
+        compiler, jobs = find_compiler(), settings.jobs()
     except Unavailable as error:
         return [_from_any_compiler(slot, str(error)) for slot in slots]
 
     # A thread holds one lock at a time, so processes that want overlapping sets share the work and cannot deadlock.
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(jobs) as pool:
         return list(pool.map(lambda slot: slot.find(compiler) or _build_once(slot, compiler), slots))
 
 
@@ -38,7 +39,7 @@ def _from_any_compiler(slot: Slot, why_not_built: str) -> Path:
     if library is None:
         # The error names no variant, so that one cause is one warning however many variants it costs.
         _logger.info("ds_ops: %s for %s is not in the build cache", slot.recipe.name, slot.recipe.target)
-        raise Unavailable(f"a library is missing from the build cache, and {why_not_built}")
+        raise Unavailable(f"a library is missing from the build cache {store.root()}, and {why_not_built}")
     return library
 
 
@@ -48,7 +49,12 @@ def _build_once(slot: Slot, compiler: Compiler) -> Path:
             return slot.find(compiler) or _build(slot, compiler)  # whoever held the lock may have built it
     except OSError as error:
         cure = "set DS_OPS_CACHE to a writable folder with free space"
-        return _from_any_compiler(slot, f"it cannot be built in {store.root()} ({error.strerror}): {cure}")
+        return _from_any_compiler(slot, f"it cannot be built there ({error.strerror}): {cure}")
+    except Unavailable as error:
+        if (library := slot.find(None)) is None:
+            raise
+        _logger.info("ds_ops: another compiler's %s serves, because %s", slot.recipe.name, error)
+        return library
 
 
 def _build(slot: Slot, compiler: Compiler) -> Path:
@@ -67,7 +73,8 @@ def _build(slot: Slot, compiler: Compiler) -> Path:
             [ninja], cwd=folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
         if run.returncode != 0:
-            log = slot.folder / f"failed-{store.LOG}"
+            _raise_if_out_of_space(run.stdout)
+            log = slot.folder / store.FAILED_LOG
             log.write_bytes(run.stdout)
             raise Unavailable(
                 f"{recipe.name} does not compile for {recipe.target} with {compiler.version}: "
@@ -75,6 +82,12 @@ def _build(slot: Slot, compiler: Compiler) -> Path:
             )
         (folder / store.LOG).write_bytes(run.stdout)
         return slot.publish(folder / _OUTPUT, compiler)
+
+
+def _raise_if_out_of_space(output: bytes) -> None:
+    for number in (errno.ENOSPC, errno.EDQUOT):
+        if os.strerror(number).encode() in output:
+            raise OSError(number, f"{os.strerror(number)}, there or in the compiler's TMPDIR")
 
 
 def _complaint(output: bytes) -> str:

@@ -24,6 +24,14 @@ def backend() -> Backend:
     return _BACKENDS[value]
 
 
+def jobs() -> int:
+    """How many compilers run at once: MAX_JOBS, as for torch's extensions, or else one for each core."""
+    value = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    if not value.isdecimal() or int(value) == 0:
+        raise Unavailable(f"MAX_JOBS is {value!r}: set it to a whole number from 1, or unset it")
+    return int(value)
+
+
 def cache_folder() -> Path:
     """DS_OPS_CACHE, or else `ds_ops` in the user's cache folder. It may not exist yet."""
     folder = os.environ.get("DS_OPS_CACHE") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ds_ops")

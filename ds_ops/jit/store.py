@@ -10,32 +10,27 @@ and no library that is half built or damaged is ever loaded.
 import fcntl
 import os
 import shutil
-import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ds_ops.jit import settings
-from ds_ops.jit.errors import Unavailable
+from ds_ops.jit import settings, trust
 from ds_ops.jit.recipes import Recipe, digest
 from ds_ops.jit.toolchain import Compiler
 
 LOG = "build.log"
+FAILED_LOG = f"failed-{LOG}"
 
 # The cache's own folder is its owner's alone. Those inside are readable, so one chmod of the top shares them all.
-_PRIVATE, _READABLE = 0o700, 0o755
+_PRIVATE, _READABLE, _READABLE_TEXT = 0o700, 0o755, 0o644
 _SCRATCH = ".building-"
 
 
 def root() -> Path:
-    """The cache's folder. It holds code that we load, so one that anybody could have filled is refused."""
+    """The cache's folder. The first build makes it."""
     folder = settings.cache_folder()
-    with suppress(OSError):  # a missing folder is made by the first build
-        if folder.stat().st_mode & stat.S_IWOTH:
-            raise Unavailable(
-                f"every user can write to the build cache {folder}: set DS_OPS_CACHE to a folder of your own"
-            )
+    trust.check_cache(folder)
     return folder
 
 
@@ -53,11 +48,13 @@ class Slot:
         self.recipe = recipe
         self._root = root()
         self.folder = self._root / recipe.target / f"{recipe.name}-{recipe.key}"
+        trust.check_content(self.folder, self._root)
 
     def find(self, compiler: Compiler | None) -> Path | None:
         """The intact library from this compiler, or from any if `compiler` is None."""
         with suppress(OSError):  # unreadable, or being replaced
             for library in sorted(self.folder.glob(f"{_entry_name(compiler) if compiler else '[!.]*'}/*.so")):
+                trust.check_content(library, self._root)
                 if library.name == self._library_name(library):
                     return library
         return None
@@ -65,10 +62,10 @@ class Slot:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Waits for the sole right to build here. The system frees the lock of a process that is killed."""
-        self._root.mkdir(_PRIVATE, parents=True, exist_ok=True)
-        self.folder.parent.mkdir(_READABLE, exist_ok=True)
-        self.folder.mkdir(_READABLE, exist_ok=True)
-        with open(self.folder / "lock", "a") as lock:
+        _make(self._root, _PRIVATE)
+        trust.check_cache(self._root)  # another user may have made it first
+        _make(self.folder, _READABLE)
+        with open(os.open(self.folder / "lock", os.O_WRONLY | os.O_CREAT, _READABLE_TEXT), "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             try:
                 yield
@@ -89,14 +86,27 @@ class Slot:
     def publish(self, library: Path, compiler: Compiler) -> Path:
         """Makes the scratch folder that holds `library` this compiler's entry. Returns the library's new path."""
         entry, name = self.folder / _entry_name(compiler), self._library_name(library)
+        for file in library.parent.iterdir():
+            file.chmod(_READABLE_TEXT)
         library.rename(library.with_name(name)).chmod(_READABLE)
         library.parent.chmod(_READABLE)
         shutil.rmtree(entry, ignore_errors=True)  # a damaged entry
         os.rename(library.parent, entry)
+        (self.folder / FAILED_LOG).unlink(missing_ok=True)
         return entry / name
 
     def _library_name(self, library: Path) -> str:
         return f"{self.recipe.name}.{digest(library.read_bytes())}.so"
+
+
+def _make(folder: Path, mode: int) -> None:
+    """Unlike `mkdir`, it gives exactly this mode whatever the umask, and leaves no new parent open to others."""
+    if not folder.parent.is_dir():
+        _make(folder.parent, _READABLE)
+    with suppress(FileExistsError):
+        folder.mkdir(mode)
+        with suppress(OSError):  # some network file systems have no modes
+            folder.chmod(mode)
 
 
 def _entry_name(compiler: Compiler) -> str:

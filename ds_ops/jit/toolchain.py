@@ -9,6 +9,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sysconfig
 from typing import NamedTuple
 
 import torch
@@ -53,14 +54,20 @@ def nvcc() -> Compiler:
 
 
 def cxx() -> Compiler:
-    """The host's C++ compiler: CXX if that is set, which may hold a launcher or flags too."""
+    """The extension's C++ compiler: CXX if that is set, which may hold a launcher or flags too."""
     cure = "install g++, or set CXX to a C++17 compiler"
-    program, *arguments = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    try:
+        program, *arguments = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    except ValueError as error:
+        raise Unavailable(f"CXX is no command line ({error}): {cure}") from error
     path = shutil.which(program)
     if path is None:
         raise Unavailable(f"there is no C++ compiler named {program}: {cure}")
     command = (os.path.abspath(path), *arguments)
     banner = _banner(command, cure)
+    if not os.path.isfile(header := os.path.join(sysconfig.get_path("include"), "Python.h")):
+        package = f"python{sysconfig.get_python_version()}-dev"
+        raise Unavailable(f"{path} needs {header}, which is missing: install Python's headers ({package} on Debian)")
     return Compiler(command, banner.partition("\n")[0], repr([banner, *arguments]))
 
 

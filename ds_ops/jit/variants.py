@@ -1,8 +1,11 @@
 """The kernel variants: what each is compiled from, and which are built ahead of time."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 HOPPER = (9, 0)
+DTYPES = ("float16", "bfloat16", "float32")
+FEATURES = ("softcap", "alibi", "tree", "paged")  # what a build ahead of time can add to the plain kernels
 
 _STEP_KERNELS = ("normalize", "activate", "choose", "project")
 _LAYER_KERNELS = (*_STEP_KERNELS, "move")
@@ -90,4 +93,25 @@ def model_variants(
         variants += [
             Variant("decode", dtype, size, rows, softcap, alibi, mask) for rows in decode_rows(size) if is_half
         ]
+    return variants
+
+
+def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, features: Collection[str]) -> list[Variant]:
+    """What `python -m ds_ops build` compiles: a plain model's variants, and those for each of some `FEATURES`."""
+    variants = model_variants(arch, dtype, head_size)
+    plain = [variant for variant in variants if variant.head_size]
+    if "softcap" in features:
+        variants += [variant._replace(softcap=True) for variant in plain]
+    if "alibi" in features:
+        variants += [variant._replace(alibi=True) for variant in plain]
+        # Padding that is not on the left is taken out of the distances by a key bias.
+        variants += [variant._replace(alibi=True, key_bias="float32") for variant in plain if variant.mask]
+    checks_trees = "prefill_portable" if dtype == "float32" else "decode"
+    attention = [variant for variant in variants if variant.head_size and not variant.key_bias]
+    attention = [variant for variant in attention if variant.rows in (0, *decode_rows(head_size, True))]
+    if "tree" in features:
+        variants.append(Variant("move", dtype))
+        variants += [variant._replace(tree=True) for variant in attention if variant.kernel == checks_trees]
+    if "paged" in features:
+        variants += [variant._replace(paged=True) for variant in (Variant("append", dtype), *attention)]
     return variants

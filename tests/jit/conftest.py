@@ -7,12 +7,13 @@ from tests.jit.sandbox import Sandbox
 
 
 @pytest.fixture
-def sandbox(tmp_path, monkeypatch):
+def sandbox(monkeypatch):
     """Points this process, and those that it starts, at a `Sandbox`."""
-    box = Sandbox(tmp_path)
+    box = Sandbox()
     monkeypatch.setenv("DS_OPS_CACHE", str(box.cache))
     monkeypatch.setenv("CUDA_HOME", str(box.cuda_home))
     monkeypatch.setenv("DS_OPS_BACKEND", "auto")
+    monkeypatch.delenv("MAX_JOBS", raising=False)
     monkeypatch.setattr(recipes, "SOURCES", box.sources)
     # What this process remembers of the real package stays apart from what it learns here.
     monkeypatch.setattr(loader, "_failed_requests", {})

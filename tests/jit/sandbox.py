@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -32,7 +33,7 @@ _SOURCES = {
     "attention/prefill_hopper.cu": _KERNEL,
     **{
         f"layers/{name}.cu": _KERNEL.replace("near", "attention/near")
-        for name in ("project", "normalize", "activate", "choose")
+        for name in ("project", "normalize", "activate", "choose", "move")
     },
     "attention/near.cuh": '#include "ptx/far.cuh"\n#define NEAR 1000\n#ifndef EXTRA\n#define EXTRA 0\n#endif\n',
     "ptx/far.cuh": "#define FAR 20000\n",
@@ -57,8 +58,24 @@ while [ -e "$home/hold" ]; do sleep 0.05; done
 exec c++ -x c++ -shared -fPIC "${kept[@]}" -o "$output"
 """
 
+# All that the build asks of torch, on a machine with a GPU. The real one costs each process seconds.
+_TORCH = f"""
+from types import SimpleNamespace
+__version__ = "{torch.__version__}"
+version, cuda = SimpleNamespace(cuda="{CUDA_MAJOR}.0"), SimpleNamespace(device_count=lambda: 1)
+"""
 
-def _has(tool):
+# Root may read and write anything. It goes after the imports, since Python itself may lie in root's home.
+UNPRIVILEGED = """
+import os
+if os.geteuid() == 0:
+    os.setgroups([])
+    os.setgid(65534)
+    os.setuid(65534)
+"""
+
+
+def has(tool):
     try:
         tool()
     except Unavailable:
@@ -66,8 +83,9 @@ def _has(tool):
     return True
 
 
-needs_cxx = pytest.mark.skipif(not _has(toolchain.cxx), reason="there is no C++ compiler")
-needs_nvcc = pytest.mark.skipif(not _has(toolchain.nvcc), reason="there is no usable nvcc")
+needs_cxx = pytest.mark.skipif(not has(toolchain.cxx), reason="there is no C++ compiler")
+needs_nvcc = pytest.mark.skipif(not has(toolchain.nvcc), reason="there is no usable nvcc")
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as two users")
 
 
 def variant(kernel="decode", head_size=0):
@@ -79,7 +97,10 @@ def answer(library):
 
 
 class Sandbox:
-    def __init__(self, folder):
+    def __init__(self):
+        self._temporary = tempfile.TemporaryDirectory()  # unlike pytest's folders, one that another user can reach
+        self.folder = folder = Path(self._temporary.name)
+        folder.chmod(0o755)
         self.site = folder / "site packages"
         self.sources = self.site / "ds_ops" / "csrc"
         self.cache = folder / "build cache"
@@ -92,6 +113,8 @@ class Sandbox:
         for name, text in _SOURCES.items():
             self.write(name, text)
         self.install_nvcc(f"{CUDA_MAJOR}.0")
+        (folder / "small torch").mkdir()
+        (folder / "small torch" / "torch.py").write_text(_TORCH)
 
     def write(self, name, text):
         (self.sources / name).parent.mkdir(parents=True, exist_ok=True)
@@ -119,10 +142,22 @@ class Sandbox:
                 assert process.poll() in (None, 0, -signal.SIGKILL), process.communicate()
             time.sleep(0.05)
 
-    def start(self, code, **environment):
+    def freeze(self):
+        """Makes the cache read-only, to all but root."""
+        self.cache.mkdir(exist_ok=True)
+        for path in (*self.cache.rglob("*"), self.cache):
+            path.chmod(0o555)
+
+    def start(self, code, real_torch=False, launcher=(), **environment):
         """Starts a Python that imports this copy of the package."""
+        if not real_torch:
+            paths = self.folder / "small torch", *filter(None, [os.environ.get("PYTHONPATH")])
+            environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+        return self.launch([*launcher, sys.executable, "-c", code], **environment)
+
+    def launch(self, command, **environment):
         process = subprocess.Popen(
-            [sys.executable, "-c", code],
+            command,
             cwd=self.site,
             env={**os.environ, "PYTHONSAFEPATH": "", **environment},
             stdout=subprocess.PIPE,
@@ -141,10 +176,11 @@ class Sandbox:
                     os.killpg(process.pid, signal.SIGKILL)
             with process:
                 pass
+        self._temporary.cleanup()
 
 
 def finish(process):
     """The output and the messages of a process that must succeed."""
     output, messages = process.communicate(timeout=PATIENCE)
     assert process.returncode == 0, messages
-    return output.strip(), [line for line in messages.splitlines() if line.startswith("ds_ops")]
+    return output.strip(), messages.splitlines()

@@ -1,9 +1,7 @@
 """When a library comes from the cache, and when it is built again."""
 
-import errno
 import os
 import shutil
-import stat
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -77,10 +75,10 @@ def test_another_torch_rebuilds_the_binding_and_no_kernel(sandbox, monkeypatch):
     assert recipes.kernel(variant(), ARCH).key == kernel.key
 
 
-def test_a_cache_still_serves_after_it_and_the_package_have_moved(sandbox, tmp_path, monkeypatch):
+def test_a_cache_still_serves_after_it_and_the_package_have_moved(sandbox, monkeypatch):
     library()
-    monkeypatch.setattr(recipes, "SOURCES", sandbox.sources.rename(tmp_path / "moved sources"))
-    monkeypatch.setenv("DS_OPS_CACHE", str(sandbox.cache.rename(tmp_path / "moved cache")))
+    monkeypatch.setattr(recipes, "SOURCES", sandbox.sources.rename(sandbox.folder / "moved sources"))
+    monkeypatch.setenv("DS_OPS_CACHE", str(sandbox.cache.rename(sandbox.folder / "moved cache")))
     assert answer(library()) == ANSWER
     assert sandbox.compiled() == ["decode"]
 
@@ -100,35 +98,16 @@ def test_a_damaged_library_is_rebuilt(sandbox, damage):
     assert len(sandbox.compiled()) == 2
 
 
-def test_a_new_cache_is_its_owners_alone_whatever_the_umask(sandbox):
-    umask = os.umask(0)
-    try:
-        path = library()
-    finally:
-        os.umask(umask)
-    assert stat.S_IMODE(sandbox.cache.stat().st_mode) == 0o700
-    assert not any(each.stat().st_mode & 0o022 for each in (path, *path.parents[:3]))
-
-
-def test_a_cache_that_every_user_can_write_is_refused_though_it_is_warm(sandbox):
-    library()
-    sandbox.cache.chmod(0o1777)
-    with pytest.raises(jit.Unavailable, match=r"every user can write to .*build cache: set DS_OPS_CACHE"):
-        library()
-
-
 def test_a_cache_that_cannot_be_made_is_an_error_with_the_cure(sandbox):
     sandbox.cache.write_text("a file")
-    with pytest.raises(jit.Unavailable, match=r"cannot be built in .*build cache .*set DS_OPS_CACHE"):
+    with pytest.raises(jit.Unavailable, match=r"build cache, and it cannot be built there .*set DS_OPS_CACHE"):
         library()
 
 
-def test_a_full_disk_is_named_and_leaves_no_entry(sandbox, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    monkeypatch.setattr(Path, "write_bytes", full)
-    with pytest.raises(jit.Unavailable, match=r"No space left.*set DS_OPS_CACHE"):
+@pytest.mark.parametrize("complaint", ["No space left on device", "Disk quota exceeded"])
+def test_a_compiler_that_runs_out_of_space_is_not_blamed_and_leaves_no_entry(sandbox, complaint):
+    sandbox.write("attention/decode.cu", f"#error {complaint}")
+    with pytest.raises(jit.Unavailable, match=rf"{complaint}.*TMPDIR.*set DS_OPS_CACHE"):
         library()
     assert [path.name for path in sandbox.cache.glob("*/*/*")] == ["lock"]
 

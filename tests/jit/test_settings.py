@@ -1,9 +1,10 @@
+import os
 from pathlib import Path
 
 import pytest
 
 from ds_ops import jit
-from ds_ops.jit.settings import cache_folder
+from ds_ops.jit.settings import cache_folder, jobs
 
 
 def test_the_backend_is_read_at_each_call(monkeypatch):
@@ -18,6 +19,20 @@ def test_an_unknown_backend_is_refused_with_the_choices(monkeypatch):
     monkeypatch.setenv("DS_OPS_BACKEND", "gpu")
     with pytest.raises(ValueError, match="DS_OPS_BACKEND is 'gpu': set it to auto, cuda or fallback"):
         jit.backend()
+
+
+def test_max_jobs_limits_the_compilers(monkeypatch):
+    monkeypatch.setenv("MAX_JOBS", "3")
+    assert jobs() == 3
+    monkeypatch.delenv("MAX_JOBS")
+    assert jobs() == len(os.sched_getaffinity(0))
+
+
+@pytest.mark.parametrize("value", ["0", "-1", "many"])
+def test_a_max_jobs_that_is_no_count_is_refused(monkeypatch, value):
+    monkeypatch.setenv("MAX_JOBS", value)
+    with pytest.raises(jit.Unavailable, match=f"MAX_JOBS is '{value}': set it to a whole number"):
+        jobs()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Missing and mismatched tools."""
 
 import sys
+import sysconfig
 
 import pytest
 import torch
@@ -16,6 +17,26 @@ def test_without_nvcc_any_compilers_entry_serves(sandbox):
     built = jit.libraries([variant()], ARCH)
     sandbox.remove_nvcc()
     assert jit.libraries([variant()], ARCH) == built
+
+
+def test_another_compilers_entry_serves_where_this_one_fails(sandbox):
+    built = jit.libraries([variant()], ARCH)
+    (sandbox.cuda_home / "bin" / "nvcc").write_text(
+        f'#!/bin/sh\necho "release {CUDA_MAJOR}.9, V{CUDA_MAJOR}.9.0"\n[ "$1" = --version ]\n'
+    )
+    assert jit.libraries([variant()], ARCH) == built
+
+
+def test_missing_python_headers_are_named_before_anything_is_compiled(monkeypatch, tmp_path):
+    monkeypatch.setattr(sysconfig, "get_path", lambda _: str(tmp_path))
+    with pytest.raises(jit.Unavailable, match=r"Python\.h, which is missing: install Python's headers"):
+        toolchain.cxx()
+
+
+def test_a_cxx_with_an_open_quote_is_an_error_with_the_cure(monkeypatch):
+    monkeypatch.setenv("CXX", "'g++")
+    with pytest.raises(jit.Unavailable, match=r"CXX is no command line .*set CXX"):
+        toolchain.cxx()
 
 
 def test_without_nvcc_all_missing_variants_give_one_message_with_the_cure(sandbox):

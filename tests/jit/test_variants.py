@@ -1,0 +1,105 @@
+"""The kernels that generation asks for on a GPU are those that a build ahead of time has. This needs no GPU."""
+
+import copy
+import functools
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from ds_ops import GlideLlamaConfig, GlideLlamaForCausalLM, Rotary, attention_with_cache, jit
+from ds_ops.jit.variants import HOPPER, prebuilt_variants
+from ds_ops.ops import choice, kernels, layer_kernels
+from tests.models.twins import FAMILIES, VOCABULARY, inject, left_padded, random_model
+
+CPU = torch.device("cpu")
+AMPERE = (8, 0)
+FEATURES = {"gemma2": ["softcap"], "bloom": ["alibi"]}
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """Each op picks its kernel as it would on a GPU and launches a stand-in. The fallback then gives the result."""
+    variants = set()
+
+    def libraries(wanted, arch):
+        variants.update(wanted)
+        return ["nowhere"] * len(wanted)
+
+    def run(kernel, fallback, device, head_size, *arguments):
+        kernel(*(each.clone() if isinstance(each, torch.Tensor) else each for each in arguments))
+        return fallback(*arguments)
+
+    extension = Mock()
+    extension.Kernel.return_value.scratch_bytes.return_value = 0
+    extension.Kernel.return_value.attend.return_value = True
+    monkeypatch.setenv("DS_OPS_BACKEND", "fallback")
+    monkeypatch.setattr(jit, "extension", lambda: extension)
+    monkeypatch.setattr(jit, "libraries", libraries)
+    monkeypatch.setattr(choice, "run", run)
+    monkeypatch.setattr(kernels, "_empty", lambda like, shape, _: like.new_empty(shape))
+    load = kernels.load.__wrapped__
+
+    @functools.cache
+    def load_without_a_gpu(*arguments, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "get_device_properties", Mock())
+            return load(*arguments, **options)
+
+    for module in (kernels, layer_kernels):
+        monkeypatch.setattr(module, "load", load_without_a_gpu)
+    return variants
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "arch"),
+    [
+        *((family, "bfloat16", HOPPER) for family in FAMILIES),
+        ("llama", "float32", HOPPER),
+        ("bloom", "float32", AMPERE),
+        ("gemma2", "bfloat16", AMPERE),
+    ],
+    ids=str,
+)
+def test_a_build_has_every_kernel_that_a_family_generates_with(asked, monkeypatch, family, dtype, arch):
+    monkeypatch.setattr(kernels, "_arch", lambda _: arch)
+    model, features = random_model(family), FEATURES.get(family, [])
+    drafter = copy.deepcopy(model)
+    generate = functools.partial(inject(model, CPU, getattr(torch, dtype)).generate, max_new_tokens=2)
+    alone, padded = left_padded([20], CPU), left_padded([3, 20], CPU)
+    generate(**alone, do_sample=True)
+    generate(**padded, num_beams=2)
+    generate(**padded, prompt_lookup_num_tokens=15)
+    generate(**alone, assistant_model=drafter, num_assistant_tokens=2)
+    for lengths in ([3, 20], [2, 5]):
+        generate(**{name: rows.flip(1) for name, rows in left_padded(lengths, CPU).items()})
+    assert asked <= set(prebuilt_variants(arch, dtype, 64, features))
+
+    for inputs in (alone, padded):
+        generate(**inputs, assistant_model=drafter, num_assistant_tokens=2, cape=True)
+    assert any(variant.tree for variant in asked)
+    assert asked <= set(prebuilt_variants(arch, dtype, 64, [*features, "tree"]))
+
+
+def test_a_glide_drafter_needs_no_further_kernel(asked, monkeypatch):
+    monkeypatch.setattr(kernels, "_arch", lambda _: HOPPER)
+    sizes = {"hidden_size": 64, "intermediate_size": 48, "num_attention_heads": 1, "vocab_size": VOCABULARY}
+    target = {"large_hidden_size": 96, "large_num_attention_heads": 4, "large_head_dim": 64}
+    drafter = GlideLlamaForCausalLM(GlideLlamaConfig(num_hidden_layers=2, **sizes, **target)).eval()
+    engine = inject(random_model("llama"), CPU, torch.bfloat16)
+    asked.clear()
+    for lengths in ([1], [20], [3, 20]):
+        engine.generate(**left_padded(lengths, CPU), assistant_model=drafter, max_new_tokens=3)
+    assert asked and asked <= set(prebuilt_variants(HOPPER, "bfloat16", 64, []))
+
+
+@pytest.mark.parametrize("arch", [AMPERE, HOPPER], ids=str)
+@pytest.mark.parametrize("head_size", [64, 200])
+def test_the_paged_feature_has_the_kernels_of_a_paged_cache(asked, monkeypatch, arch, head_size):
+    monkeypatch.setattr(kernels, "_arch", lambda _: arch)
+    pages = torch.zeros(2, 2, 1, 16, head_size, dtype=torch.bfloat16)
+    state = {"cache_lengths": torch.zeros(1, dtype=torch.int32), "block_table": torch.tensor([[1, 0]]).int()}
+    for tokens in (1, 16, 20):
+        q, k = (torch.zeros(1, tokens, heads, head_size, dtype=torch.bfloat16) for heads in (4, 1))
+        attention_with_cache(q, *pages, k, k, rotary=Rotary(torch.ones(4)), **state)
+    assert asked and asked <= set(prebuilt_variants(arch, "bfloat16", head_size, ["paged"]))
