@@ -6,7 +6,7 @@ usage() {
 usage: ./build.sh [command] [arguments]
 
   build [--arch 8.0,9.0 ...]  compile ahead of time, as `python -m ds_ops build` does (the default)
-  demo [model] [--help]       inject a model, by name or folder, and stream its answer
+  demo [model] [options]      `python -m ds_ops generate --report --compare`, by default on a small chat model
   test [pytest arguments]     run the tests
   test-on RELEASE [the same]  run them on that release of transformers, such as 5.17, fetched into build/ if need be
   bench [arguments]           time the kernels beside their peers, on a GPU
@@ -22,6 +22,7 @@ USAGE
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 venv_python=$root/.venv/bin/python
 torch_release=2.13.0
+demo_model=HuggingFaceTB/SmolLM2-135M-Instruct
 
 say() { echo "build.sh: $*" >&2; }
 
@@ -142,8 +143,9 @@ case $command in
     exec "$python" -m ds_ops build "$@"
     ;;
   demo)
+    [[ $# -gt 0 && $1 != -* ]] || set -- "$demo_model" "$@"
     set_up
-    exec "$python" "$root/examples/demo.py" "$@"
+    exec "$python" -m ds_ops generate --report --compare --max-new-tokens 64 "$@"
     ;;
   test)
     set_up test

@@ -5,5 +5,5 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["ds_ops", "ds_ops.*"]), "ds_ops.csrc"],
     package_dir={"ds_ops.csrc": "csrc"},
-    package_data={"ds_ops": ["py.typed"], "ds_ops.csrc": ["**/*"]},
+    package_data={"ds_ops": ["py.typed"], "ds_ops.csrc": ["**/*.cu", "**/*.cuh", "**/*.cpp", "**/*.h"]},
 )

@@ -1,9 +1,8 @@
 """CUDA attention and KV-cache kernels behind DeepSpeed's kernel injection."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
-
-from ds_ops import jit
 
 if TYPE_CHECKING:
     from ds_ops.cache import InferenceContext
@@ -66,4 +65,8 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-jit.preload()
+# `python -m ds_ops` imports this first, when argv[0] is "-m". Its --help should not wait for a compiler.
+if not (sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv) :][:1] in (["ds_ops"], ["-mds_ops"])):
+    from ds_ops import jit
+
+    jit.preload()

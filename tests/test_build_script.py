@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 SHOW_ARGUMENTS = "import sys; print(sys.argv[1:])"
+DEMO = ["generate", "--report", "--compare", "--max-new-tokens", "64"]
 
 # Stands in for .venv's Python: it lacks every package, notes what pip is asked, and knows a CPU build if OFFERED is 0.
 BARE_PYTHON = """#!/usr/bin/env bash
@@ -44,7 +45,7 @@ def write(path, text):
 @pytest.fixture
 def project(tmp_path):
     folder = tmp_path / "a checkout"
-    for script in ("ds_ops/__main__.py", "examples/demo.py", "benchmarks/attention.py"):
+    for script in ("ds_ops/__main__.py", "benchmarks/attention.py"):
         write(folder / script, SHOW_ARGUMENTS)
     write(folder / "ds_ops/__init__.py", "")
     write(folder / ".venv/bin/python", BARE_PYTHON)
@@ -78,7 +79,8 @@ def installs(project):
         ([], ["build"]),
         (["--arch", "9.0"], ["build", "--arch", "9.0"]),
         (["build", "--dtype", "float16"], ["build", "--dtype", "float16"]),
-        (["demo", "my models/gpt2"], ["my models/gpt2"]),
+        (["demo", "my models/gpt2"], [*DEMO, "my models/gpt2"]),
+        (["demo", "--prompt", "Hi"], [*DEMO, "HuggingFaceTB/SmolLM2-135M-Instruct", "--prompt", "Hi"]),
         (["bench", "--help"], ["--help"]),
     ],
 )

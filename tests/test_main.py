@@ -1,46 +1,22 @@
-"""`python -m ds_ops`."""
+"""What the commands of `python -m ds_ops` share: arguments, exit statuses and signals."""
+
+import os
+import signal
+import sys
 
 import pytest
 
-from ds_ops import jit
 from ds_ops.__main__ import main
-from ds_ops.jit import store, toolchain
-from ds_ops.jit.variants import model_variants
 from tests.jit.conftest import sandbox as sandbox
-from tests.jit.sandbox import finish, needs_cxx
+from tests.jit.sandbox import PATIENCE, finish, needs_cxx
 
-
-@pytest.fixture
-def no_gpu(monkeypatch):
-    monkeypatch.setattr(toolchain, "gpu_present", lambda: False)
-
-
-@needs_cxx
-def test_build_fills_a_cache_that_then_serves_without_nvcc(sandbox, capsys):
-    assert main(["build", "--arch", "8.6,9.0", "--dtype", "bfloat16", "--head-size", "72,80"]) == 0
-    assert capsys.readouterr().out.count(f"are ready in {sandbox.cache}") == 2
-    assert len(list(sandbox.cache.glob("host/*/*/*.so"))) == 1
-
-    sandbox.remove_nvcc()
-    served = [jit.libraries(model_variants(arch, "bfloat16", 80), arch) for arch in [(8, 6), (9, 0)]]
-    assert sum(map(len, served)) == store.kernel_count() == len(sandbox.compiled())
-
-
-def test_build_with_no_gpu_and_no_options_asks_for_the_default_set(no_gpu, monkeypatch):
-    asked = {}
-    monkeypatch.setattr(jit, "extension", lambda: None)
-    monkeypatch.setattr(jit, "libraries", lambda variants, arch: asked.setdefault(arch, set(variants)))
-    assert main(["build"]) == 0
-    models = [("float16", 64), ("float16", 128), ("bfloat16", 64), ("bfloat16", 128)]
-    assert asked == {
-        arch: {variant for model in models for variant in model_variants(arch, *model)} for arch in [(8, 0), (9, 0)]
-    }
-
-
-def test_build_without_nvcc_fails_with_the_cure(sandbox, capsys):
-    sandbox.remove_nvcc()
-    assert main(["build", "--arch", "9.0"]) == 1
-    assert "set CUDA_HOME" in capsys.readouterr().err
+# As a terminal starts it. A shell's background job, which this run may be, ignores Ctrl-C.
+_HEEDING_CTRL_C = """
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+os.execv(sys.executable, [sys.executable, "-m", "ds_ops", *sys.argv[1:]])
+"""
+DS_OPS = [sys.executable, "-c", _HEEDING_CTRL_C]
 
 
 @pytest.mark.parametrize(
@@ -54,6 +30,14 @@ def test_build_without_nvcc_fails_with_the_cure(sandbox, capsys):
         ("build --head-size 60", "'60' is not a multiple of 8 from 8 to 256"),
         ("build --head-size 264", "'264' is not a multiple of 8 from 8 to 256"),
         ("build --head-size 64,", "'' is not a multiple of 8"),
+        ("build --features window", "'window' is none of softcap, alibi, tree, paged"),
+        ("generate", "required: MODEL"),
+        ("generate m --max-new-tokens 0", "'0' is not a whole number from 1"),
+        ("generate m --top-k 1.5", "'1.5' is not a whole number from 1"),
+        ("generate m --temperature nan", "'nan' is not a number from 0"),
+        ("generate m --top-p 90", "'90' is not a number above 0 and up to 1"),
+        ("generate m --seed -1", "'-1' is not a whole number from 0"),
+        ("generate m --dtype int8", "invalid choice"),
     ],
 )
 def test_a_mistake_is_named_and_exits_with_an_error(arguments, message, capsys):
@@ -62,34 +46,49 @@ def test_a_mistake_is_named_and_exits_with_an_error(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("command", ["", "report", "build"])
+@pytest.mark.parametrize("command", ["", "report", "build", "generate", "train-drafter"])
 def test_each_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([*command.split(), "--help"])
     assert capsys.readouterr().out.startswith(f"usage: python -m ds_ops {command}")
 
 
-def test_report_gives_the_cure_for_each_thing_that_is_wrong(sandbox, no_gpu, capsys):
-    sandbox.remove_nvcc()
-    sandbox.cache.mkdir()
-    sandbox.cache.chmod(0o777)
-    assert main(["report"]) == 0
-    lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
-    assert "set CUDA_HOME" in lines["nvcc"]
-    assert "set DS_OPS_CACHE" in lines["cache"]
-    assert lines["path"].startswith("fallback: ") and "GPU" in lines["path"]
+@pytest.mark.parametrize("arguments", ["build", "generate m", "train-drafter --target ./m --out o"])
+def test_a_misspelt_backend_is_named_first(arguments, monkeypatch, capsys):
+    monkeypatch.setenv("DS_OPS_BACKEND", "gpu")
+    assert main(arguments.split()) == 1
+    assert capsys.readouterr().err == "error: DS_OPS_BACKEND is 'gpu': set it to auto, cuda or fallback\n"
 
 
-@pytest.mark.parametrize(("backend", "message"), [("gpu", "set it to auto"), ("cuda", "need an NVIDIA GPU")])
-def test_report_fails_where_calls_would(no_gpu, monkeypatch, capsys, backend, message):
-    monkeypatch.setenv("DS_OPS_BACKEND", backend)
-    assert main(["report"]) == 1
-    assert message in capsys.readouterr().err
+def test_a_closed_pipe_ends_a_command_quietly(sandbox):
+    process = sandbox.launch([*DS_OPS, "report"], DS_OPS_BACKEND="fallback")
+    process.stdout.close()
+    assert process.wait(PATIENCE) == 128 + signal.SIGPIPE
+    assert "BrokenPipe" not in process.stderr.read()
 
 
 @needs_cxx
-def test_report_runs_as_a_module(sandbox):
-    code = "import runpy, sys; sys.argv[1:] = ['report']; runpy.run_module('ds_ops', run_name='__main__')"
-    output, _ = finish(sandbox.start(code))
-    assert f"{sandbox.cache}, with 0 kernels" in output
-    assert f"path     {'cuda' if toolchain.gpu_present() else 'fallback'}: " in output
+def test_ctrl_c_ends_a_build_with_no_traceback(sandbox):
+    sandbox.hold.touch()
+    process = sandbox.launch([*DS_OPS, "build", "--arch", "8.0"])
+    sandbox.wait_until(sandbox.compiled)
+    os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+    said = process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == -signal.SIGINT
+    assert " for sm_80\n" in said and "Traceback" not in said
+
+
+def test_ctrl_c_during_the_import_of_torch_shows_no_traceback(sandbox):
+    (sandbox.site / "torch.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    process = sandbox.launch([*DS_OPS, "--help"])
+    assert (*process.communicate(timeout=PATIENCE), process.returncode) == ("", "", -signal.SIGINT)
+
+
+@needs_cxx
+def test_another_module_that_is_run_with_dash_m_still_builds_at_import(sandbox):
+    (sandbox.site / "theirs").mkdir()
+    (sandbox.site / "theirs" / "__init__.py").write_text("import ds_ops")
+    (sandbox.site / "theirs" / "__main__.py").touch()
+    paths = {"PYTHONPATH": str(sandbox.folder / "small torch")}
+    (message,) = finish(sandbox.launch([sys.executable, "-m", "theirs", "ds_ops"], **paths))[1]
+    assert "compiling the extension" in message

@@ -1,5 +1,6 @@
-"""What `import ds_ops` offers, and what its distributions carry."""
+"""What the distributions carry, and that an installed copy does the main job from outside the checkout."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -7,61 +8,85 @@ import tarfile
 import zipfile
 from pathlib import Path
 
-import pytest
+import torch
 
-import ds_ops
+from ds_ops.jit import toolchain
+from tests.commands.checkpoints import answer_of, save_checkpoint
+from tests.jit.sandbox import has
 
 CHECKOUT = Path(__file__).parent.parent
+LITTER = ("csrc/attention/decode.cu.orig", "csrc/compile_commands.json", "ds_ops/notes.txt", "tests/test_litter.py")
+OFFLINE = "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check"
 
 
-@pytest.mark.parametrize("name", ds_ops.__all__)
-def test_a_public_name_is_listed_and_resolves(name):
-    assert name in dir(ds_ops)
-    assert getattr(ds_ops, name).__name__ == name
+def python(*arguments, folder, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    run = subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run
 
 
-def test_an_unknown_name_is_an_attribute_error():
-    with pytest.raises(AttributeError, match="no attribute 'atention'"):
-        _ = ds_ops.atention
+def files_in(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return {str(path.relative_to(folder)) for path in paths}
 
 
-def python(code, folder):
-    run = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    return run.stdout
-
-
-def shipped_files(folder):
-    return {
-        str(path.relative_to(folder))
-        for path in folder.rglob("*")
-        if path.is_file() and "__pycache__" not in path.parts
-    }
-
-
-def test_a_wheel_made_from_the_sdist_has_every_source_and_runs_outside_the_checkout(tmp_path, monkeypatch):
-    project, site = tmp_path / "project", tmp_path / "site"
+def test_a_wheel_made_from_the_sdist_has_the_sources_alone_and_generates_from_a_cold_cache(tmp_path):
+    project, site, cache, home = (tmp_path / name for name in ("project", "site packages", "cache", "home"))
     for folder in ("ds_ops", "csrc"):
         shutil.copytree(CHECKOUT / folder, project / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for file in (CHECKOUT / "setup.py", CHECKOUT / "pyproject.toml", *CHECKOUT.glob("*.md")):
-        shutil.copy(file, project)
+    packaging = {"setup.py", "pyproject.toml", "MANIFEST.in", "README.md"}
+    for file in packaging:
+        shutil.copy(CHECKOUT / file, project)
+    code, sources = ({f"{name}/{file}" for file in files_in(project / name)} for name in ("ds_ops", "csrc"))
+    assert {"ds_ops/py.typed", "csrc/bindings/module.cpp"} <= code | sources
+    for file in LITTER:
+        (project / file).parent.mkdir(exist_ok=True)
+        (project / file).touch()
 
-    python("from setuptools import build_meta; build_meta.build_sdist('..')", project)
+    python("-c", "from setuptools import build_meta; build_meta.build_sdist('..')", folder=project)
     with tarfile.open(*tmp_path.glob("*.tar.gz")) as sdist:
+        carried = {file.name.partition("/")[2] for file in sdist if file.isfile() and ".egg-info" not in file.name}
         sdist.extractall(tmp_path, filter="data")
-    python("from setuptools import build_meta; build_meta.build_wheel('..')", *tmp_path.glob("ds_ops-*/"))
-    with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
-        wheel.extractall(site)
+    assert carried == code | sources | packaging | {"PKG-INFO", "setup.cfg"}
 
-    expected = shipped_files(project / "ds_ops") | {f"csrc/{name}" for name in shipped_files(project / "csrc")}
-    assert shipped_files(site / "ds_ops") == expected >= {"py.typed", "csrc/bindings/module.cpp"}
+    (unpacked,) = (path for path in tmp_path.glob("ds_ops-*") if path.is_dir())
+    python("-c", "from setuptools import build_meta; build_meta.build_wheel('..')", folder=unpacked)
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        carried = {name for name in archive.namelist() if ".dist-info/" not in name}
+    assert carried == code | {f"ds_ops/{file}" for file in sources}
 
-    monkeypatch.setenv("DS_OPS_BACKEND", "fallback")
-    code = """
-import sys, torch, ds_ops
-one_key = torch.full((1, 1, 1, 8), 3.0)
-print(ds_ops.jit.recipes.SOURCES)
-print(ds_ops.attention(one_key, one_key, one_key).mean().item())
-print({"deepspeed", "transformers"} & {*sys.modules})
+    python("-m", "pip", "install", *OFFLINE, "--no-compile", "--target", site, wheel, folder=tmp_path)
+    shutil.rmtree(project)
+    shutil.rmtree(unpacked)
+    others = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    on_gpu = torch.cuda.is_available()
+    installed = {
+        "folder": home,
+        "PYTHONPATH": os.pathsep.join([str(site), *(path for path in others if not Path(path, "ds_ops").exists())]),
+        "DS_OPS_CACHE": str(cache),
+        "DS_OPS_BACKEND": "cuda" if on_gpu else "auto",
+        "HF_HUB_OFFLINE": "1",
+    }
+
+    untouched = save_checkpoint(home / "model")
+    options = "--prompt", "Hello", "--max-new-tokens", 12, "--dtype", "float32", "--report"
+    run = python("-m", "ds_ops", "generate", "model", *options, **installed)
+    assert run.stdout == answer_of(untouched, "Hello", 12)
+    assert f"path:   {'cuda' if on_gpu else 'fallback'}" in run.stderr
+    assert cache.exists() == on_gpu
+    if on_gpu:
+        assert "compiling the extension" in run.stderr and "CUDA graph" in run.stderr
+
+    check = f"""
+import sys, ds_ops
+from ds_ops import jit
+print(jit.recipes.SOURCES, ds_ops.attention.__name__, {{"deepspeed", "transformers"}} & {{*sys.modules}})
+if {has(toolchain.nvcc)}:
+    jit.libraries([jit.Variant("activate", "float16")], (8, 0))
 """
-    assert python(code, site).splitlines() == [str(site.resolve() / "ds_ops" / "csrc"), "3.0", "set()"]
+    run = python("-c", check, **installed)
+    assert run.stdout == f"{site.resolve() / 'ds_ops' / 'csrc'} attention set()\n"
+    assert "ds_ops" not in run.stderr
+    assert len(list(cache.glob("sm_80/activate-float16-*/*/*.so"))) == has(toolchain.nvcc)

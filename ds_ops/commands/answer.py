@@ -1,0 +1,88 @@
+"""What `python -m ds_ops generate` does: the lines that a DeepSpeed user would write."""
+
+import argparse
+import copy
+import sys
+import time
+from typing import Any
+
+import deepspeed
+import torch
+import transformers
+
+from ds_ops import inject
+from ds_ops.commands import pretrained
+
+_TIMED_ROUNDS = 2
+
+
+def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any]) -> None:
+    config = pretrained.config(arguments.model)
+    dtype = getattr(torch, arguments.dtype) if arguments.dtype else _default_dtype(config)
+    tokenizer = pretrained.tokenizer(arguments.model)
+    inputs = _encode(tokenizer, prompt, as_chat=not arguments.no_chat_template)
+    model = pretrained.model(arguments.model, dtype)
+    _check_tokens(inputs["input_ids"], model)
+    drafter = None if arguments.drafter is None else pretrained.drafter(arguments.drafter, dtype)
+    untouched = copy.deepcopy(model) if arguments.compare else None
+
+    inject.install()
+    engine = deepspeed.init_inference(model, dtype=dtype, replace_with_kernel_inject=True)
+
+    request = {**inputs.to(engine.device), **sampling, "max_new_tokens": arguments.max_new_tokens, "max_length": None}
+    drafting = {} if drafter is None else {"assistant_model": drafter.to(engine.device)}
+    if arguments.seed is not None:
+        torch.manual_seed(arguments.seed)
+    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    tokens = engine.generate(**request, **drafting, streamer=streamer)
+    if tokens.shape[1] - inputs["input_ids"].shape[1] == arguments.max_new_tokens:
+        _say(f"[stopped at {arguments.max_new_tokens} tokens: --max-new-tokens allows more]")
+    if arguments.report:
+        _say(f"\n{inject.report(engine)}")
+    if untouched is not None:
+        _compare(engine, untouched.to(engine.device), request, drafting)
+
+
+def _default_dtype(config: Any) -> torch.dtype:
+    if not torch.cuda.is_available():
+        return torch.float32
+    return torch.float16 if config.dtype is torch.float16 else torch.bfloat16
+
+
+def _encode(tokenizer: Any, prompt: str, as_chat: bool) -> Any:
+    if as_chat and tokenizer.chat_template:
+        chat = [{"role": "user", "content": prompt}]
+        try:
+            prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # a template is a program of the model's
+            raise ValueError(f"the model's chat template fails ({error}): try --no-chat-template") from error
+        return tokenizer(prompt, add_special_tokens=False, return_token_type_ids=False, return_tensors="pt")
+    return tokenizer(prompt, return_token_type_ids=False, return_tensors="pt")
+
+
+def _check_tokens(ids: torch.Tensor, model: Any) -> None:
+    if not ids.numel():
+        raise ValueError("the tokenizer finds no token in the prompt: give --prompt other text")
+    if (largest := int(ids.max())) >= (known := len(model.get_input_embeddings().weight)):
+        raise ValueError(f"the prompt has token {largest}, and the model {known} tokens: give it its own tokenizer")
+
+
+def _compare(engine: Any, untouched: Any, request: dict[str, Any], drafting: dict[str, Any]) -> None:
+    tokens = request["max_new_tokens"]
+    _say(f"\n{tokens} tokens in {untouched.dtype} on {engine.device}, the best of {_TIMED_ROUNDS} runs each:")
+    untouched.generate(**request)  # its warm-up; the answer was the engine's
+    # In turns, so that a busy moment of the machine does not fall on one of them.
+    rounds = [(_speed(engine, request | drafting), _speed(untouched, request)) for _ in range(_TIMED_ROUNDS)]
+    ours, theirs = map(max, zip(*rounds, strict=True))
+    _say(f"  ds_ops:    {ours:7.1f} tokens a second ({ours / theirs:.2f}x)")
+    _say(f"  untouched: {theirs:7.1f} tokens a second")
+
+
+def _speed(model: Any, request: dict[str, Any]) -> float:
+    tokens, start = request["max_new_tokens"], time.perf_counter()
+    model.generate(**request, min_new_tokens=tokens).cpu()  # the copy waits for a GPU
+    return tokens / (time.perf_counter() - start)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

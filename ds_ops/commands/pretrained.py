@@ -1,0 +1,50 @@
+"""Loads the parts of a checkpoint that a user names. Whatever is wrong with it is a ValueError of a line or two."""
+
+import os
+from typing import Any
+
+import torch
+import transformers
+
+from ds_ops.models.glide import GlideLlamaForCausalLM
+
+
+def config(name: str) -> Any:
+    return _load(transformers.AutoConfig, "configuration", name)
+
+
+def tokenizer(name: str) -> Any:
+    loaded = _load(transformers.AutoTokenizer, "tokenizer", name)
+    if len(loaded) <= len(loaded.all_special_tokens) + 1:  # without its files, transformers makes an empty one
+        raise ValueError(f"{name} has no tokenizer: save the model's own there, with tokenizer.save_pretrained")
+    return loaded
+
+
+def drafter(name: str, dtype: torch.dtype) -> Any:
+    is_glide = hasattr(config(name), "large_hidden_size")  # ColossalAI's calls itself a Llama
+    return model(name, dtype, GlideLlamaForCausalLM if is_glide else transformers.AutoModelForCausalLM)
+
+
+def model(name: str, dtype: torch.dtype, model_class: Any = transformers.AutoModelForCausalLM) -> Any:
+    loaded, info = _load(model_class, "weights", name, dtype=dtype, output_loading_info=True)
+    if missing := sorted(info["missing_keys"]):  # transformers would fill them with random numbers
+        raise ValueError(
+            f"{name} lacks {len(missing)} of a {type(loaded).__name__}'s weights, such as {missing[0]}: "
+            "give a whole causal language model"
+        )
+    return loaded
+
+
+def _load(auto_class: Any, part: str, name: str, **options: Any) -> Any:
+    name, cure = os.path.expanduser(name), "give the name or the folder of a causal language model"
+    is_folder = os.path.isdir(name)
+    if not is_folder and (not name or name.startswith((".", "/")) or os.path.exists(name)):
+        raise ValueError(f"{name!r} is no folder: {cure}")
+    if is_folder and not os.path.isfile(os.path.join(name, "config.json")):
+        raise ValueError(f"{name} has no config.json: {cure}")
+    try:
+        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # the hub, the tokenizers and the weight formats each have errors of their own
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        hint = "check the folder's files" if is_folder else "check the name and the network, or give a folder"
+        raise ValueError(f"cannot load the {part} of {name}: {hint}\n{cause}") from error

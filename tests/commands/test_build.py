@@ -1,0 +1,55 @@
+"""`python -m ds_ops build`."""
+
+import pytest
+
+from ds_ops import jit
+from ds_ops.__main__ import main
+from ds_ops.jit import store
+from ds_ops.jit.variants import model_variants
+from tests.jit.sandbox import needs_cxx
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    by_arch = {}
+    monkeypatch.setattr(jit, "extension", lambda: None)
+    monkeypatch.setattr(jit, "libraries", lambda variants, arch: by_arch.setdefault(arch, set(variants)))
+    return by_arch
+
+
+@needs_cxx
+def test_it_fills_a_cache_that_then_serves_without_nvcc(sandbox, capsys):
+    assert main(["build", "--arch", "8.6,9.0", "--dtype", "bfloat16", "--head-size", "72,80"]) == 0
+    assert capsys.readouterr().out.count(f"are ready in {sandbox.cache}") == 2
+    assert len(list(sandbox.cache.glob("host/*/*/*.so"))) == 1
+
+    sandbox.remove_nvcc()
+    served = [jit.libraries(model_variants(arch, "bfloat16", 80), arch) for arch in [(8, 6), (9, 0)]]
+    assert sum(map(len, served)) == store.kernel_count() == len(sandbox.compiled())
+
+
+def test_with_no_gpu_and_no_options_it_asks_for_the_default_set(no_gpu, asked):
+    assert main(["build"]) == 0
+    models = [("float16", 64), ("float16", 128), ("bfloat16", 64), ("bfloat16", 128)]
+    assert asked == {
+        arch: {variant for model in models for variant in model_variants(arch, *model)} for arch in [(8, 0), (9, 0)]
+    }
+
+
+def test_features_add_kernels_and_combine(asked):
+    assert main(["build", "--arch", "9.0", "--features", "tree,softcap"]) == 0
+    kinds = {(variant.softcap, variant.tree, variant.alibi, variant.paged) for variant in asked[9, 0]}
+    assert kinds == {(softcap, tree, False, False) for softcap in (False, True) for tree in (False, True)}
+
+
+def test_without_nvcc_it_fails_with_the_cure(sandbox, capsys):
+    sandbox.remove_nvcc()
+    assert main(["build", "--arch", "9.0"]) == 1
+    assert "set CUDA_HOME" in capsys.readouterr().err
+
+
+@needs_cxx
+def test_a_cache_that_cannot_be_made_fails_it_with_the_cure(sandbox, capsys):
+    sandbox.cache.write_text("a file")
+    assert main(["build", "--arch", "9.0"]) == 1
+    assert "set DS_OPS_CACHE" in capsys.readouterr().err
