@@ -18,6 +18,8 @@ _TIMED_ROUNDS = 2
 
 def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any]) -> None:
     config = pretrained.config(arguments.model)
+    if config.is_encoder_decoder:  # transformers would load its decoder alone
+        raise ValueError(f"{arguments.model} is an encoder-decoder model: give a causal language model")
     dtype = getattr(torch, arguments.dtype) if arguments.dtype else _default_dtype(config)
     tokenizer = pretrained.tokenizer(arguments.model)
     inputs = _encode(tokenizer, prompt, as_chat=not arguments.no_chat_template)
@@ -33,7 +35,9 @@ def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any])
     drafting = {} if drafter is None else {"assistant_model": drafter.to(engine.device)}
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)
-    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    streamer = transformers.TextStreamer(
+        tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
     tokens = engine.generate(**request, **drafting, streamer=streamer)
     if tokens.shape[1] - inputs["input_ids"].shape[1] == arguments.max_new_tokens:
         _say(f"[stopped at {arguments.max_new_tokens} tokens: --max-new-tokens allows more]")

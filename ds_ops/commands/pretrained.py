@@ -46,5 +46,6 @@ def _load(auto_class: Any, part: str, name: str, **options: Any) -> Any:
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the hub, the tokenizers and the weight formats each have errors of their own
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        hint = "check the folder's files" if is_folder else "check the name and the network, or give a folder"
+        remote = "check the name and the network, run `hf auth login` for a gated model, or give a folder"
+        hint = "check the folder's files" if is_folder else remote
         raise ValueError(f"cannot load the {part} of {name}: {hint}\n{cause}") from error

@@ -44,6 +44,7 @@ def files(tmp_path_factory):
     AutoModelForCausalLM.from_config(mamba).save_pretrained(folder / "mamba")
     save_tokenizer(folder / "mamba")
     random_model("llama", vocab_size=50).save_pretrained(folder / "small-vocabulary")
+    AutoConfig.for_model("bart").save_pretrained(folder / "bart")
     (folder / "empty").mkdir()
 
     sizes = {"hidden_size": 64, "intermediate_size": 48, "num_attention_heads": 1, "vocab_size": VOCABULARY}
@@ -122,6 +123,7 @@ def test_the_demos_options_add_the_report_and_both_speeds(generate):
         ("bare-gpt2", "tokenizer"),
         ("other-tokenizer", "give it its own tokenizer"),
         ("bad-template", "(no users): try --no-chat-template"),
+        ("bart", "is an encoder-decoder model"),
         ("mamba", "cannot inject this MambaForCausalLM"),
         (f"gpt2 --prompt {'a' * 129}", "shorten the prompt"),
         ("plain --drafter empty", "has no config.json"),
