@@ -1,69 +1,40 @@
 """The attention tier: the function that transformers' attention interface calls."""
 
-import logging
 import sys
-from collections import Counter
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.utils.output_capturing import _active_collector
 
 from ds_ops import ops
-from ds_ops.inject.callers import eager_function, has_sinks, options_read
+from ds_ops.inject.attention_limits import LIMITS, limits_of, unfit_call, unfit_tensors, unfit_term
+from ds_ops.inject.callers import eager_function
 from ds_ops.inject.masks import Band, LazyMask, cut
+from ds_ops.inject.tally import Tally
 from ds_ops.models.inspection import DTYPES
 from ds_ops.options import HIDING_TERM, Options
 
-TALLY = "_ds_ops_tally"  # the attribute of an attention layer that holds its model's `Tally`
-_LIMITS = "_ds_ops_limits"  # and the one that holds its `_Limits`
-
-_HONOURED = {"scaling", "is_causal", "softcap", "position_bias", "dropout", "output_attentions"}
-# These repeat, for flash and sparse kernels, what a model under sdpa or eager attention has put in the mask.
-_IN_THE_MASK = {"sliding_window", "position_ids", "indices", "block_indices"}
-_SINKS = {"s_aux", "sinks"}  # sdpa drops them without a word
-_MASK_DTYPES = (torch.bool, *DTYPES)
-_AUTOGRAD = "autograd is recording: call the model under torch.no_grad()"
+TALLY = "_ds_ops_tally"  # the attribute of an attention layer that holds its model's `LayerTally`
 
 # Set by a caller that asks for all weights, and reads only those of these layers, which have a KV head for each head.
 WEIGHED_LAYERS: ContextVar[set[nn.Module] | None] = ContextVar("weighed_layers", default=None)
 
-_logger = logging.getLogger("ds_ops")
 
-
-class Tally:
+class LayerTally(Tally):
     """What the attention layers of one model have met."""
 
     def __init__(self, warns: bool = True) -> None:
-        self.unserved: Counter[str] = Counter()
+        super().__init__("ds_ops leaves this call to the model's original attention" if warns else None)
         self.head_sizes: set[int] = set()
-        self.was_traced = False  # a tracer took the original attention, so its calls are not counted
-        self._warns = warns
-
-    def count(self, reason: str) -> None:
-        if self._warns and reason not in self.unserved:
-            _logger.warning("ds_ops leaves this call to the model's original attention, because %s", reason)
-        self.unserved[reason] += 1
 
 
-class _Limits(NamedTuple):
-    """What keeps a layer's calls from the op. It is found once, because `attend` runs for each layer and token."""
-
-    has_sinks: bool
-    unknown_options: tuple[str, ...]
-
-
-def adopt(layer: nn.Module, tally: Tally) -> None:
-    """Readies a layer for `attend`.
-
-    A model passes all its keyword arguments down. Those that the original attention does not read change nothing.
-    """
-    read = options_read(sdpa_attention_forward) | options_read(eager_function(type(layer))) | _SINKS
-    setattr(layer, _LIMITS, _Limits(has_sinks(layer), tuple(sorted(read - _HONOURED - _IN_THE_MASK))))
+def adopt(layer: nn.Module, tally: LayerTally) -> None:
+    """Readies a layer for `attend`."""
+    setattr(layer, LIMITS, limits_of(layer))
     setattr(layer, TALLY, tally)
 
 
@@ -81,8 +52,8 @@ def attend(
     is_compiled = torch.compiler.is_compiling()
     # The flag itself, because under torch 2.11 `is_exporting()` is true in torch.compile too.
     is_exported = torch.compiler._is_exporting_flag if is_compiled else torch._C._is_tracing()
-    if not hasattr(module, _LIMITS):
-        adopt(module, Tally())  # the layer was put in after injection
+    if not hasattr(module, LIMITS):
+        adopt(module, LayerTally())  # the layer was put in after injection
     tally = getattr(module, TALLY)
     shapes = query.shape, key.shape, value.shape
     bias = arguments.get("position_bias")
@@ -90,11 +61,11 @@ def attend(
     obstacle = (
         "the model is being exported"
         if is_exported
-        else _unfit_call(original, module, extras, arguments) or _unfit_tensors(query, key, value, shapes)
+        else unfit_call(original, module, extras, arguments) or unfit_tensors(query, key, value, shapes)
     )
     if obstacle is None and (attention_mask is not None or bias is not None):
         attention_mask = cut(attention_mask, shapes[1][2])
-        obstacle = _unfit_term(attention_mask, shapes) or _unfit_term(bias, shapes)
+        obstacle = unfit_term(attention_mask, shapes) or unfit_term(bias, shapes)
     weighed = None
     if obstacle is None and _wants_weights(arguments, original == "eager" and not is_compiled):
         weighed = WEIGHED_LAYERS.get()
@@ -135,26 +106,6 @@ def _dense(mask: Any) -> Any:
     return mask.clone() if torch.compiler.is_compiling() else mask.dense  # a compiler follows only operators
 
 
-def _unfit_call(original: str, module: Any, extras: tuple[Any, ...], arguments: dict[str, Any]) -> str | None:
-    limits = getattr(module, _LIMITS)
-    if limits.has_sinks:
-        return "the layer has attention sinks"
-    # sdpa drops weights whenever it is told a rate, and eager attention only in training mode.
-    if arguments.get("dropout") and (module.training or original == "sdpa"):
-        return "the model is in training mode, with dropout: call model.eval()"
-    if original == "sdpa" and ALL_ATTENTION_FUNCTIONS[original] is not sdpa_attention_forward:
-        return "another function is registered as 'sdpa'"
-    if extras:
-        return "the layer passes options by position"
-    for name in limits.unknown_options:
-        if arguments.get(name) is not None:
-            return f"{name} was passed"
-    for name in ("scaling", "softcap"):
-        if (value := arguments.get(name)) is not None and not (isinstance(value, (float, int)) and value > 0):
-            return f"{name} is not a positive number"
-    return None
-
-
 def _wants_weights(arguments: dict[str, Any], may_be_unasked: bool) -> bool:
     collected = _active_collector.get()
     if collected and any("attentions" in name for name in collected):
@@ -163,35 +114,6 @@ def _wants_weights(arguments: dict[str, Any], may_be_unasked: bool) -> bool:
         # Some layers keep the flag to themselves, and count on eager attention to return weights.
         return bool(sys._getframe(2).f_locals.get("output_attentions"))
     return bool(arguments.get("output_attentions"))
-
-
-def _unfit_tensors(query: Tensor, key: Tensor, value: Tensor, shapes: tuple[torch.Size, ...]) -> str | None:
-    if torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad):
-        return _AUTOGRAD
-    if query.dtype not in DTYPES or key.dtype not in DTYPES or value.dtype not in DTYPES:
-        return "Q, K and V are not all in float16, bfloat16 or float32"
-    q, k, v = shapes
-    if not len(q) == len(k) == len(v) == 4 or (k != v and k[:3] != v[:3]):
-        return "Q, K and V are not [B, H, S, D] and [B, Hkv, T, D]"
-    if q[0] != k[0] or q[1] % k[1]:
-        return "Q is broadcast against K and V"
-    return None
-
-
-def _unfit_term(term: Any, shapes: tuple[torch.Size, ...]) -> str | None:
-    if term is None:
-        return None
-    if not isinstance(term, Tensor) or term.dtype not in _MASK_DTYPES:
-        return "the mask or the bias is not a tensor of bool, float16, bfloat16 or float32"
-    if term.requires_grad and torch.is_grad_enabled():
-        return _AUTOGRAD
-    (batch, heads, tokens, _), (_, _, key_count, _), _ = shapes
-    shape = term.shape
-    if shape != (batch, 1, tokens, key_count):  # that of transformers' masks
-        sizes = zip(reversed(shape), (key_count, tokens, heads, batch), strict=False)
-        if len(shape) > 4 or any(size != 1 and size != full for size, full in sizes):
-            return "the mask or the bias does not broadcast to [B, H, S, T]"
-    return None
 
 
 def _read_mask(

@@ -28,6 +28,7 @@ class Call(NamedTuple):
     inputs: Inputs
     cache: DynamicCache | None
     past: int  # the tokens in the cache
+    returns_dict: bool | None
 
 
 def read_call(model: Any, decoder: Decoder, arguments: dict[str, Any]) -> Call:
@@ -36,7 +37,7 @@ def read_call(model: Any, decoder: Decoder, arguments: dict[str, Any]) -> Call:
         if value is not None and name not in _UNDERSTOOD:
             raise Unserved(f"{name} was passed")
     for flag in _OUTPUT_FLAGS:
-        if arguments.get(flag, getattr(model.config, flag)):
+        if _setting(flag, arguments, model.config):
             raise Unserved(f"{flag} is set")
     device = decoder.device.type
     if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != decoder.dtype:
@@ -64,7 +65,15 @@ def read_call(model: Any, decoder: Decoder, arguments: dict[str, Any]) -> Call:
     if positions is None:
         positions = torch.arange(past, past + tokens, device=decoder.device)[None]
     key_bias = None if decoder.slopes is None or mask is None else alibi.gap_bias(decoder.slopes, mask)
-    return Call(Inputs(inputs, positions, mask, key_bias), cache, past)
+    return Call(
+        Inputs(inputs, positions, mask, key_bias), cache, past, _setting("return_dict", arguments, model.config)
+    )
+
+
+def _setting(name: str, arguments: dict[str, Any], config: Any) -> Any:
+    """Some models' heads pass None for each setting that the caller has left out."""
+    value = arguments.get(name)
+    return getattr(config, name) if value is None else value
 
 
 def _read_inputs(ids: Tensor | None, embeddings: Tensor | None, decoder: Decoder) -> Tensor:
@@ -89,7 +98,7 @@ def _read_cache(arguments: dict[str, Any], config: Any, decoder: Decoder) -> Dyn
     given = [cache for name in CACHE_NAMES if (cache := arguments.get(name)) is not None]
     if len(given) > 1:
         raise ValueError(f"pass either {' or '.join(CACHE_NAMES)}")
-    if not (config.use_cache if arguments.get("use_cache") is None else arguments["use_cache"]):
+    if not _setting("use_cache", arguments, config):
         if given:
             raise Unserved("a cache was passed with use_cache=False")
         return None

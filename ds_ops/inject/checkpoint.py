@@ -5,7 +5,8 @@ buffers that no checkpoint holds. Only a donor that proves complete hands its te
 """
 
 import copy
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,15 +23,15 @@ _NAMES_SHOWN = 3
 _CPU = torch.device("cpu")
 
 
-def load_weights(model: nn.Module, config: DeepSpeedInferenceConfig) -> None:
-    """Leaves the model with all its weights, or raises and leaves it as it was."""
+def read_weights(model: nn.Module, config: DeepSpeedInferenceConfig) -> Callable[[], None]:
+    """Raises unless the model will have all its weights. Only the function that it returns changes the model."""
     if config.checkpoint is None:
         if on_meta := [name for name, tensor in named_tensors(model).items() if tensor.is_meta]:
             raise ValueError(
                 f"ds_ops cannot inject this {type(model).__name__}: it has {_some(on_meta)} on the meta device: "
                 "pass checkpoint=, or load the model with from_pretrained and no device_map"
             )
-        return
+        return lambda: None
 
     try:
         _check_loadable(model)
@@ -44,8 +45,7 @@ def load_weights(model: nn.Module, config: DeepSpeedInferenceConfig) -> None:
 
     # Weights that stay on the host must not change with their file. Those bound for a GPU go there straight from it.
     stays_on_host = config.keep_module_on_host or get_accelerator().device_name() == "cpu"
-    _take_tensors(model, donor, copied=set(map(_address, saved.values())) if stays_on_host else set())
-    model.eval()  # as from_pretrained does; a model built from a config would apply dropout
+    return partial(_take_tensors, model, donor, set(map(_address, saved.values())) if stays_on_host else set())
 
 
 def _check_loadable(model: nn.Module) -> None:
@@ -105,6 +105,7 @@ def _take_tensors(model: nn.Module, donor: nn.Module, copied: set[int]) -> None:
         old = getattr(owner, attribute)
         tensor.data = tensor.data.to(_CPU if old.is_meta else old.device, copy=_address(tensor) in copied)
         setattr(owner, attribute, tensor.requires_grad_(old.requires_grad))
+    model.eval()  # as from_pretrained does; a model built from a config would apply dropout
 
 
 def _address(tensor: Tensor) -> int:

@@ -1,13 +1,16 @@
 """Reads what a call of `generate` asks of speculation, and its `assistant_model` into a decoder."""
 
 import copy
+from numbers import Integral
 from typing import Any, NamedTuple
 
+from ds_ops.generation.defaults import DRAFTS, LONGEST_MATCH
 from ds_ops.generation.proposers import Drafter
 from ds_ops.generation.round import Drafting
 from ds_ops.generation.tree import LEAVES_PER_DRAFT
 from ds_ops.inject.call import Unserved
-from ds_ops.inject.forward import FusedForward
+from ds_ops.inject.forward import DecoderForward
+from ds_ops.inject.generate_arguments import stated
 from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.families import GLIDE_DRAFTER, family_of
@@ -17,20 +20,7 @@ from ds_ops.models.inspection import stock_parts
 from ds_ops.models.snapshot import Snapshot
 from ds_ops.options import MAX_TREE_TOKENS
 
-DEFAULT_DRAFTS, DEFAULT_MATCH = 5, 2
-
-_UNSERVED = (
-    *("assistant_tokenizer", "assistant_confidence_threshold", "assistant_early_exit", "assistant_ensemble_weight"),
-    *("use_mtp", "speculation_type"),
-)
-
-
-def stated(name: str, arguments: dict[str, Any], *models: Any) -> Any:
-    """A setting as the call or a model states it, without transformers' default."""
-    if name in arguments:
-        return arguments[name]
-    configs = arguments.get("generation_config"), *(getattr(model, "generation_config", None) for model in models)
-    return next((value for config in configs if (value := getattr(config, name, None)) is not None), None)
+_UNSERVED = ("assistant_tokenizer", "assistant_early_exit", "assistant_ensemble_weight", "use_mtp", "speculation_type")
 
 
 def asks_for_drafts(model: Any, arguments: dict[str, Any]) -> bool:
@@ -56,7 +46,7 @@ def without_drafts(arguments: dict[str, Any], model: Any) -> dict[str, Any]:
 class _Reading(NamedTuple):
     given: Any
     model: Any  # `given`, or its copy on the target's device and in its dtype
-    forward: FusedForward
+    forward: DecoderForward
     snapshot: Snapshot  # of `given`
     writes: list[int]
 
@@ -81,17 +71,19 @@ class DraftingReader:
         for name in _UNSERVED:
             if stated(name, arguments, assistant, model):
                 raise Unserved(f"{name} is set")
-        if stated("num_assistant_tokens_schedule", arguments, assistant, model) not in (None, "constant"):
-            raise Unserved("num_assistant_tokens_schedule is not 'constant'")
         if target.shard is not None:
             raise Unserved("the model is split over ranks")
         if assistant is None:
-            match = _count("max_matching_ngram_size", DEFAULT_MATCH, arguments, model)
-            drafting = Drafting(match, _count("prompt_lookup_num_tokens", DEFAULT_DRAFTS, arguments, model))
+            match = _count("max_matching_ngram_size", LONGEST_MATCH, arguments, model)
+            drafting = Drafting(match, _count("prompt_lookup_num_tokens", DRAFTS, arguments, model))
         elif stated("prompt_lookup_num_tokens", arguments, model) is not None:
             raise Unserved("both assistant_model and prompt_lookup_num_tokens are set")
+        elif stated("assistant_confidence_threshold", arguments, assistant, model):
+            raise Unserved("assistant_confidence_threshold is set")
+        elif stated("num_assistant_tokens_schedule", arguments, assistant, model) not in (None, "constant"):
+            raise Unserved("num_assistant_tokens_schedule is not 'constant'")
         else:
-            drafts = _count("num_assistant_tokens", DEFAULT_DRAFTS, arguments, assistant, model)
+            drafts = _count("num_assistant_tokens", DRAFTS, arguments, assistant, model)
             most = min(LEAVES_PER_DRAFT * drafts, MAX_TREE_TOKENS - 1 - drafts)
             leaves = most if cape is True else min(cape or 0, most)
             drafting = Drafting(self._drafter(assistant, model, target), drafts, leaves)
@@ -129,7 +121,7 @@ def _read(given: Any, target: Decoder) -> _Reading:
     family = GLIDE_DRAFTER if is_glide else family_of(model)
     assert family is not None
     body = family.body_of(model)
-    forward = fused_forward(model) or FusedForward(body, family, stock_parts(body), 0)
+    forward = fused_forward(model) or DecoderForward(body, family, stock_parts(body), 0)
     forward.decoder()  # before the snapshot, since it joins the weights
     return _Reading(given, model, forward, Snapshot(given), _writes(given))
 
@@ -148,6 +140,6 @@ def _vocabularies(model: Any) -> list[int]:
 
 def _count(name: str, default: int, arguments: dict[str, Any], *models: Any) -> int:
     value = stated(name, arguments, *models)
-    if value is not None and (type(value) is not int or value < 1):
+    if value is not None and (not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1):
         raise ValueError(f"{name} is {value!r}: pass a whole number from 1")
-    return value or default
+    return int(value or default)

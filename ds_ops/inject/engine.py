@@ -11,40 +11,18 @@ from deepspeed.inference.engine import InferenceEngine
 from ds_ops import ops
 from ds_ops.inject import interface, tensor_parallel, whisper_steps
 from ds_ops.inject.callers import callers, stated_head_size
-from ds_ops.inject.checkpoint import load_weights
+from ds_ops.inject.checkpoint import read_weights
 from ds_ops.inject.forward import FusedForward
 from ds_ops.inject.generate import FusedGenerate
+from ds_ops.inject.injected_engine import InjectedEngine
 from ds_ops.inject.precision import cast, check_cast
 from ds_ops.inject.settings import check_settings
 from ds_ops.inject.tiers import transformers_models, why_no_fused_forward
+from ds_ops.inject.wrapping import restore
 from ds_ops.models.families import family_of
 from ds_ops.models.inspection import parts, stock_parts, unknown_part
 
 _stock_init = InferenceEngine.__init__
-
-
-class InjectedEngine(InferenceEngine):
-    """An engine that also has its model's attributes, such as `device`, so that it can stand in for it."""
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("__") or name == "module":
-                raise
-            return getattr(self.module, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "generation_config":  # the model's `generate` reads it
-            setattr(self.module, name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        """Takes the model's own keys too, beside the engine's, which begin with "module."."""
-        if any(key.startswith("module.") for key in state_dict):
-            return super().load_state_dict(state_dict, *args, **kwargs)
-        return self.module.load_state_dict(state_dict, *args, **kwargs)
 
 
 def install() -> None:
@@ -90,8 +68,11 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
             )
         else:
             _prepare_attention_tier(inner, device, config.dtype)
-        load_weights(model, config)
+        load_weights = read_weights(model, config)
 
+    restore(model)  # from an earlier injection
+    load_weights()
+    del load_weights  # it holds the whole checkpoint, of which a rank keeps only its share
     cast(model, inner, config.dtype)
     if not no_interface:
         # A `FusedForward` warns of each call that it passes on, and once is enough.
@@ -103,15 +84,17 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
     if family:
         # Also with an unknown part, which may be merged or removed later.
         forward = FusedForward(body, family, stock, max(config.max_out_tokens, config.min_out_tokens))
-        forward.attach()
+        if isinstance(obstacle := forward.attach(), str):
+            forward.tally.warn(obstacle)
         if hasattr(inner, "generate"):
             FusedGenerate(inner, forward, engine.mp_group).attach()
     else:
         whisper_steps.attach(inner)
+    vars(engine).pop("generate", None)  # DeepSpeed's wrapper refuses beams and long prompts
     if type(engine) is InferenceEngine:
         engine.__class__ = InjectedEngine
-    if hasattr(model, "generate"):
-        engine.generate = model.generate  # DeepSpeed's wrapper refuses beams and long prompts
+    elif hasattr(model, "generate"):
+        engine.generate = model.generate
 
 
 def _unwrap(model: Any) -> Any:

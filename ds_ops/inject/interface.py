@@ -7,8 +7,8 @@ from typing import Any
 import transformers
 from torch import nn
 
-from ds_ops.inject import empty, whisper
-from ds_ops.inject.attention import Tally, adopt, attend
+from ds_ops.inject import empty, generate_arguments, whisper
+from ds_ops.inject.attention import LayerTally, adopt, attend
 from ds_ops.inject.callers import branches_on_the_name, callers, eager_function, has_sinks
 from ds_ops.inject.masks import make_mask
 from ds_ops.inject.wrapping import wrap
@@ -67,7 +67,7 @@ def attach(model: nn.Module, *, warns: bool) -> None:
     layers = callers(model)
     if not all(map(is_switched, layers)):
         _own_configs(model)
-    tally = Tally(warns)
+    tally = LayerTally(warns)
     branches = branches_on_the_name(model)
     for layer in layers:
         kind = Alias if branches or layer.config.output_attentions else str  # that flag is valid only with "eager"
@@ -78,6 +78,8 @@ def attach(model: nn.Module, *, warns: bool) -> None:
         # A fused family's `forward` must stay its class's own.
         if isinstance(part, transformers.PreTrainedModel) and part.config.model_type not in FAMILIES and callers(part):
             wrap(part, "forward", empty.forward)
+            if hasattr(part, "generate"):
+                wrap(part, "generate", generate_arguments.generate)
             if part.config.model_type == "whisper":
                 whisper.adapt(part)
 

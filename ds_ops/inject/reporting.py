@@ -14,6 +14,7 @@ from ds_ops.inject.forward import FusedForward
 from ds_ops.inject.generate import last_call
 from ds_ops.inject.interface import is_switched
 from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
+from ds_ops.models.decoder import Decoder
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,7 @@ class Report:
     reason: str
     unserved: dict[str, int]  # by reason, the calls of the original forward, or on the attention tier of its attention
     loop: str | None = None  # which loop the last `generate` of a fused family ran, and why
-    tokens_per_pass: float | None = (
-        None  # if it speculated: what a sequence gained from a pass of the model, on average
-    )
+    tokens_per_pass: float | None = None  # if it speculated: the mean gain of a sequence from a pass of the model
 
     def __str__(self) -> str:
         lines = [
@@ -56,15 +55,14 @@ def report(engine: Any) -> Report:
         if isinstance(decoder, str) and layers:
             return replace(_attention_report(model, layers, decoder), **last_call(model)._asdict())
         if forward:
-            return replace(_fused_report(model, forward), **last_call(model)._asdict())
+            return replace(_fused_report(model, forward, decoder), **last_call(model)._asdict())
     raise ValueError(
         f"this {type(getattr(engine, 'module', engine)).__name__} does not run on ds_ops: call ds_ops.install(), "
         "then deepspeed.init_inference(model, replace_with_kernel_inject=True)"
     )
 
 
-def _fused_report(model: Any, forward: FusedForward) -> Report:
-    decoder = forward.decoder()
+def _fused_report(model: Any, forward: FusedForward, decoder: Decoder | str) -> Report:
     if isinstance(decoder, str):
         layers, path = 0, ops.Path("fallback", f"the model's original forward runs, because {decoder}")
     else:
@@ -73,9 +71,9 @@ def _fused_report(model: Any, forward: FusedForward) -> Report:
     if not isinstance(decoder, str) and (shard := decoder.shard):
         heads = f"{decoder.layers[0].heads} of the {sum(shard.widths) // decoder.layers[0].head_size} heads"
         reason += f"; rank {shard.rank} of {len(shard.widths)} has {heads}"
-    if forward.was_traced:
+    if forward.tally.was_traced:
         reason += "; what torch.compile or another tracer made of the model holds its original forward"
-    return Report(type(model).__name__, "fused", layers, path.name, reason, dict(forward.unserved))
+    return Report(type(model).__name__, "fused", layers, path.name, reason, dict(forward.tally.unserved))
 
 
 def _attention_report(model: Any, layers: list[Any], not_fused: str) -> Report:

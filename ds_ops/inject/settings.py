@@ -16,7 +16,7 @@ _HONOURED = {
     "min_out_tokens",
     "checkpoint",
     "base_dir",
-    *(f"tensor_parallel.{name}" for name in ("tp_size", "tp_grain_size", "tp_group", "mpu")),
+    *(f"tensor_parallel.{name}" for name in ("enabled", "tp_size", "tp_grain_size", "tp_group", "mpu")),
     "enable_cuda_graph",  # by the fused tier, which always uses graphs; engine.py refuses it for the other
 }
 
@@ -28,7 +28,6 @@ _WITHOUT_EFFECT = {
     "replace_method",
     # These switch or tune something that only a refused setting can ask for.
     "triton_autotune",
-    "tensor_parallel.enabled",
     "moe.enabled",
     "quant.enabled",
     "quant.activation.enabled",

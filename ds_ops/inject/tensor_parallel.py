@@ -22,6 +22,8 @@ from ds_ops.models.family import Family, part
 def rank_count(settings: DeepSpeedTPConfig) -> int:
     if settings.tp_size < 1:
         raise ValueError(f"ds_ops cannot honour tp_size={settings.tp_size}: it must be at least 1")
+    if settings.tp_size > 1 and not settings.enabled:
+        raise ValueError(f"tensor_parallel has enabled=False and tp_size={settings.tp_size}: leave out one of them")
     if (group := _given_group(settings)) is None:
         return settings.tp_size
     if settings.tp_size not in (1, ranks := dist.get_world_size(group)):
@@ -75,6 +77,8 @@ def together(settings: DeepSpeedTPConfig) -> Iterator[None]:
 
 def settle(model: Any) -> None:
     """Frees what a split model holds of the other ranks' weights, and freezes it, as AutoTP has frozen its shares."""
+    # DeepSpeed's patch for BLOOM's original forward, which does not run split even so. It would pass for the user's.
+    vars(model.base_model).pop("build_alibi_tensor", None)
     for parameter in model.parameters():
         parameter.requires_grad_(False)
         if parameter.untyped_storage().nbytes() > parameter.nbytes:

@@ -19,7 +19,7 @@ def transformers_models(wrapper: Any) -> list[Any]:
 
 def fused_forward(model: Any) -> FusedForward | None:
     forwards = (vars(module).get("forward") for module in model.modules())
-    return next((forward for forward in forwards if type(forward) is FusedForward), None)
+    return next((forward for forward in forwards if isinstance(forward, FusedForward)), None)
 
 
 def why_no_fused_forward(model: Any) -> str | None:

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
 from ds_ops.inject.attention import WEIGHED_LAYERS
+from ds_ops.inject.generate_arguments import stated
 from ds_ops.inject.wrapping import wrap
 from ds_ops.models.inspection import OWN_ATTENTION
 
@@ -29,8 +30,9 @@ def _generate(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: An
     if not kwargs.get("return_token_timestamps") or not ours.startswith(OWN_ATTENTION):
         return stock(*args, **kwargs)
 
-    settings = kwargs.get("generation_config") or model.generation_config
-    wants_all = kwargs.get("output_attentions", settings.output_attentions)
+    wants_all = stated(
+        "output_attentions", dict(zip(("inputs", "generation_config"), args, strict=False)) | kwargs, model
+    )
     monitor = kwargs.get("monitor_progress")
 
     def before_a_segment(progress: Tensor) -> None:

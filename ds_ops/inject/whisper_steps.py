@@ -1,5 +1,6 @@
 """Whisper's decode steps on our decoder, which makes each a CUDA graph. All other calls keep the model's modules."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -11,17 +12,18 @@ from ds_ops import ops
 from ds_ops.cache.workspace import KeysAndValues
 from ds_ops.inject import empty
 from ds_ops.inject.call import Unserved, read_call
-from ds_ops.inject.forward import FusedForward
+from ds_ops.inject.forward import DecoderForward
 from ds_ops.models.compat import CACHE_NAME, CACHE_NAMES
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.families import WHISPER_DECODER
 from ds_ops.models.inspection import stock_parts
 
 
-class WhisperSteps(FusedForward):
+class WhisperSteps(DecoderForward):
     """Stands in for the decoder's `forward`, and serves one token that follows a filled `EncoderDecoderCache`."""
 
     passed_on: str | None = None  # why the last decode step ran the modules
+    _fitting: tuple[int, list[weakref.ref[Any]]] = (0, [])  # the last batch size, decoder, keys and values that fitted
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         name = next((name for name in CACHE_NAMES if kwargs.get(name) is not None), CACHE_NAME)
@@ -30,7 +32,7 @@ class WhisperSteps(FusedForward):
                 return self._step(dict(kwargs), name)
             except Unserved as unserved:
                 self.passed_on = str(unserved)
-        return empty.forward(self.model, type(self.model).forward.__get__(self.model), *args, **kwargs)
+        return empty.forward(self.model, self.original, *args, **kwargs)
 
     def _step(self, arguments: dict[str, Any], name: str) -> Any:
         cache = arguments[name]
@@ -45,21 +47,33 @@ class WhisperSteps(FusedForward):
             call = read_call(self.model, decoder, arguments | {name: cache.self_attention_cache})
         except ValueError as error:  # the modules take more forms of a mask, and have their own errors
             raise Unserved(str(error)) from None
-        if not (encoded := _encoded(cache, decoder, len(call.inputs.tokens))):
+        if not (encoded := self._encoded(cache, decoder, len(call.inputs.tokens))):
             raise Unserved("the cache lacks dense keys and values of the encoder's states")
         self.passed_on = None
-        output = self.family.output(last_hidden_state=self._run(decoder, call, shelf, encoded), **{CACHE_NAME: cache})
-        return output.to_tuple() if arguments.get("return_dict", self.model.config.return_dict) is False else output
+        return self._serve(decoder, shelf, call, cache, encoded)
 
-    def _warn_once(self, reason: str) -> None:
-        """The attention tier is the model's own, so `report` alone gives the reason."""
+    def _encoded(self, cache: Any, decoder: Decoder, batch: int) -> list[KeysAndValues] | None:
+        """Each layer's keys and values of the encoder's states, if they are all there, and as the kernel takes them."""
+        layers = cache.cross_attention_cache.layers[: len(decoder.layers)]
+        if len(layers) < len(decoder.layers) or not all(map(cache.is_updated.get, range(len(layers)))):
+            return None
+        pairs = [(layer.keys, layer.values) for layer in layers]
+        parts = [decoder, *(each for pair in pairs for each in pair)]
+        known_batch, known = self._fitting
+        if batch != known_batch or not all(each() is part for each, part in zip(known, parts, strict=True)):
+            if not _fit(parts[1:], decoder, batch):
+                return None
+            self._fitting = batch, list(map(weakref.ref, parts))
+        return pairs
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_fitting": WhisperSteps._fitting}
 
 
 def attach(model: Any) -> None:
     """For each of Whisper's decoders in a model on the attention tier, unless the user has replaced its `forward`."""
     for decoder in decoders(model):
-        stock = getattr(decoder.forward, "__wrapped__", None)
-        if isinstance(stock, WhisperSteps) or getattr(stock, "__func__", None) is WhisperDecoder.forward:
+        if getattr(getattr(decoder.forward, "__wrapped__", None), "__func__", None) is WhisperDecoder.forward:
             WhisperSteps(decoder, WHISPER_DECODER, stock_parts(decoder), decoder.max_target_positions).attach()
 
 
@@ -84,17 +98,12 @@ def _is_step(ids: Any, cache: Any) -> bool:
     return isinstance(ids, Tensor) and ids.shape[1:] == (1,) and cache is not None and bool(cache.get_seq_length())
 
 
-def _encoded(cache: Any, decoder: Decoder, batch: int) -> list[KeysAndValues] | None:
-    """Each layer's keys and values of the encoder's states, if they are all there, and as the kernel takes them."""
-    layers, first = cache.cross_attention_cache.layers[: len(decoder.layers)], decoder.layers[0]
-    if len(layers) < len(decoder.layers) or not all(map(cache.is_updated.get, range(len(layers)))):
-        return None
-    pairs = [(layer.keys, layer.values) for layer in layers]
-    wanted = (batch, first.heads, pairs[0][0].shape[-2], first.head_size), decoder.dtype, decoder.device, False, 0
-    for pair in pairs:
-        for each in pair:
-            if (each.shape, each.dtype, each.device, each.requires_grad, each.data_ptr() % 16) != wanted:
-                return None
-            if not (each.is_contiguous() and each.numel()):
-                return None
-    return pairs
+def _fit(tensors: list[Any], decoder: Decoder, batch: int) -> bool:
+    layer = decoder.layers[0]
+    wanted = (batch, layer.heads, tensors[0].shape[-2], layer.head_size), decoder.dtype, decoder.device, False, 0
+    return all(
+        (each.shape, each.dtype, each.device, each.requires_grad, each.data_ptr() % 16) == wanted
+        and each.is_contiguous()
+        and each.numel()
+        for each in tensors
+    )

@@ -1,0 +1,75 @@
+"""What is read from the arguments of `generate`, and refused, before transformers prepares the call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers.generation import GenerationMode
+
+PLAIN_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
+_DEFAULTS = GenerationConfig._get_default_generation_params()
+
+
+def stated(name: str, arguments: dict[str, Any], *models: Any) -> Any:
+    """A setting as the call or a model states it, without transformers' default."""
+    if name in arguments:
+        return arguments[name]
+    configs = arguments.get("generation_config"), *(getattr(model, "generation_config", None) for model in models)
+    return next((value for config in configs if (value := getattr(config, name, None)) is not None), None)
+
+
+def mode_of(model: Any, arguments: dict[str, Any]) -> GenerationMode:
+    """The mode of the call as it would be with no `assistant_model`."""
+    settings: Any = _Settings(model, arguments)
+    return GenerationConfig.get_generation_mode(settings)
+
+
+class _Settings:
+    """Reads like the config that transformers will make for the call, which takes it many times as long."""
+
+    def __init__(self, model: Any, arguments: dict[str, Any]) -> None:
+        self._model, self._arguments = model, arguments
+
+    def __getattr__(self, name: str) -> Any:
+        value = stated(name, self._arguments, self._model)
+        return _DEFAULTS.get(name) if value is None else value
+
+
+def generate(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A wrapper of `generate` for the attention tier, where the models agree only on what comes first."""
+    check_call(model, {"inputs": args[0]} | kwargs if args else kwargs)
+    return stock(*args, **kwargs)
+
+
+def check_call(model: Any, arguments: dict[str, Any]) -> None:
+    """Refuses the calls on which transformers fails with an error that misleads."""
+    for name in ("inputs", "input_ids", "inputs_embeds", model.main_input_name):
+        if isinstance(inputs := arguments.get(name), Tensor) and inputs.dim() > 1 and not len(inputs):
+            raise ValueError(f"{name} is {list(inputs.shape)}, an empty batch: give generate at least one prompt")
+    if (
+        arguments.get("assistant_model") is not None
+        and stated("stop_strings", arguments, model) is not None
+        and not any(stated(name, arguments, model) for name in ("speculation_type", "custom_generate"))
+        and mode_of(model, arguments) in PLAIN_MODES
+    ):
+        raise ValueError(
+            "stop_strings cannot be used with assistant_model, since transformers gives a drafter no tokenizer: "
+            "leave out one of them, or end on eos_token_id"
+        )
+
+
+def check_tokens(model: Any, arguments: dict[str, Any]) -> None:
+    """For a model that embeds each id. One outside the table would be a CUDA fault, which no later call survives."""
+    ids = arguments.get("input_ids") if arguments.get("inputs") is None else arguments["inputs"]
+    if not isinstance(ids, Tensor) or ids.dim() != 2 or arguments.get("inputs_embeds") is not None:
+        return
+    if not ids.numel():
+        raise ValueError(f"input_ids is {list(ids.shape)}, with no tokens: begin with one, such as the BOS token")
+    size = len(model.get_input_embeddings().weight)
+    for token in map(int, ids.aminmax()):
+        if not 0 <= token < size:
+            raise ValueError(
+                f"input_ids holds {token}, and the model has tokens 0 to {size - 1}: use the model's own tokenizer, "
+                "or call resize_token_embeddings after adding tokens"
+            )

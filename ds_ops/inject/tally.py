@@ -1,0 +1,26 @@
+"""Counts what ds_ops leaves to transformers."""
+
+import logging
+from collections import Counter
+
+_logger = logging.getLogger("ds_ops")
+
+
+class Tally:
+    """The calls that were passed on, by reason. Each reason is logged once, after `warning` unless that is None."""
+
+    def __init__(self, warning: str | None) -> None:
+        self.unserved: Counter[str] = Counter()
+        self.was_traced = False  # a tracer took the original code, so its calls are not counted
+        self._warning = warning
+        self._warned: set[str] = set()
+
+    def count(self, reason: str) -> None:
+        self.unserved[reason] += 1
+        if reason not in self._warned:
+            self.warn(reason)
+
+    def warn(self, reason: str) -> None:
+        if self._warning is not None and reason not in self._warned:
+            _logger.warning("%s, because %s", self._warning, reason)
+        self._warned.add(reason)
