@@ -99,7 +99,10 @@ def _small_config(model_type: str, options: dict[str, Any]) -> PreTrainedConfig:
     if model_type.endswith("_assistant"):  # its default config is not valid
         text = _small_config(model_type.replace("_assistant", "_text"), _ASSISTANT | {"num_kv_shared_layers": _LAYERS})
         return kind(text_config=text, backbone_hidden_size=text.hidden_size, **options)
-    return kind(**small_settings(kind()) | options)
+    settings = small_settings(kind())
+    if "layer_types" in settings:
+        settings["layer_types"] = settings["layer_types"][: options.get("num_hidden_layers")]
+    return kind(**settings | options)
 
 
 def small_settings(default: PreTrainedConfig) -> dict[str, Any]:

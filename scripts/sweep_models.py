@@ -1,4 +1,4 @@
-"""Compares transformers' architectures, injected and untouched, and writes the outcomes into docs/models.md.
+"""Compares transformers' architectures, injected and untouched, and writes the outcomes into docs/model-table.md.
 
     python -m scripts.sweep_models               # every causal LM; rewrites this release's table
     python -m scripts.sweep_models --encoders    # the same for models with an encoder of text, images or audio
@@ -24,7 +24,7 @@ from scripts.comparison import Outcome, compare
 from scripts.encoder_comparison import compare_encoder
 from scripts.encoder_models import TASKS
 
-PAGE = Path(__file__).parent.parent / "docs" / "models.md"
+PAGE = Path(__file__).parent.parent / "docs" / "model-table.md"
 _KINDS = ("wrong", "fused", "attention", "refused", "untested")
 
 
@@ -47,7 +47,7 @@ def section(release: str, outcomes: dict[str, Outcome]) -> str:
         if outcome.unchecked:
             unchecked[", ".join(outcome.unchecked)].append(f"`{model_type}`")
     totals = ", ".join(f"{counts[kind]} {kind}" for kind in (*_KINDS[1:], "wrong"))
-    lines = [f"### transformers {release}", "", f"{len(outcomes)} architectures: {totals}.", ""]
+    lines = [f"## transformers {release}", "", f"{len(outcomes)} architectures: {totals}.", ""]
     lines += ["| Outcome | Detail | Model types |", "|---|---|---|"]
     lines += [f"| {_KINDS[kind]} | {note} | {', '.join(names)} |" for (kind, note), names in sorted(rows.items())]
     if unchecked:
@@ -58,7 +58,7 @@ def section(release: str, outcomes: dict[str, Outcome]) -> str:
 
 def with_section(page: str, new: str) -> str:
     """The page with `new` in place of the section that has its heading. Releases stand newest first."""
-    prose, *sections = re.split(r"(?m)^(?=### transformers )", page)
+    prose, *sections = re.split(r"(?m)^(?=## transformers )", page)
     by_heading = {text.partition("\n")[0]: text.strip() for text in (*sections, new)}
     order = sorted(by_heading, key=lambda heading: ([-int(part) for part in re.findall(r"\d+", heading)], heading))
     return "\n\n".join([prose.strip(), *(by_heading[heading] for heading in order)]) + "\n"

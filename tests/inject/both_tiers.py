@@ -17,17 +17,16 @@ _NOT_FUSED = {
     "phi": {"hidden_size": 128, "num_attention_heads": 2},
 }
 
+both_originals = pytest.mark.parametrize("original", ["sdpa", "eager"])
 on_both_tiers = pytest.mark.parametrize("family", ["gemma3_text", "mixtral"])
 # With each kind of position: rotary in whole and in part, learned, and ALiBi.
 on_many_families = pytest.mark.parametrize("family", ["gemma3_text", "opt", "bloom", *_NOT_FUSED])
 
 
 def model_of(family, **options):
-    """The head is untied: with a tied one a random model may repeat its last token, whatever it attends to."""
-    options["tie_word_embeddings"] = False
     if family in FAMILIES:
         return random_model(family, **options)
-    return small_model(family, num_hidden_layers=2, **_NOT_FUSED[family] | options)
+    return small_model(family, num_hidden_layers=2, tie_word_embeddings=False, **_NOT_FUSED[family] | options)
 
 
 def twins_of(family, device, **options):

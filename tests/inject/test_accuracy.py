@@ -53,9 +53,10 @@ def assert_as_accurate_as_transformers(model, inputs, dtype, padded):
     if not padded:
         ids, mask = ids[mask.all(1)], mask[mask.all(1)]
     engine, prompt = inject(copy.deepcopy(model), ids.device, dtype), ids.shape[1] - DECODE_STEPS
-    exact, ours, theirs = (
+    exact = stepwise_logits(model, ids, [ids.shape[1]], mask)
+    ours, theirs = (
         stepwise_logits(each, ids, [prompt] + [1] * DECODE_STEPS, mask).float()
-        for each in (model, engine, with_weights_in(dtype, model))
+        for each in (engine, with_weights_in(dtype, model))
     )
     assert_ran_on_ds_ops(engine)
     for phase, span in (("prefill", slice(prompt)), ("decode", slice(prompt, None))):
@@ -70,10 +71,18 @@ def assert_as_accurate_as_transformers(model, inputs, dtype, padded):
 def test_a_checkpoint_generates_the_untouched_tokens_in_a_padded_batch(device, name):
     if name != CHECKPOINT and "DS_OPS_TEST_MODEL" in os.environ:
         pytest.skip("DS_OPS_TEST_MODEL names the only checkpoint to use")
-    untouched, inputs = on(device, load(name))
-    engine, request = inject(copy.deepcopy(untouched), device), {"min_new_tokens": 64, "max_new_tokens": 64}
-    ours, theirs = (model.generate(**inputs, do_sample=False, **request) for model in (engine, untouched))
-    assert ours.tolist() == theirs.tolist()
+    model, inputs = load(name)
+    inputs, count = {key: tensor.to(device) for key, tensor in inputs.items()}, 64
+    engine = inject(model, device)
+    tokens = engine.generate(**inputs, do_sample=False, min_new_tokens=count, max_new_tokens=count)
+    # The untouched model would have generated them if it chooses each after those before it. One pass shows that.
+    untouched = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, count - 1), value=1)
+    with torch.no_grad():
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        logits = untouched(tokens[:, :-1], attention_mask=mask, position_ids=positions, logits_to_keep=count).logits
+    logits[..., untouched.generation_config.eos_token_id] = -torch.inf
+    assert tokens.tolist() == torch.cat([inputs["input_ids"], logits.argmax(2)], 1).tolist()
     assert_ran_on_ds_ops(engine)
 
 

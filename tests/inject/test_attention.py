@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from unittest import mock
 
 import pytest
 import torch
@@ -10,12 +9,11 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM,
 from transformers.models.starcoder2 import modeling_starcoder2
 
 import ds_ops
-from ds_ops import ops
 from ds_ops.inject import masks
 from scripts.small_models import WINDOW, small_model
+from tests.inject.both_tiers import both_originals
 from tests.models.twins import assert_ran_on_ds_ops, assert_same_logits, inject, left_padded, token_ids
 
-both_originals = pytest.mark.parametrize("original", ["sdpa", "eager"])
 GREEDY = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
 
 
@@ -28,27 +26,23 @@ def generated(model, inputs, **options):
     return torch.stack(model.generate(**inputs, **GREEDY, disable_compile=True, **options).logits)
 
 
-@pytest.fixture
-def attend():
-    with mock.patch.object(ops, "attend", wraps=ops.attend) as spy:
-        yield spy
-
-
 @both_originals
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("window", [None, WINDOW])
 @pytest.mark.parametrize("lengths", [[9, 9], [9, 3]], ids=["full", "padded"])
-def test_padding_and_windows_cost_no_dense_mask(device, attend, monkeypatch, original, cache, window, lengths):
-    engine, untouched = pair(device, original, sliding_window=window)
+def test_padding_and_windows_cost_no_dense_mask(device, attend, monkeypatch, original, window, lengths):
+    engine, untouched = pair(device, original, sliding_window=window, num_hidden_layers=2)
     inputs = left_padded(lengths, device)
+    expected = generated(untouched, inputs)
     monkeypatch.setattr(masks, "_build", None)
-    assert_same_logits(generated(engine, inputs, cache_implementation=cache), generated(untouched, inputs))
-    options = [call.args[3] for call in attend.call_args_list]
-    assert len(options) == 4 * 4
-    assert (options[0].causal, options[0].window) == (True, window)
-    assert all(each.mask is None or each.mask.shape[1:3] == (1, 1) for each in options)
-    if lengths == [9, 9]:
-        assert all(each.mask is None for each in (options if cache == "dynamic" else options[:4]))
+    for cache in ("dynamic", "static"):
+        attend.reset_mock()
+        assert_same_logits(generated(engine, inputs, cache_implementation=cache), expected)
+        options = [call.args[3] for call in attend.call_args_list]
+        assert len(options) == 2 * 4
+        assert (options[0].causal, options[0].window) == (True, window)
+        assert all(each.mask is None or each.mask.shape[1:3] == (1, 1) for each in options)
+        if lengths == [9, 9]:
+            assert all(each.mask is None for each in (options if cache == "dynamic" else options[:2]))
     assert_ran_on_ds_ops(engine)
 
 

@@ -7,7 +7,16 @@ from transformers import DynamicCache
 import ds_ops
 from ds_ops import ops
 from ds_ops.models.compat import CACHE_NAME
-from tests.models.twins import FAMILIES, assert_ran_on_ds_ops, assert_same_logits, stepwise_logits, token_ids, twins
+from tests.models.twins import (
+    FAMILIES,
+    assert_ran_on_ds_ops,
+    assert_same_logits,
+    inject,
+    random_model,
+    stepwise_logits,
+    token_ids,
+    twins,
+)
 
 RIGHT_PADDING = torch.tensor([[1] * 6, [1] * 4 + [0] * 2])
 
@@ -42,11 +51,11 @@ def assert_same_output(engine, untouched, arguments):
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt2", "gptj", "opt", "bloom"])
-@pytest.mark.parametrize("arguments", SERVED.values(), ids=SERVED)
 @torch.no_grad()
-def test_a_served_call_gives_the_untouched_output(device, family, arguments):
+def test_a_served_call_gives_the_untouched_output(device, family):
     engine, untouched = twins(family, device)
-    assert_same_output(engine, untouched, arguments)
+    for arguments in SERVED.values():
+        assert_same_output(engine, untouched, arguments)
     assert_ran_on_ds_ops(engine)
 
 
@@ -77,6 +86,23 @@ def test_the_model_without_its_head_takes_positional_arguments_and_gives_tuples(
     assert_same_logits(ours, theirs)
     assert cache.get_seq_length() == 6
     assert_ran_on_ds_ops(engine)
+
+
+@pytest.mark.parametrize("family", ["bloom", "gpt_neo", "gptj"])
+@torch.no_grad()
+def test_a_setting_in_the_config_holds_where_the_head_passes_none_for_it(device, family):
+    engine, untouched = twins(family, device, output_hidden_states=True)
+    assert_same_output(engine, untouched, {})
+    if family != "gptj":  # whose newer code takes None for True
+        engine.config.update({"output_hidden_states": False, "return_dict": False})
+        assert type(engine.base_model(token_ids(1, 2, device), return_dict=None)) is tuple
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt2", "opt"])
+@torch.no_grad()
+def test_an_empty_batch_gives_empty_logits(family):
+    engine = inject(random_model(family), torch.device("cpu"))
+    assert engine(token_ids(0, 6, "cpu")).logits.shape == (0, 6, engine.config.vocab_size)
 
 
 def test_a_mask_without_padding_does_not_reach_the_kernel(device, monkeypatch):

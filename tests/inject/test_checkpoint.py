@@ -11,7 +11,7 @@ from deepspeed.inference.config import DeepSpeedInferenceConfig
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ds_ops.inject.checkpoint import load_weights
+from ds_ops.inject.checkpoint import read_weights
 from tests.models.twins import VOCABULARY, assert_ran_on_ds_ops, assert_same_logits, inject, random_model, token_ids
 
 CPU = torch.device("cpu")
@@ -37,7 +37,7 @@ def on_meta(model, **changes):
 
 def load(model, checkpoint, **settings):
     settings = {"dtype": torch.float32, "keep_module_on_host": True} | settings
-    load_weights(model, DeepSpeedInferenceConfig(checkpoint=checkpoint, **settings))
+    read_weights(model, DeepSpeedInferenceConfig(checkpoint=checkpoint, **settings))()
     return model
 
 
@@ -189,7 +189,7 @@ def test_buffers_ties_and_converted_keys_come_out_as_they_were_saved(tmp_path, a
 
 
 def test_keys_load_with_or_without_the_base_models_prefix(tmp_path):
-    trained = random_model("gpt2")
+    trained = random_model("gpt2", tie_word_embeddings=True)
     assert_same_tensors(load(on_meta(trained), pretrained(trained.base_model, tmp_path / "bare")), trained)
     assert_same_tensors(load(on_meta(trained.base_model), pretrained(trained, tmp_path / "whole")), trained.base_model)
 

@@ -7,28 +7,20 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModel, GenerationConfig, WhisperConfig, WhisperForConditionalGeneration
+from transformers import AutoConfig, AutoModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import ds_ops
-from ds_ops import ops
 from ds_ops.inject import masks
 from scripts.comparison import Outcome
 from scripts.encoder_comparison import compare_encoder
 from scripts.small_models import sharpened
+from tests.inject.both_tiers import both_originals
+from tests.inject.whispers import FRAMES, MELS, SEQ2SEQ, WHISPER, WIDTH, clips, whispers
 from tests.models.twins import assert_same_logits, inject, token_ids
 
-both_originals = pytest.mark.parametrize("original", ["sdpa", "eager"])
-
-WIDTH, FRAMES, MELS = 128, 40, 8
 TOWER = {"hidden_size": WIDTH, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 32}
 TEXT, VISION = TOWER | {"vocab_size": 128}, TOWER | {"image_size": 8, "patch_size": 4}
-SEQ2SEQ = {"vocab_size": 128, "d_model": WIDTH, "pad_token_id": 0} | {
-    f"{side}_{name}": size
-    for side in ("encoder", "decoder")
-    for name, size in (("layers", 2), ("attention_heads", 2), ("ffn_dim", 32))
-}
-WHISPER = SEQ2SEQ | {"num_mel_bins": MELS, "max_source_positions": FRAMES // 2, "max_target_positions": 32}
 CONFIGS = {
     "whisper": WHISPER,
     "bert": TEXT,
@@ -45,35 +37,11 @@ def no_grad():
         yield
 
 
-@pytest.fixture
-def attend():
-    with mock.patch.object(ops, "attend", wraps=ops.attend) as spy:
-        yield spy
-
-
 def pair(model_type, device, original="sdpa", dtype=torch.float32):
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **copy.deepcopy(CONFIGS[model_type]))
     model = sharpened(AutoModel.from_config(config, attn_implementation=original))
     return inject(copy.deepcopy(model), device, dtype), model.to(device, dtype)
-
-
-def whispers(device, original="sdpa"):
-    """Tokens from 100 on are timestamps."""
-    tokens = {"bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 3}
-    torch.manual_seed(0)
-    config = WhisperConfig(**WHISPER, **tokens, begin_suppress_tokens=None, attn_implementation=original)
-    model = sharpened(WhisperForConditionalGeneration(config))
-    model.generation_config = GenerationConfig(
-        **tokens, pad_token_id=0, max_length=7, no_timestamps_token_id=99, alignment_heads=[[0, 1], [1, 0]]
-    )
-    return inject(copy.deepcopy(model), device), model.to(device)
-
-
-def clips(device, frames=FRAMES):
-    features = torch.randn(2, MELS, frames, generator=torch.Generator().manual_seed(0))
-    mask = torch.arange(frames) < torch.tensor([[frames], [frames - 10]])
-    return {"input_features": features.to(device), "attention_mask": mask.long().to(device)}
 
 
 def inputs_of(model_type, batch, device, tokens=6):

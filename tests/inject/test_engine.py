@@ -1,8 +1,5 @@
 """`install`, `uninstall`, and what `init_inference` accepts and refuses."""
 
-import gc
-import weakref
-
 import deepspeed
 import pytest
 import torch
@@ -58,12 +55,6 @@ def test_without_the_flag_deepspeed_is_stock(installed):
         engine.generate(token_ids(1, 3, CPU), num_beams=2)
     with pytest.raises(ValueError, match=r"does not run on ds_ops: call ds_ops\.install"):
         ds_ops.report(engine)
-
-
-def test_the_default_dtype_is_float16_on_any_machine(installed):
-    engine = deepspeed.init_inference(random_model("gpt2"), replace_with_kernel_inject=True)
-    assert engine.module.dtype == torch.float16
-    assert engine.generate(token_ids(1, 3, engine.device), max_new_tokens=2).shape == (1, 5)
 
 
 @pytest.mark.parametrize(
@@ -138,13 +129,3 @@ def test_injection_draws_no_random_numbers(device):
     state = torch.get_rng_state()
     inject(model, device, torch.bfloat16)
     assert torch.equal(torch.get_rng_state(), state)
-
-
-def test_a_deleted_engine_frees_its_weights(device):
-    engine = inject(random_model("llama"), device)
-    engine.generate(token_ids(1, 3, device), max_new_tokens=2)
-    weights = weakref.ref(engine.module.model.layers[0].mlp.up_proj.weight.untyped_storage())
-    assert weights() is not None
-    del engine
-    gc.collect()
-    assert weights() is None

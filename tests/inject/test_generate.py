@@ -25,22 +25,28 @@ from tests.models.twins import FAMILIES, assert_ran_on_ds_ops, assert_same_logit
 on_every_family = pytest.mark.parametrize("family", [*FAMILIES, "mixtral"])
 
 WAYS = {
-    "greedy": {},
-    "sampled": {"do_sample": True, "temperature": 0.8, "top_p": 0.9, "num_return_sequences": 2},
+    "greedy": {"max_new_tokens": 12},  # until the window has left the padding behind
     "beams": {"num_beams": 3},
+    "sampled": {"do_sample": True, "temperature": 0.8, "top_p": 0.9, "num_return_sequences": 2},
     "no cache": {"use_cache": False},
 }
+# No family has a part in sampling, and test_sweep.py runs each without a cache.
+FAMILY_WAYS = [
+    *((family, way) for family in (*FAMILIES, "mixtral") for way in ("greedy", "beams")),
+    *((family, way) for family in ("gemma3_text", "opt", "bloom", "mixtral") for way in ("sampled", "no cache")),
+]
 STEERED = {
     "a processor of the caller's": {"logits_processor": LogitsProcessorList([lambda _, scores: scores.roll(1, 1)])},
     "allowed tokens": {"prefix_allowed_tokens_fn": lambda row, _: [4, 5, 6 + row]},
     "sampled beams": {"num_beams": 3, "do_sample": True, "num_return_sequences": 2},
     "guidance, which keeps a second cache": {"guidance_scale": 1.5},
 }
+ALL_OUTPUTS = dict.fromkeys(("return_dict_in_generate", "output_logits", "output_scores"), True)
 
 
 def assert_same_generation(engine, untouched, **request):
     """Asking for logits runs transformers' loop, which draws the untouched model's random numbers on any device."""
-    request |= {"max_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True, "output_scores": True}
+    request = {"max_new_tokens": 6} | request | ALL_OUTPUTS
     ours, theirs = on_each(engine, untouched, lambda model: model.generate(**request))
     assert (type(ours), list(ours)) == (type(theirs), list(theirs))
     assert ours.sequences.tolist() == theirs.sequences.tolist()
@@ -48,19 +54,18 @@ def assert_same_generation(engine, untouched, **request):
         assert_same_logits(ours[name], theirs[name])
 
 
-@on_every_family
-@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize(("family", "way"), FAMILY_WAYS)
 def test_a_padded_batch_gives_the_untouched_tokens_scores_and_logits_past_max_out_tokens(device, family, way):
     engine, untouched = twins_of(family, device)
-    assert_same_generation(engine, untouched, **left_padded([3, 20], device), **way)
+    assert_same_generation(engine, untouched, **left_padded([3, 20], device), **WAYS[way])
     assert_ran_on_ds_ops(engine)
 
 
 @on_every_family
 def test_one_token_and_then_a_larger_batch_of_longer_prompts_are_both_right(device, family):
     engine, untouched = twins_of(family, device)
-    assert_same_generation(engine, untouched, input_ids=token_ids(1, 1, device))
-    assert_same_generation(engine, untouched, input_ids=token_ids(8, 30, device))
+    assert_same_generation(engine, untouched, input_ids=token_ids(1, 1, device), max_new_tokens=3)
+    assert_same_generation(engine, untouched, input_ids=token_ids(8, 30, device), max_new_tokens=3)
     assert_ran_on_ds_ops(engine)
 
 
@@ -160,7 +165,7 @@ def test_a_static_cache_takes_the_original_forward_and_the_report_says_so(device
     engine, untouched = twins_of("llama", device)
     request = {"input_ids": token_ids(2, 5, device), "cache_implementation": "static", "disable_compile": True}
     assert_same_generation(engine, untouched, **request)
-    assert sum(ds_ops.report(engine).unserved.values()) == 12
+    assert sum(ds_ops.report(engine).unserved.values()) == 6
     assert "StaticCache" in str(ds_ops.report(engine))
 
 

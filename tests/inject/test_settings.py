@@ -134,6 +134,7 @@ def test_a_field_that_a_later_deepspeed_adds_is_refused(monkeypatch):
     [
         ({"dtype": "int8"}, "dtype=torch.int8: use torch.float16, .* does not quantise"),
         ({"tp": {"tp_size": 2}}, "cannot split this .* over 2 ranks"),
+        ({"tensor_parallel": {"tp_size": 2, "enabled": False}}, "enabled=False and tp_size=2"),
         ({"mp_size": 0}, "tp_size=0: it must be at least 1"),
         ({"tm": False}, r"triangular_masking=False \(also spelled tm\)"),
         ({"quant": {"weight": {"num_bits": 4}}}, "quant.weight.num_bits=4"),

@@ -5,8 +5,8 @@ import torch
 
 from ds_ops import ops
 from ds_ops.models.families import FAMILIES
-from scripts import sweep_models
-from scripts.comparison import Outcome, compare
+from scripts import comparison, sweep_models
+from scripts.comparison import Outcome
 
 CPU = torch.device("cpu")
 COMMON = ["mixtral", "qwen3_moe", "phi", "olmo", "starcoder2", "granite", "cohere"]
@@ -17,10 +17,17 @@ SPECIAL = {
     "chunked attention": "llama4_text",
     "a model that edits its mask": "doge",
     "a position bias": "inkling_text",
-    "recurrent layers": "lfm2",
+    "recurrent layers": "lfm2_moe",
     "sub-configs": "gemma3",
     "the decoder of an encoder-decoder": "bart",
 }
+
+
+def compare(model_type, *arguments, **options):
+    """Two layers have each kind of layer, but in these."""
+    if model_type not in ("gpt_neo", "lfm2_moe", "gemma3", "mimo_v2_flash", "bart"):
+        options["num_hidden_layers"] = 2
+    return comparison.compare(model_type, *arguments, **options)
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -71,8 +78,8 @@ def test_a_release_rewrites_its_own_table_alone():
         page = sweep_models.with_section(page, sweep_models.section(release, {"olmo": Outcome(kind)}))
     assert [line for line in page.splitlines() if line.startswith("#") or "olmo" in line] == [
         "# Models",
-        "### transformers 5.27",
+        "## transformers 5.27",
         "| attention |  | `olmo` |",
-        "### transformers 5.9",
+        "## transformers 5.9",
         "| refused |  | `olmo` |",
     ]

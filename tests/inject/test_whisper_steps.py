@@ -12,7 +12,7 @@ import ds_ops
 from ds_ops.generation import graphs
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.ops import kernels
-from tests.inject.test_encoders import MELS, clips, whispers
+from tests.inject.whispers import MELS, clips, whispers
 from tests.models.twins import assert_same_logits, inject, left_padded, with_weights_in
 
 

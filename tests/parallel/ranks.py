@@ -60,7 +60,9 @@ class Ranks:
     def _start(self):
         self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
         store = Path(self._folder.name, "store").as_uri()
-        context = multiprocessing.get_context("spawn")
+        # A server imports once for all ranks. With a GPU it cannot, since CUDA does not survive a fork.
+        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+        context.set_forkserver_preload(["ds_ops.inject", "deepspeed.sequence.layer", "pytest"])
         for rank in range(self.count):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, rank, self.count, store), daemon=True)

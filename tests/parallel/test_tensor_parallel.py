@@ -63,6 +63,7 @@ def equals_one_rank(family, device, options):
     [
         *((family, {}) for family in FAMILIES if family != "gpt2"),
         ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 48}),
+        ("llama", {"tie_word_embeddings": True}),
         ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
@@ -133,10 +134,15 @@ def test_a_checkpoint_beams_and_the_original_forward_work(ranks, device, tmp_pat
 
 
 def with_a_file_on_one_rank(device, folder):
-    inject(uneven_model("qwen2"), device, checkpoint=str(folder / "absent" if dist.get_rank() else folder), **TWO)
+    model = uneven_model("qwen2", seed=1)
+    before = copy.deepcopy(model.state_dict())
+    try:
+        inject(model, device, checkpoint=str(folder / "absent" if dist.get_rank() else folder), **TWO)
+    finally:
+        torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_a_checkpoint_that_one_rank_lacks_stops_every_rank(ranks, device, tmp_path):
+def test_a_checkpoint_that_one_rank_lacks_stops_every_rank_and_changes_no_model(ranks, device, tmp_path):
     uneven_model("qwen2").save_pretrained(tmp_path)
     first, second = ranks.outcomes(with_a_file_on_one_rank, device, tmp_path)
     assert "rank 1 failed with ValueError" in str(first) and "absent" in str(first) and "absent" in str(second)

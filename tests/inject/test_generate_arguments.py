@@ -1,0 +1,119 @@
+"""Arguments of `generate` that are refused with their cause, and changes that keep a call from our loop."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from transformers import GenerationConfig, LlamaForCausalLM
+
+import ds_ops
+from tests.inject.both_tiers import letter_tokenizer, model_of, on_both_tiers, twins_of
+from tests.inject.whispers import clips, whispers
+from tests.models.twins import inject, token_ids
+
+
+def tokens(model, **request):
+    return model.generate(token_ids(1, 6, model.device), **{"max_new_tokens": 4} | request).tolist()
+
+
+@on_both_tiers
+def test_an_empty_batch_is_refused_by_name_where_transformers_fails_in_a_reshape(device, family):
+    engine, untouched = twins_of(family, device)
+    ids = token_ids(0, 6, device)
+    with pytest.raises(RuntimeError):
+        untouched.generate(ids, max_new_tokens=2)
+    for name, inputs in (("inputs", ids), ("input_ids", ids), ("inputs_embeds", torch.ones(0, 6, 8))):
+        with pytest.raises(ValueError, match=rf"{name} is \[0, 6.*an empty batch"):
+            engine.generate(max_new_tokens=2, **{name: inputs})
+    with pytest.raises(ValueError, match="an empty batch"):
+        engine.generate(ids, max_new_tokens=2)
+    assert tokens(engine) == tokens(untouched)
+
+
+def test_whisper_refuses_an_empty_batch_by_name(device):
+    engine, _ = whispers(device)
+    with pytest.raises(ValueError, match=r"input_features is \[0, .*an empty batch"):
+        engine.generate(input_features=clips(device)["input_features"][:0])
+
+
+@on_both_tiers
+def test_stop_strings_with_a_drafter_are_refused_by_name_where_transformers_asks_for_the_tokenizer(device, family):
+    engine, untouched = twins_of(family, device)
+    request = {"stop_strings": ["."], "tokenizer": letter_tokenizer(), "assistant_model": copy.deepcopy(untouched)}
+    with pytest.raises(ValueError, match="could not locate a tokenizer"):
+        tokens(untouched, **request)
+    with pytest.raises(ValueError, match="stop_strings cannot be used with assistant_model"):
+        tokens(engine, **request)
+    for way in ({"num_beams": 2}, {"assistant_model": None, "prompt_lookup_num_tokens": 2}):
+        assert tokens(engine, **request | way) == tokens(untouched, **request | way)
+
+
+def test_a_prompt_that_would_fault_a_gpu_is_refused_in_either_loop_and_the_next_call_works(device):
+    engine, untouched = twins_of("llama", device)
+    for prompt, message in (([5, 97], "holds 97, .* tokens 0 to 96"), ([-1, 5], "holds -1"), ([], "no tokens")):
+        for beams in (1, 2):
+            with pytest.raises(ValueError, match=message):
+                engine.generate(torch.tensor([prompt], dtype=torch.long, device=device), num_beams=beams)
+    assert tokens(engine) == tokens(untouched)
+
+
+def test_a_limit_may_be_any_kind_of_number(device):
+    engine, untouched = twins_of("llama", device)
+    end = tokens(untouched)[0][-1]
+    for limit in (3.0, 2.5, np.int64(3), torch.tensor(3), float("inf")):
+        request = {"max_new_tokens": limit, "eos_token_id": end}
+        assert tokens(engine, **request) == tokens(untouched, **request)
+        assert ds_ops.report(engine).loop.startswith("ds_ops")
+    assert tokens(engine, prompt_lookup_num_tokens=np.int64(2)) == tokens(untouched)
+
+
+def test_a_drafters_settings_do_not_keep_prompt_lookup_from_our_loop(device):
+    engine, untouched = twins_of("llama", device)
+    unread = {"assistant_confidence_threshold": 0.4, "num_assistant_tokens_schedule": "heuristic"}
+    assert tokens(engine, prompt_lookup_num_tokens=2, **unread) == tokens(untouched)
+    assert ds_ops.report(engine).loop.startswith("ds_ops, with 2 tokens")
+
+
+@pytest.mark.parametrize("where", ["call", "its config", "the model's config"])
+def test_beams_are_found_wherever_they_are_set(device, where):
+    engine, untouched = twins_of("llama", device)
+    expected, beams = tokens(untouched, num_beams=3), {"num_beams": 3}
+    if where == "the model's config":
+        engine.generation_config.num_beams = 3
+    request = {"call": beams, "its config": {"generation_config": GenerationConfig(**beams)}}.get(where, {})
+    assert tokens(engine, **request) == expected
+    assert ds_ops.report(engine).loop == "transformers, because the mode is beam search"
+    assert tokens(engine, **request | {"num_beams": 1}) == tokens(untouched)
+    assert ds_ops.report(engine).loop.startswith("ds_ops")
+
+
+@pytest.mark.parametrize("family", ["llama", "opt"])
+def test_generate_follows_a_base_model_that_was_replaced(device, family):
+    engine, untouched = twins_of(family, device)
+    before = tokens(engine)
+    for model in (engine.module, untouched):
+        model.model = model_of(family, seed=1).model.to(device)
+    assert tokens(engine) == tokens(untouched) != before
+
+
+class OwnGenerate(LlamaForCausalLM):
+    def generate(self, prompt, count, *rest):
+        return super().generate(prompt.abs(), max_new_tokens=count + sum(rest))
+
+
+def test_a_subclass_keeps_its_own_arguments_and_its_own_ids(device):
+    model, ids = model_of("llama").to(device), -token_ids(1, 4, device)
+    model.__class__ = OwnGenerate
+    engine = inject(copy.deepcopy(model), device)
+    for arguments in ((ids, 3), (ids, 1, 2)):
+        assert engine.generate(*arguments).tolist() == model.generate(*arguments).tolist()
+
+
+def test_an_engine_follows_its_models_generate(device):
+    first, _ = twins_of("llama", device)
+    second = inject(first.module, device)
+    tokens(first)
+    assert ds_ops.report(first).loop.startswith("ds_ops")
+    first.module.generate = lambda: "patched"
+    assert first.generate() == second.generate() == "patched"
