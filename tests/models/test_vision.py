@@ -189,6 +189,14 @@ def test_training_has_gradients_and_dropout_acts_there_alone(device, packs, capl
     assert torch.equal(layer.eval()(x, *arguments), inferred)
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float64], ids=str)
+def test_training_takes_the_masks_that_inference_does(dtype):
+    layer, x, keep = layer_of("cpu").train(), torch.randn(1, 6, EMBED), torch.ones(1, 1, 6, 6).tril()
+    mask = keep.log().to(dtype) if dtype.is_floating_point else keep.to(dtype)
+    expected = written_out(layer, x.double(), mask=keep.bool())
+    torch.testing.assert_close(layer(x, attention_mask=mask).double(), expected, rtol=1e-4, atol=1e-4)
+
+
 @torch.no_grad()
 def test_the_rotary_op_compiles_and_takes_any_strides(device):
     x, angles = torch.randn(2, 5, 3, 65).to(device)[..., 1:], torch.rand(1, 5, 24).to(device)[..., ::2]

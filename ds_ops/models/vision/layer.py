@@ -1,7 +1,6 @@
-"""The attention layer of a vision tower."""
+"""The layer: its projections, its call of the op, and its share of the heads on each rank."""
 
 import logging
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,8 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ds_ops import fallback, ops
-from ds_ops.ops.checks import check_bounds, check_is_tensor, check_rank
-from ds_ops.options import HIDING_TERM, Options
+from ds_ops.models.vision import trainable
+from ds_ops.models.vision.inputs import read_angles, read_bounds
+from ds_ops.ops.checks import check_rank
+from ds_ops.options import Options
 
 _logger = logging.getLogger("ds_ops")
 
@@ -92,18 +93,23 @@ class VisionAttention(nn.Module):
             raise ValueError(f"x is {list(x.shape)}, and {self._name} has embed_dim={self.qkv_proj.in_features}")
         if attention_mask is not None:
             check_rank("attention_mask", attention_mask, "B, 1, S, S", 4)
-        angles = None if rotary_pos_emb is None else self._angles(rotary_pos_emb, x)
-        bounds = None if cu_seqlens is None or attention_mask is not None else self._bounds(cu_seqlens, x)
+        angles = None if rotary_pos_emb is None else read_angles(rotary_pos_emb, x, self.head_size)
+        bounds = None
+        if cu_seqlens is not None and attention_mask is None:
+            bounds = read_bounds(cu_seqlens, x, self.packs_images)
 
         qkv = self.qkv_proj(x)
         heads = self._own_heads.stop - self._own_heads.start
         layout, axis = ((3, heads, self.head_size), 2) if self.use_qkv_parallel else ((heads, 3, self.head_size), 3)
         q, k, v = qkv.unflatten(2, layout).unbind(axis)
-        if self.training and (self.dropout or qkv.requires_grad):
-            context = self._attend_in_training(q, k, v, angles, bounds, attention_mask)
+        is_training = self.training and (self.dropout or qkv.requires_grad)
+        if angles is not None:
+            rotate = fallback.turn if is_training else ops.rotate
+            q, k = (rotate(each, angles, interleaved=self.rotary_interleaved) for each in (q, k))
+        if is_training:
+            self._note_training()
+            context = trainable.attend(q, k, v, bounds, attention_mask, self.packs_images, self.dropout)
         else:
-            if angles is not None:
-                q, k = (ops.rotate(each, angles, interleaved=self.rotary_interleaved) for each in (q, k))
             context = self._attend(q, k, v, bounds, attention_mask)
 
         if self.process_group is None:
@@ -121,10 +127,7 @@ class VisionAttention(nn.Module):
         keys, values, options = k.transpose(1, 2), v.transpose(1, 2), Options(self.head_size**-0.5)
         return ops.attend_cached(q, keys, values, None, None, bounds.diff(), None, options)
 
-    def _attend_in_training(
-        self, q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, bounds: Tensor | None, mask: Tensor | None
-    ) -> Tensor:
-        """The op has neither dropout nor a backward, and torch's attention has both."""
+    def _note_training(self) -> None:
         if self.process_group is not None:
             raise RuntimeError(f"{self._name} does not train on several ranks: call eval()")
         if not self._has_warned:
@@ -132,54 +135,6 @@ class VisionAttention(nn.Module):
             _logger.warning(
                 "%s runs torch's attention, which is slower, because it is training: call eval()", self._name
             )
-        if angles is not None:
-            q, k = (fallback.turn(each, angles, self.rotary_interleaved) for each in (q, k))
-
-        def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-            q, k, v = (each.transpose(-2, -3) for each in (q, k, v))
-            return F.scaled_dot_product_attention(q, k, v, mask, self.dropout).transpose(-2, -3)
-
-        if bounds is not None and self.packs_images and q.numel():
-            sizes = bounds.diff().tolist()
-            images = zip(*(each.flatten(0, 1).split(sizes) for each in (q, k, v)), strict=True)
-            return torch.cat([attend(*image) for image in images]).view(q.shape)
-        if bounds is not None and not self.packs_images:
-            mask = torch.arange(q.shape[1], device=q.device) < bounds.diff().view(-1, 1, 1, 1)
-        elif mask is not None and mask.is_floating_point():
-            mask = mask.masked_fill(mask <= HIDING_TERM, -torch.inf).to(q.dtype)
-        return attend(q, k, v, mask)
-
-    def _angles(self, angles: Tensor, x: Tensor) -> Tensor:
-        check_is_tensor("rotary_pos_emb", angles)
-        batch, tokens, _ = x.shape
-        rows = tuple(angles.shape[:-1])
-        if rows not in ((tokens,), (batch * tokens,), (1, tokens), (batch, tokens)) or not (
-            0 < 2 * angles.shape[-1] <= self.head_size
-        ):
-            raise ValueError(
-                f"rotary_pos_emb is {list(angles.shape)}, and must be [S, R/2], [B x S, R/2] or [B, S, R/2], "
-                f"with B = {batch}, S = {tokens} and R from 2 to {self.head_size}"
-            )
-        rows = (1, tokens) if rows in ((tokens,), (1, tokens)) else (batch, tokens)
-        return angles.reshape(*rows, angles.shape[-1]).to(x.device, torch.float32, non_blocking=not x.is_cpu)
-
-    def _bounds(self, cu_seqlens: Tensor, x: Tensor) -> Tensor:
-        """As int32 on x's device. Their values are checked here if they are on the host, and else by the kernel."""
-        check_rank("cu_seqlens", cu_seqlens, "images + 1", 1)
-        batch, tokens, _ = x.shape
-        if cu_seqlens.dtype is torch.int64:  # a bound that int32 cannot hold must stay a bad one
-            cu_seqlens = cu_seqlens.clamp(-1, 2**31 - 1).int()
-        check_bounds("cu_seqlens", cu_seqlens, batch * tokens if self.packs_images else None, x.device)
-        if not self.packs_images:
-            if len(cu_seqlens) != batch + 1:
-                raise ValueError(
-                    f"cu_seqlens has {len(cu_seqlens)} entries, and a padded batch of {batch} needs {batch + 1}: "
-                    "for packed images, set use_context_forward or flatten_batch"
-                )
-            for start, stop in pairwise(cu_seqlens.tolist() if cu_seqlens.is_cpu else ()):
-                if stop - start > tokens:
-                    raise ValueError(f"cu_seqlens gives a row {stop - start} tokens, and x has {tokens} in each")
-        return cu_seqlens.to(x.device, non_blocking=True)
 
     def _share_of(self, name: str, whole: Tensor) -> Tensor:
         """This rank's part of a parameter of the whole layer."""

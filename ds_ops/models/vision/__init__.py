@@ -1,0 +1,5 @@
+"""The attention layer of a vision tower."""
+
+from ds_ops.models.vision.layer import VisionAttention
+
+__all__ = ["VisionAttention"]
