@@ -9,5 +9,7 @@ from transformers.models.gptj import modeling_gptj
 CACHE_NAMES = ("cache", "past_key_values")
 CACHE_NAME = next(field.name for field in fields(BaseModelOutputWithPast) if field.name in CACHE_NAMES)
 
-# Earlier releases keep only its inverse.
-GPTJ_SCALE = "attn.scaling" if hasattr(modeling_gptj, "GPTJRotaryEmbedding") else None
+# Earlier releases keep only the inverse of GPT-J's scale, and a table of sines in each layer.
+_HAS_ROTARY = hasattr(modeling_gptj, "GPTJRotaryEmbedding")
+GPTJ_SCALE = "attn.scaling" if _HAS_ROTARY else None
+GPTJ_SINES = "rotary_emb.embed_positions" if _HAS_ROTARY else "h.0.attn.embed_positions"

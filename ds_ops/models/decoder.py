@@ -60,8 +60,8 @@ class Decoder:
         if family.position_table:
             self._position_table = part(model, family.position_table).weight.detach()
             self.position_range = range(-family.position_offset, len(self._position_table) - family.position_offset)
-        elif family.interleaved_rotary_size:
-            self.position_range = range(config.max_position_embeddings)
+        elif family.sine_table:
+            self.position_range = range(len(part(model, family.sine_table)))
         self._final_norm = read_norm(part(model, family.final_norm), family)
         self._input_projection, self._output_projection = (
             read_projection(model, path) if path and part(model, path) is not None else None

@@ -5,7 +5,7 @@ from dataclasses import replace
 import transformers
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
-from ds_ops.models.compat import GPTJ_SCALE
+from ds_ops.models.compat import GPTJ_SCALE, GPTJ_SINES
 from ds_ops.models.family import Family
 
 _QWEN2 = Family(
@@ -96,12 +96,11 @@ FAMILIES = {
         model_class="GPTNeoModel",
         generating_class="GPTNeoForCausalLM",
         output=Family.output,
-        window="window_size",
-        layer_types="attention_layers",
         attention="attn.attention",
         head_size="attn.attention.head_dim",
         qkv=("attn.attention.q_proj", "attn.attention.k_proj", "attn.attention.v_proj"),
         scale=1.0,
+        window_mask="attn.attention.bias",
         attention_output="attn.attention.out_proj",
     ),
     "gptj": replace(
@@ -111,7 +110,7 @@ FAMILIES = {
         generating_class="GPTJForCausalLM",
         output=Family.output,
         position_table=None,
-        interleaved_rotary_size="rotary_dim",
+        sine_table=GPTJ_SINES,
         qkv=("attn.q_proj", "attn.k_proj", "attn.v_proj"),
         scale=GPTJ_SCALE,
         attention_output="attn.out_proj",

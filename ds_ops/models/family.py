@@ -38,6 +38,7 @@ class Family:
     input_projection: str | None = None
     position_table: str | None = None
     rotary: str | None = "rotary_emb"
+    sine_table: str | None = None  # in place of `rotary`: each position's sines and cosines, for adjacent channels
     layers: str = "layers"
     final_norm: str = "norm"
     output_projection: str | None = None
@@ -45,7 +46,6 @@ class Family:
 
     # From the config.
     layer_count: str = "num_hidden_layers"
-    interleaved_rotary_size: str | None = None  # in place of `rotary`: the channels that turn in pairs, at base 10,000
     window: str | None = None
     layer_types: str | None = None  # which layers have the window, and which rope each has; None for all alike
     logit_softcap: str | None = None
@@ -60,6 +60,7 @@ class Family:
     key_norm: str | None = None
     scale: str | float | None = "self_attn.scaling"  # None for 1 / sqrt(D)
     softcap: str | None = None
+    window_mask: str | None = None  # in place of `window`: a bool [1, 1, T, T] that holds the layer's
     attention_output: str = "self_attn.o_proj"
     attention_output_norm: str | None = None
     cross_attention: str | None = None  # between attention and MLP, to keys and values that lie elsewhere

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ds_ops.models import shards
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.family import Family, part
-from ds_ops.models.inspection import interception
+from ds_ops.models.patches import interception
 from ds_ops.models.weights import read_projection
 from ds_ops.options import Projection
 

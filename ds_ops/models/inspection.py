@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from ds_ops.models.family import Family, part
+from ds_ops.models.patches import interception, patched_code
+from ds_ops.models.rotary import is_stock_table
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _PLAIN_ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
@@ -29,7 +31,12 @@ def stock_parts(model: Any) -> dict[str, type]:
 
 def unknown_part(model: Any, family: Family, stock: dict[str, type]) -> str | None:
     """Names a part or a setting that the decoder does not compute, with the cure."""
-    return _unknown_setting(model, family) or _replaced_part(model, family, stock) or _patched_part(model)
+    return (
+        _unknown_setting(model, family)
+        or _replaced_part(model, stock)
+        or _unknown_layer(model, family)
+        or _patched_part(model)
+    )
 
 
 def unfit_state(model: nn.Module) -> str | None:
@@ -61,18 +68,17 @@ def _unknown_setting(model: Any, family: Family) -> str | None:
         return "config.is_causal is False, and the decoder is causal: leave it unset"
     if getattr(config, "use_bidirectional_attention", False):
         return "config.use_bidirectional_attention is set, and the decoder is causal: leave it unset"
-    if getattr(config, "slow_but_exact", False) and config.pretraining_tp > 1:
-        return "config.slow_but_exact is set, under which transformers leaves out two biases: leave it unset"
-    if config._attn_implementation not in _PLAIN_ATTENTION and not config._attn_implementation.startswith(
-        OWN_ATTENTION
-    ):
-        return f"attn_implementation is {config._attn_implementation!r}, which may compute anything: choose 'sdpa'"
+    implementation = config._attn_implementation
+    if implementation not in _PLAIN_ATTENTION and not implementation.startswith(OWN_ATTENTION):
+        return f"attn_implementation is {implementation!r}, which may compute anything: choose 'sdpa'"
     if (count := part(config, family.layer_count)) != len(layers):
         return f"config.{family.layer_count} is {count} for {len(layers)} layers: make them agree"
+    if (types := part(config, family.layer_types)) is not None and len(types) < count:
+        return f"config.{family.layer_types} has {len(types)} entries for {count} layers: make them agree"
     return None
 
 
-def _replaced_part(model: nn.Module, family: Family, stock: dict[str, type]) -> str | None:
+def _replaced_part(model: nn.Module, stock: dict[str, type]) -> str | None:
     found = parts(model)
     for name in found | stock:
         if found.get(name) is not stock.get(name):
@@ -80,40 +86,40 @@ def _replaced_part(model: nn.Module, family: Family, stock: dict[str, type]) -> 
                 f"{name} is {_class_name(found.get(name))} where transformers has {_class_name(stock.get(name))}: "
                 "merge adapters into the weights, and use the model's stock parts"
             )
+    return None
+
+
+def _unknown_layer(model: nn.Module, family: Family) -> str | None:
+    """Modules copy settings from the config when they are built, and from then on follow their copies."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    for index, layer in enumerate(part(model, family.layers)):
-        attention = part(layer, family.attention)
-        if (stated := attention.layer_idx if hasattr(attention, "layer_idx") else attention.layer_id) != index:
-            return f"{family.layers}.{index} has layer_idx {stated}: number the layers in order"
+    layers = part(model, family.layers)
+    shapes = [[part(layer, path).weight.shape for path in family.qkv] for layer in layers]
+    for index, layer in enumerate(layers):
+        place, settings = f"{family.layers}.{index}", vars(part(layer, family.attention))
+        if (stated := settings.get("layer_idx", settings.get("layer_id"))) != index:
+            return f"{place} has layer_idx {stated}: number the layers in order"
+        if not settings.get("is_causal", True):
+            return f"{place}.{family.attention}.is_causal is False, and the decoder is causal: leave it True"
+        if settings.get("slow_but_exact") and settings["pretraining_tp"] > 1:
+            return "config.slow_but_exact is set, under which transformers leaves out two biases: load it without"
+        if family.alibi and settings.get("beta", 1) != 1:
+            return f"{place}.{family.attention}.beta scales ALiBi, and the decoder does not: leave it 1"
+        if shapes[index] != shapes[0]:
+            return f"{place} has other heads than {family.layers}.0, and the decoder needs the same in each layer"
         for name, parameter in layer.named_parameters():
             if uses[id(parameter)] > 1:
-                return f"{family.layers}.{index}.{name} is tied to another parameter: give each its own copy"
+                return f"{place}.{name} is tied to another parameter: give each its own copy"
+    if family.sine_table:
+        for name, table in model.named_buffers():
+            if name.endswith(family.sine_table.rpartition(".")[2]) and not is_stock_table(table):
+                return f"{name} holds other angles than transformers gives it: leave it as it was built"
     return None
 
 
 def _patched_part(model: nn.Module) -> str | None:
     # The model's own hooks still run, and its own `forward` is the way into the decoder.
     found = (interception(name, module) for name, module in model.named_modules() if module is not model)
-    return _patched_class(model) or next(filter(None, found), None)
-
-
-def interception(name: str, module: nn.Module, has_own_forward: bool = False) -> str | None:
-    """Names a patch or a hook that a call of the module would run, with the cure."""
-    if "forward" in vars(module) and not has_own_forward:
-        return f"{name}.forward was replaced: remove the patch, or load the model without a device_map"
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    # transformers leaves its hooks for `output_hidden_states` in place, and they change nothing.
-    if any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks):
-        return f"{name} has a forward hook: remove it"
-    return _patched_class(module)
-
-
-def _patched_class(module: nn.Module) -> str | None:
-    if not type(module).forward.__module__.startswith(
-        ("torch.", "transformers.", "deepspeed.module_inject.", "ds_ops.models.")
-    ):
-        return f"{type(module).__name__}.forward is not the stock one: remove the patch"
-    return None
+    return patched_code(model) or next(filter(None, found), None)
 
 
 def _class_name(kind: type | None) -> str:

@@ -1,19 +1,18 @@
 """transformers' dynamic cache, with its keys and values in a workspace."""
 
-from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from ds_ops.cache import InferenceContext, Workspace, memory
-from ds_ops.cache.workspace import Layout
+from ds_ops.cache import Workspace, memory
+from ds_ops.cache.workspace import KeysAndValues, Layout
 from ds_ops.models.decoder import Decoder
 
 
 class KVCache(DynamicCache):
-    """A `DynamicCache` whose layers hold views of its own context's workspace, so that a step appends in place.
+    """A `DynamicCache` whose layers hold views of a workspace of its own, so that a step appends in place.
 
     The layers are the truth. Whatever gives them other tensors (transformers' `update`, a user's edit, a deep copy)
     works as on any `DynamicCache`, and the next step moves those tensors into a new workspace. A sliding layer shows
@@ -21,8 +20,8 @@ class KVCache(DynamicCache):
     """
 
     layers: list[Any]
-    _context: InferenceContext
-    _views: Sequence[tuple[Tensor, Tensor]] = ()  # what the layers were last given
+    _workspace: Workspace
+    _views: list[KeysAndValues]  # what the layers were last given
 
     @staticmethod
     def obstacle(cache: object, decoder: Decoder) -> str | None:
@@ -47,7 +46,7 @@ class KVCache(DynamicCache):
     def reserve(self, decoder: Decoder, batch: int, tokens: int, first_capacity: int) -> Workspace:
         """The workspace, with this cache's tokens in it and room for `tokens` in all."""
         past = self.get_seq_length()
-        held = self._context.workspace if past and self._in_workspace() else None
+        held = self._workspace if past and self._in_workspace() else None
         if held is not None and tokens <= held.capacity:
             return held
 
@@ -86,8 +85,7 @@ class KVCache(DynamicCache):
             if not layer.is_initialized:
                 layer.lazy_initialization(keys, values)
             layer.keys, layer.values = keys, values
-        if not self._views or self._context.workspace is not workspace:
-            self._context = InferenceContext(workspace)
+        self._workspace = workspace
         self._note_views()
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -101,27 +99,27 @@ class KVCache(DynamicCache):
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         if self._in_workspace() and len(beam_idx) == len(self.layers[0].keys):
-            self._context.require_workspace().select_rows(beam_idx, self._context.tokens)
+            self._workspace.select_rows(beam_idx, self.get_seq_length())
         else:
             super().reorder_cache(beam_idx)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_context", "_views")}
+        return {name: value for name, value in vars(self).items() if name not in ("_workspace", "_views")}
 
     def _follow(self, index: int) -> None:
         """Lets go of a layer's old memory once the workspace has moved it."""
-        layer, tokens = self.layers[index], self._context.tokens
-        layer.keys, layer.values = self._context.require_workspace().slots(index, tokens - layer.keys.shape[2], tokens)
-        self._note_views()
+        layer, tokens = self.layers[index], self.get_seq_length(index)
+        self._views[index] = self._workspace.slots(index, tokens - layer.keys.shape[2], tokens)
+        layer.keys, layer.values = self._views[index]
 
     def _note_views(self) -> None:
         self._views = [(layer.keys, layer.values) for layer in self.layers]
-        self._context.tokens = self.get_seq_length()
 
     def _in_workspace(self) -> bool:
-        return 0 < len(self._views) == len(self.layers) and all(
+        views = vars(self).get("_views", ())  # an adopted cache or a copy has none yet
+        return 0 < len(views) == len(self.layers) and all(
             layer.keys is keys and layer.values is values
-            for layer, (keys, values) in zip(self.layers, self._views, strict=True)
+            for layer, (keys, values) in zip(self.layers, views, strict=True)
         )
 
 

@@ -11,8 +11,6 @@ from ds_ops.models.weights import read_activation, read_norm, read_projection
 from ds_ops.ops import normalize, project
 from ds_ops.options import Norm, Projection
 
-_WINDOWED_TYPES = ("sliding_attention", "local")
-
 
 class Branch(NamedTuple):
     """An attention or the MLP, as seen from the residual stream."""
@@ -52,7 +50,7 @@ class Layer:
         self.layer_type = layer_type
         self.scale: float = part(layer, family.scale) or self.head_size**-0.5
         self.softcap: float | None = part(layer, family.softcap)
-        self.window: int | None = part(config, family.window) if layer_type in (None, *_WINDOWED_TYPES) else None
+        self.window = _read_window(layer, layer_type, config, family)
         self._query_norm, self._key_norm = norm(family.query_norm), norm(family.key_norm)
         self._qkv_by_head = family.qkv_by_head
         self._norm_first = part(layer, family.norm_first)
@@ -107,3 +105,10 @@ class Layer:
         if self._query_norm is not None and self._key_norm is not None:
             return normalize(q, self._query_norm), normalize(k, self._key_norm), v
         return q, k, v
+
+
+def _read_window(layer: Any, layer_type: str | None, config: Any, family: Family) -> int | None:
+    if family.window_mask:
+        last_row = part(layer, family.window_mask)[0, 0, -1]
+        return None if last_row.all() else int(last_row.sum())
+    return part(config, family.window) if layer_type in (None, "sliding_attention") else None

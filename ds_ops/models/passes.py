@@ -49,10 +49,10 @@ def run(
     return results[-1] if last_only else torch.cat(results, 1)
 
 
-def run_uncached(decoder: Decoder, inputs: Inputs) -> Tensor:
-    """The decoder's result for whole sequences. The layers take turns with the memory of one."""
+def run_uncached(decoder: Decoder, inputs: Inputs, workspace: Workspace | None = None) -> Tensor:
+    """The decoder's result for whole sequences. The layers take turns with a workspace of one, and the last stays."""
     batch, tokens = inputs.tokens.shape[:2]
-    attend = partial(_attend, Workspace(1, batch, tokens), tokens, 0)
+    attend = partial(_attend, workspace or Workspace(1, batch, tokens), tokens, 0)
     return decoder(inputs, decoder.rotations(inputs.positions), lambda _, *arguments: attend(*arguments))
 
 

@@ -50,7 +50,7 @@ class InterleavedRope:
     """GPT-J's, which transformers holds as a table of sines and not as frequencies."""
 
     def __init__(self, channels: int, device: torch.device) -> None:
-        self.inv_freq = (1.0 / 10000 ** (torch.arange(0, channels, 2, dtype=torch.float32) / channels)).to(device)
+        self.inv_freq = _table_frequencies(channels).to(device)
 
     def at(self, positions: Tensor) -> Rotation:
         return Rotation(self.inv_freq, interleaved=True)
@@ -62,12 +62,24 @@ class InterleavedRope:
 def read_rope(
     model: Any, family: Family, layer_type: str | None, device: torch.device
 ) -> ModuleRope | InterleavedRope | None:
-    if family.interleaved_rotary_size:
-        return InterleavedRope(part(model.config, family.interleaved_rotary_size) or model.config.hidden_size, device)
+    if family.sine_table:
+        return InterleavedRope(part(model, family.sine_table).shape[1], device)
     if family.rotary is None:
         return None
     rope = ModuleRope(part(model, family.rotary), layer_type)
     return rope if rope.inv_freq.numel() else None
+
+
+def is_stock_table(table: Tensor) -> bool:
+    """Whether a table [positions, sines and cosines] is what `InterleavedRope` computes, but for a cast's rounding."""
+    if table.is_meta:
+        return True
+    angles = torch.arange(len(table), device="cpu")[:, None] * _table_frequencies(table.shape[1])
+    return torch.allclose(table.to("cpu", torch.float32), torch.cat([angles.sin(), angles.cos()], 1), atol=2**-7)
+
+
+def _table_frequencies(channels: int) -> Tensor:
+    return 1.0 / 10000 ** (torch.arange(0, channels, 2, dtype=torch.float32, device="cpu") / channels)
 
 
 def restore_frequencies(rotary: Any) -> None:

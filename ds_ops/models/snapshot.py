@@ -6,6 +6,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from ds_ops.models.patches import helpers
+
 
 class Snapshot:
     """A model's modules, hooks, settings, and where its weights lie. The weights' values may change freely."""
@@ -13,6 +15,7 @@ class Snapshot:
     def __init__(self, model: Any) -> None:
         self._modules = list(model.modules())
         self._classes = list({type(module) for module in self._modules})
+        self._helpers = [helper for kind in self._classes for helper in helpers(kind)]
         self._tensor_tables: list[dict[str, Any]] = [
             module._parameters for module in self._modules if module._parameters
         ]
@@ -24,6 +27,9 @@ class Snapshot:
         for module in self._modules:
             self._tables += [module._modules, module._forward_hooks, module._forward_pre_hooks]
         self._copies = [dict(table) for table in self._tables]
+        # Of the config's lists only this one is read at each call, so that an edit in place counts.
+        if isinstance(types := vars(model.config).get("layer_types"), list):
+            self._copies[0]["layer_types"] = types.copy()
         self._identities = self._identify()
         self._weights = [parameter for parameter in model.parameters() if type(parameter) is Parameter]
         self._places = [weight.detach() for weight in self._weights]
@@ -43,4 +49,5 @@ class Snapshot:
             [id(tensor) for table in self._tensor_tables for tensor in table.values()],
             list(map(type, self._modules)),
             [owner.forward for owner in self._classes + self._rotaries],
+            [namespace.get(name) for namespace, name in self._helpers],
         )

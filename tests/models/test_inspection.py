@@ -1,0 +1,94 @@
+"""Where a model is not what its config says, it still gives its own logits: on the decoder, or else off it."""
+
+import functools
+
+import pytest
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.llama import modeling_llama
+
+import ds_ops
+from ds_ops.models.patches import patched_code
+from tests.models.twins import assert_same_logits, inject, random_model, stepwise_logits, token_ids, twins
+
+
+def in_config(**settings):
+    return lambda model: model.config.update(settings)
+
+
+def in_modules(name, value):
+    return lambda model: [setattr(module, name, value) for module in model.modules() if name in vars(module)]
+
+
+def widen_first_layer(model):
+    model.config.layer_types[0] = "full_attention"
+
+
+def prune_a_kv_head(model):
+    attention = model.model.layers[1].self_attn
+    for linear, axis in ((attention.q_proj, 0), (attention.k_proj, 0), (attention.v_proj, 0), (attention.o_proj, 1)):
+        linear.weight.data = linear.weight.data.chunk(2, axis)[0].clone()
+
+
+def stretch_sines(model):
+    for module in model.modules():
+        if (table := getattr(module, "embed_positions", None)) is not None:
+            module.embed_positions = table.repeat_interleave(2, 0)[: len(table)]
+
+
+def assert_same_after(change, engine, untouched, obstacle):
+    ids = token_ids(2, 20, untouched.device)
+    for model in (engine.module, untouched):
+        change(model)
+    assert_same_logits(stepwise_logits(engine, ids, [19, 1]), stepwise_logits(untouched, ids, [19, 1]))
+    report = ds_ops.report(engine)
+    assert obstacle in report.reason if obstacle else (report.tier, report.unserved) == ("fused", {})
+
+
+EDITS = {
+    "layer types in place": ("qwen3", widen_first_layer, None),
+    "a window that was read once": ("gpt_neo", in_config(window_size=4, attention_layers=["local", "global"]), None),
+    "a rotary size that was read once": ("gptj", in_config(rotary_dim=8), None),
+    "bidirectional layers": ("llama", in_modules("is_causal", False), "self_attn.is_causal is False"),
+    "pruned heads": ("llama", prune_a_kv_head, "layers.1 has other heads"),
+    "stretched positions": ("gptj", stretch_sines, "embed_positions holds other angles"),
+    "scaled ALiBi": ("bloom", in_modules("beta", 0.5), "beta scales ALiBi"),
+}
+
+
+@pytest.mark.parametrize(("family", "change", "obstacle"), EDITS.values(), ids=EDITS)
+def test_an_edit_after_injection_has_the_effect_that_it_has_in_transformers(device, family, change, obstacle):
+    assert_same_after(change, *twins(family, device), obstacle)
+
+
+@pytest.mark.parametrize(
+    ("family", "owner", "name", "patch"),
+    [
+        ("llama", modeling_llama.LlamaMLP, "forward", lambda _, x: x),
+        ("llama", modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k)),
+        ("gemma", GemmaRMSNorm, "_norm", lambda _, x: x.tanh()),
+    ],
+    ids=["forward", "function", "method"],
+)
+def test_a_patch_is_found_under_the_stock_functions_name(device, monkeypatch, family, owner, name, patch):
+    disguised = functools.wraps(getattr(owner, name), updated=())(lambda *arguments: patch(*arguments))
+    assert_same_after(lambda _: monkeypatch.setattr(owner, name, disguised), *twins(family, device), name)
+
+
+def test_a_method_that_is_patched_on_one_module_is_found():
+    norm = GemmaRMSNorm(4)
+    assert patched_code(norm) is None
+    norm._norm = lambda x: x
+    assert "_norm, which GemmaRMSNorm calls" in patched_code(norm)
+
+
+def test_too_few_layer_types_do_not_drop_layers(device):
+    engine, _ = twins("qwen3", device)
+    engine.module.config.layer_types.pop()
+    assert "config.layer_types has 1 entries for 2 layers" in ds_ops.report(engine).reason
+
+
+def test_blooms_sliced_products_are_refused_whatever_the_config_says_later(device):
+    model = random_model("bloom", slow_but_exact=True, pretraining_tp=2)
+    model.config.slow_but_exact = False
+    with pytest.raises(ValueError, match="slow_but_exact is set"):
+        inject(model, device)
