@@ -8,6 +8,7 @@ from call to call, the workspace and the terms that grow with T, is still checke
 from collections.abc import Hashable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ds_ops import jit, ops
@@ -58,8 +59,10 @@ def remember(
     context: InferenceContext, signature: Hashable, q: Tensor, k: Tensor, rotation: Rotation | None, options: Options
 ) -> None:
     """Makes the plan from a call that the ops have served. It is None where the decode kernel cannot have one."""
-    if context.plans.get(signature):
+    if signature in context.plans:
         return
+    if q.is_cuda and (torch.cuda.is_current_stream_capturing() or q.get_device() != torch.cuda.current_device()):
+        return  # this call can make no plan, and a later one may
     if len(context.plans) >= _MAX_PLANS:
         context.plans.clear()
     kernel = ops.fused_decode(q, k, rotation, options)

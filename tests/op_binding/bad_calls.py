@@ -1,8 +1,11 @@
 """Calls that SoftmaxContextOp must refuse, for a rig with the default sizes and a rotary."""
 
+import functools
+
 import torch
 
 
+@functools.cache
 def _bad_calls(device, float_dtype, rows, keys):
     """Name: (the arguments that spoil a call of one token which sees `keys` keys, a pattern for the message)."""
 
@@ -55,6 +58,7 @@ NAMES = list(_bad_calls("cpu", torch.float32, 1, 1))
 
 
 def assert_refused(rig, name, rows, *, is_prompt, layer_id=0):
+    print(f"the bad call: {name}")  # for the report of a failure
     changes, message = _bad_calls(rig.device, rig.dtype, rows, 1 if is_prompt else rig.tokens + 1)[name]
     arguments = {"query_key_value": rig.qkv(rows, 1), "is_prompt": is_prompt, "layer_id": layer_id} | changes
     with rig.refuses(message):

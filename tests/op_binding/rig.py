@@ -1,5 +1,6 @@
 """A stack of attention layers on the op classes, beside a record of what they should have stored."""
 
+import functools
 import math
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -136,6 +137,7 @@ class Rig:
             **(rules or {}),
         }
 
+        @functools.cache
         def expected_keys(dtype):
             return self._rotate(history.k.to(dtype), history.positions)
 

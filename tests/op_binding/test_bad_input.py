@@ -14,13 +14,16 @@ def rig(device):
     return Rig(device, rotary_dim=64)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_bad_argument_is_refused_at_any_point_of_a_sequence(rig, name):
-    assert_refused(rig, name, 2, is_prompt=True)
-    rig.prompt(2, 5, between=lambda: assert_refused(rig, name, 2, is_prompt=True, layer_id=1))
-    assert_refused(rig, name, 2, is_prompt=True)
-    assert_refused(rig, name, 2, is_prompt=False)
-    rig.append(between=lambda: assert_refused(rig, name, 2, is_prompt=False, layer_id=1))
+def test_a_bad_argument_is_refused_at_any_point_of_a_sequence(rig):
+    def assert_each_refused(**point):
+        for name in NAMES:
+            assert_refused(rig, name, 2, **point)
+
+    assert_each_refused(is_prompt=True)
+    rig.prompt(2, 5, between=lambda: assert_each_refused(is_prompt=True, layer_id=1))
+    assert_each_refused(is_prompt=True)
+    assert_each_refused(is_prompt=False)
+    rig.append(between=lambda: assert_each_refused(is_prompt=False, layer_id=1))
 
 
 @pytest.mark.parametrize("is_prompt", [True, False])

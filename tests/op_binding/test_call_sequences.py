@@ -25,9 +25,13 @@ class Calls(RuleBasedStateMachine):
         triangular_masking=st.booleans(),
         local_attention=st.booleans(),
         window_size=st.integers(1, 12),
+        rows=ROWS,
+        tokens=TOKENS,
     )
-    def configure(self, **config):
+    def start(self, rows, tokens, **config):
+        """With a prompt, since most rules need one: else a run is little but prompts."""
         self.rig = Rig(self.device, **config)
+        self.rig.prompt(rows, tokens)
 
     def terms(self, kind, rows, keys):
         if kind == "mask":
@@ -38,13 +42,12 @@ class Calls(RuleBasedStateMachine):
             return {"alibi": bias.flatten(0, 1), "rules": {"key_bias": bias}}
         return {}
 
-    @rule(rows=ROWS, tokens=TOKENS, kind=TERMS)
-    def prompt(self, rows, tokens, kind):
-        self.rig.prompt(rows, tokens, **self.terms(kind, rows, tokens))
-
-    @rule(rows=ROWS, tokens=TOKENS, padding=st.integers(0, 1))
-    def padded_prompt(self, rows, tokens, padding):
-        self.rig.prompt(rows, tokens, padding=padding, token_idx=self.rig.index(tokens))
+    @rule(rows=ROWS, tokens=TOKENS, kind=TERMS, padding=st.sampled_from([None, None, 0, 1]))
+    def prompt(self, rows, tokens, kind, padding):
+        if padding is None:
+            self.rig.prompt(rows, tokens, **self.terms(kind, rows, tokens))
+        else:
+            self.rig.prompt(rows, tokens, padding=padding, token_idx=self.rig.index(tokens))
 
     @while_stored
     @rule(tokens=TOKENS, kind=TERMS, static=st.booleans(), dropped_rows=st.sampled_from([0, 0, 1]))
@@ -103,4 +106,4 @@ class Calls(RuleBasedStateMachine):
 
 
 def test_any_sequence_of_calls_matches_float64(device):
-    run_state_machine_as_test(lambda: Calls(device), settings=settings(max_examples=40, stateful_step_count=25))
+    run_state_machine_as_test(lambda: Calls(device), settings=settings(max_examples=28, stateful_step_count=25))

@@ -97,13 +97,13 @@ def test_a_placeholder_is_not_taken_for_a_mask_or_alibi_of_its_dtype(rig):
         rig.append(attn_mask=mask, alibi=alibi, rules={"mask": terms})
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_bad_argument_is_refused_after_good_calls_like_it(rig, name):
+def test_a_bad_argument_is_refused_after_good_calls_like_it(rig):
     rig.append(attn_mask=torch.ones(2, 7, dtype=torch.bool, device=rig.device))
     rig.append(attn_mask=torch.ones(2, 1, 1, 8, dtype=torch.bool, device=rig.device))
     rig.append(alibi=torch.zeros(2 * rig.heads, 1, 9, dtype=rig.dtype, device=rig.device))
     rig.append(position_ids=torch.full((2, 1), 9, device=rig.device))
-    assert_refused(rig, name, 2, is_prompt=False)
+    for name in NAMES:
+        assert_refused(rig, name, 2, is_prompt=False)
     rig.append()
 
 
@@ -178,6 +178,24 @@ def test_a_copy_of_the_op_goes_on_by_itself(rig):
     rig.op = copy.deepcopy(rig.op)
     rig.context = rig.op.inference_context
     rig.append()
+
+
+def test_a_signature_that_can_have_no_plan_asks_for_one_once(rig, monkeypatch):
+    monkeypatch.setattr(ops, "fused_decode", Mock(return_value=None))
+    for _ in range(2):
+        rig.append(2)
+    assert ops.fused_decode.call_count == 1
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_signature_that_is_first_seen_in_a_capture_gets_its_plan_later(rig):
+    qkv = rig.qkv(2, 1)
+    rig.context.plans.clear()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        rig.call(qkv)
+    rig.call(qkv)
+    assert [plan is not None for plan in rig.context.plans.values()] == [True]
 
 
 def test_the_plans_are_bounded(rig, monkeypatch):
