@@ -21,6 +21,8 @@ def read_documents(path: str) -> list[Document]:
     """A document for each line of JSON, or one for a whole file of plain text."""
     lines = list(_lines(path))
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+    if re.match(r'\s*\[\s*\{\s*"', "".join(line for _, line in filled[:3])):
+        raise ValueError(f"{path} is one JSON array: give each record a line of its own, as `jq -c '.[]'` does")
     if filled and (Path(path).suffix.lower() in _JSON_SUFFIXES or re.match(r'\s*\{\s*"', filled[0][1])):
         documents = [Document(number, _parse(line, f"{path}, line {number}")) for number, line in filled]
     else:

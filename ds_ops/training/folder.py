@@ -16,27 +16,30 @@ from typing import Any
 
 import torch
 
+from ds_ops.training.acceptance import Acceptance
 from ds_ops.training.settings import flag
 
-_RECORD, _STATE, _STAGING = "training.json", "training-state.pt", ".training-staging"
+_RECORD, _STATE, _WEIGHTS, _STAGING = "training.json", "training-state.pt", "model.safetensors", ".training-staging"
 
 
 class RunFolder:
     def __init__(self, path: Path, settings: dict[str, Any]) -> None:
         self.path, self._settings = path, settings
-        self.result: dict[str, Any] | None = None  # of a finished run
+        self.acceptance: Acceptance | None = None  # of a finished run
         if (path / _RECORD).exists():
-            stored, self.result = self._read_record()
+            stored, self.acceptance = self._read_record()
             self._check_same(stored)
         elif others := sorted({entry.name for entry in path.iterdir()} - {_STAGING, "lost+found"}):
             raise ValueError(f"--out {path} holds {others[0]}, and no run of train-drafter: give a new or empty folder")
-        if self.result is not None:
+        if self.acceptance is not None:
+            if lost := [name for name in (_WEIGHTS, "config.json") if not (path / name).exists()]:
+                raise ValueError(f"the finished run in {path} has lost its {lost[0]}: give another --out")
             self._tidy()
 
     def state(self) -> dict[str, Any] | None:
         """As it was last saved."""
         if not (self.path / _STATE).exists():
-            if (self.path / "model.safetensors").exists():
+            if (self.path / _WEIGHTS).exists():
                 raise ValueError(f"{self.path} has lost its {_STATE}, and cannot resume: give another --out")
             return None
         try:
@@ -48,17 +51,18 @@ class RunFolder:
 
     def save(self, drafter: Any, state: dict[str, Any]) -> None:
         with self._staging() as staging:
-            self._write_record(staging)
+            self._write_record(staging, None)
             with open(staging / _STATE, "wb") as file:
                 torch.save(state, file)
             self._publish(staging / _STATE)
             self._write_drafter(staging, drafter)
 
-    def finish(self, drafter: Any, result: dict[str, Any]) -> None:
+    def finish(self, drafter: Any, steps: int, seconds: float, acceptance: Acceptance) -> None:
+        result = {"steps": steps, "seconds": round(seconds, 1), "held_out": acceptance._asdict()}
         with self._staging() as staging:
             self._write_drafter(staging, drafter)
-            self.result = result
-            self._write_record(staging)
+            self._write_record(staging, result)
+        self.acceptance = acceptance
         self._tidy()
 
     def _tidy(self) -> None:
@@ -66,10 +70,11 @@ class RunFolder:
         if (self.path / _STATE).exists():
             (self.path / _STATE).unlink()
 
-    def _read_record(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    def _read_record(self) -> tuple[dict[str, Any], Acceptance | None]:
         try:
             record = json.loads((self.path / _RECORD).read_bytes())
-            return dict(record["settings"]), record["result"]
+            result = record["result"]
+            return dict(record["settings"]), None if result is None else Acceptance(**result["held_out"])
         except (ValueError, KeyError, TypeError):
             raise ValueError(f"{self.path / _RECORD} is not from train-drafter: give a new or empty --out") from None
 
@@ -88,8 +93,8 @@ class RunFolder:
                 "repeat that run's command, or give another folder"
             )
 
-    def _write_record(self, staging: Path) -> None:
-        (staging / _RECORD).write_text(json.dumps({"settings": self._settings, "result": self.result}, indent=2) + "\n")
+    def _write_record(self, staging: Path, result: dict[str, Any] | None) -> None:
+        (staging / _RECORD).write_text(json.dumps({"settings": self._settings, "result": result}, indent=2) + "\n")
         self._publish(staging / _RECORD)
 
     def _write_drafter(self, staging: Path, drafter: Any) -> None:

@@ -22,6 +22,9 @@ class Learner:
         if (state := folder.state()) is None:
             self.save()
         else:
+            shapes = [{name: x.shape for name, x in each.items()} for each in (state["weights"], drafter.state_dict())]
+            if shapes[0] != shapes[1]:
+                raise ValueError(f"--target has other sizes than when {folder.path} was started: give another --out")
             drafter.load_state_dict(state["weights"])
             optimizer.load_state_dict(state["optimizer"])
             self.step, self.seconds = state["step"], state["seconds"]
@@ -55,5 +58,4 @@ class Learner:
 
     def finish(self, acceptance: Acceptance) -> None:
         self.check_finite()
-        result = {"steps": self.step, "seconds": round(self.seconds, 1), "held_out": acceptance._asdict()}
-        self.folder.finish(self.drafter, result)
+        self.folder.finish(self.drafter, self.step, self.seconds, acceptance)

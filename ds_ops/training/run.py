@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import sys
-import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -12,24 +11,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
-from ds_ops.training import loss, signals
+from ds_ops.training import signals
 from ds_ops.training.acceptance import Acceptance, Judge
-from ds_ops.training.blocks import drafter_states
 from ds_ops.training.corpus import Corpus, FileCorpus, tokenize
 from ds_ops.training.documents import Document, read_documents
 from ds_ops.training.drafter import drafter_config, new_drafter
 from ds_ops.training.folder import RunFolder, claim
 from ds_ops.training.learner import Learner
 from ds_ops.training.samples import SampleCorpus
-from ds_ops.training.settings import DRAFTS, SAVE_EVERY, Settings
+from ds_ops.training.settings import SAVE_EVERY, Settings
+from ds_ops.training.steps import take_steps
 from ds_ops.training.target import Target, load_target
 
 # By device: the default batch size and sequence length, and the most rows that are held out.
 _SIZES = {"cuda": (16, 512, 128), "cpu": (2, 256, 16)}
 _FIRST_ROWS = 8  # from which a new drafter takes the scales of the target's states
-_JUDGEMENTS = 4  # in a run, the last at its end
 
 
 def train(
@@ -53,10 +50,10 @@ def train(
             stack.enter_context(claim(Path(path), identity | {"no_glimpse": None if glimpse else True})): glimpse
             for path, glimpse in glimpses.items()
         }
-        if unfinished := {folder: glimpse for folder, glimpse in folders.items() if folder.result is None}:
+        if unfinished := {folder: glimpse for folder, glimpse in folders.items() if folder.acceptance is None}:
             target = load_target(settings.target, place)
             _train(target, _corpus(target, settings, documents), unfinished, settings, save_every)
-        return [Acceptance(**folder.result["held_out"]) for folder in folders if folder.result]
+        return [folder.acceptance for folder in folders if folder.acceptance]
 
 
 def _device(name: str | None) -> torch.device:
@@ -111,7 +108,7 @@ def _train(
         if learners[-1].step:
             print(f"Resuming {folder.path} from step {learners[-1].step}.", file=sys.stderr)
     try:
-        _loop(target, corpus, judge, learners, save_every)
+        take_steps(target, corpus, judge, learners, save_every)
         results = [judge(learner.drafter) for learner in learners]
     except KeyboardInterrupt:
         with signals.deferred():
@@ -121,37 +118,3 @@ def _train(
     with signals.deferred():
         for learner, result in zip(learners, results, strict=True):
             learner.finish(result)
-
-
-def _loop(target: Target, corpus: Corpus, judge: Judge, learners: list[Learner], save_every: float) -> None:
-    # A kill between two saves leaves one drafter ahead. It waits for the other.
-    last = min(learners, key=lambda learner: learner.step)
-    rotation, judged, figures = target.rotation(corpus.held_out.ids.shape[1]), int(last.progress * _JUDGEMENTS), ""
-    saved = time.monotonic()
-    start = saved - last.seconds
-    form = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-    interval = 0.1 if sys.stderr.isatty() else 10  # seconds; a log should stay short
-    with tqdm(total=1, initial=min(last.progress, 1), bar_format=form, mininterval=interval, smoothing=0) as bar:
-        while last.progress < 1:
-            due = [learner for learner in learners if learner.step == last.step]
-            ids, counted = corpus.batch(last.step).to(target.device)
-            reading = target.read(ids)
-            states = [drafter_states(each.drafter, ids, reading, rotation, last.step % DRAFTS) for each in due]
-            loss.backward(target, reading.hidden, counted, states, [each.drafter.lm_head.weight for each in due])
-            with signals.deferred():
-                now = time.monotonic()
-                for learner in due:
-                    learner.update(now - start)
-                if now - saved >= save_every:
-                    for learner in learners:
-                        learner.save()
-                    saved = time.monotonic()
-            if judged < int(last.progress * _JUDGEMENTS) < _JUDGEMENTS:
-                for learner in learners:
-                    learner.check_finite()
-                judged = int(last.progress * _JUDGEMENTS)
-                figures = f", held out at step {last.step}: " + " | ".join(
-                    str(judge(learner.drafter)) for learner in learners
-                )
-            bar.set_postfix_str(f"step {last.step}{figures}", refresh=False)
-            bar.update(min(last.progress, 1) - bar.n)

@@ -75,8 +75,13 @@ class SampleCorpus:
         encode = partial(tokenizer, add_special_tokens=False)
         decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         chat = [{"role": "user", "content": _MARK}]
-        rendered = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-        before, _, after = rendered.partition(_MARK)
+        try:
+            rendered = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        except Exception as error:  # a template may raise anything
+            raise ValueError(f"the target's chat template refuses a lone request ({error}): give --data") from None
+        before, found, after = rendered.partition(_MARK)
+        if not found:
+            raise ValueError("the target's chat template leaves out a request's text: give --data")
         specials = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
 
         starts = [before + start for start in chance.choices(_REQUEST_STARTS, k=count)]

@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 
-DRAFTS = 5  # the tokens of one round of drafting, and so of a block in training
+from ds_ops.generation.defaults import DRAFTS
+
 SHORTEST = DRAFTS + 3  # sequence: a key to see, a whole block, and its end
 DEFAULT_MINUTES = 10.0
 SAVE_EVERY = 60.0  # seconds
+_MOST = {"layers": 256, "batch_size": 65536}  # a slip far past these would fill the memory slowly, and not fail
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,9 @@ class Settings:
         for name in ("layers", "hidden_size", "steps", "minutes", "batch_size", "learning_rate"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"{flag(name)} must be positive and finite, not {value}")
+        for name, most in _MOST.items():
+            if (getattr(self, name) or 0) > most:
+                raise ValueError(f"{flag(name)} must be at most {most}, not {getattr(self, name)}")
         if self.hidden_size is not None and self.hidden_size % 8:
             raise ValueError(f"--hidden-size must be a multiple of 8, not {self.hidden_size}")
         if self.sequence_length is not None and self.sequence_length < SHORTEST:

@@ -9,13 +9,14 @@ import transformers
 from deepspeed.inference.engine import InferenceEngine
 from torch import Tensor
 
-from ds_ops import ops
+from ds_ops.cache import Workspace
 from ds_ops.inject import install
 from ds_ops.inject.tiers import fused_forward, why_no_fused_forward
+from ds_ops.models import passes
 from ds_ops.models.decoder import Inputs
 from ds_ops.models.families import FAMILIES
 from ds_ops.models.head import Head
-from ds_ops.options import Options, Rotation
+from ds_ops.options import Rotation
 
 
 class Reading(NamedTuple):
@@ -57,15 +58,9 @@ class Target:
     @torch.no_grad()
     def read(self, ids: Tensor) -> Reading:
         batch, length = ids.shape
-        shape = (2, batch, self.last_layer.kv_heads, length, self.last_layer.head_size)
-        # The layers take turns with this memory, so the last one's keys stay in it.
-        keys, values = torch.empty(shape, dtype=self.decoder.dtype, device=self.device)
-
-        def attend(_: int, rotation: Rotation | None, options: Options, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return ops.attend_cached(q, keys, values, k, v, None, rotation, options)
-
-        positions = torch.arange(length, device=self.device)[None]
-        return Reading(self.decoder(Inputs(ids, positions), self.decoder.rotations(positions), attend), keys, values)
+        positions, workspace = torch.arange(length, device=self.device)[None], Workspace(1, batch, length)
+        hidden = passes.run_uncached(self.decoder, Inputs(ids, positions), workspace)
+        return Reading(hidden, *workspace.slots(0, 0, length))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Of states [tokens, width]."""
@@ -81,7 +76,14 @@ def load_target(name: str, device: torch.device) -> Target:
     tokenizer = _load(transformers.AutoTokenizer, name) if has_tokenizer else None
     half = torch.float16 if config.dtype is torch.float16 else torch.bfloat16
     dtype = torch.float32 if device.type == "cpu" else half
-    return Target(_load(transformers.AutoModelForCausalLM, name, dtype=dtype), tokenizer, device)
+    model, loading = _load(transformers.AutoModelForCausalLM, name, dtype=dtype, output_loading_info=True)
+    if missing := sorted(loading["missing_keys"]):  # transformers has drawn them at random
+        raise ValueError(f"--target {name} lacks the weight {missing[0]}: give a whole model, with its language head")
+    target = Target(model, tokenizer, device)
+    for key, weight in model.named_parameters():
+        if not weight.isfinite().all():
+            raise ValueError(f"{key} of --target {name} holds NaN or infinity in {dtype}: give another checkpoint")
+    return target
 
 
 def _load(auto_class: Any, name: str, **options: Any) -> Any:

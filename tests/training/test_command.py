@@ -1,11 +1,13 @@
 """`python -m ds_ops train-drafter`, on a tiny target."""
 
+import functools
 import json
 import os
 import re
 import shutil
 import signal
 from copy import deepcopy
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -15,11 +17,12 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, T5Config
 
 from ds_ops.__main__ import main
+from ds_ops.training import samples
 from ds_ops.training.folder import claim
 from ds_ops.training.learner import Learner
 from ds_ops.training.run import train
 from ds_ops.training.samples import SampleCorpus
-from ds_ops.training.settings import Settings
+from ds_ops.training.settings import Settings, flag
 from ds_ops.training.target import load_target
 from tests.generation.test_speculation import speculated
 from tests.models.twins import inject, left_padded, random_model
@@ -34,14 +37,20 @@ TEMPLATE = (
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
-    for name in ("chat", "bare"):
-        random_model("llama", eos_token_id=0).save_pretrained(folder / name)
+    for name, context in (("chat", 80), ("bare", 32)):  # short, since samples fill it
+        random_model("llama", eos_token_id=0, max_position_embeddings=context).save_pretrained(folder / name)
     characters = Tokenizer(
         models.BPE({token: i for i, token in enumerate(["<end>", "\n", *map(chr, range(32, 127))])}, [])
     )
     characters.decoder = decoders.Fuse()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="<end>", chat_template=TEMPLATE)
     tokenizer.save_pretrained(folder / "chat")
+    for name, template in (("strict", "{{ raise_exception('system first') }}"), ("deaf", "hello")):
+        (shutil.copytree(folder / "chat", folder / name) / "chat_template.jinja").write_text(template)
+    broken = random_model("llama")
+    broken.model.save_pretrained(folder / "headless")
+    broken.model.norm.weight.data[0] = torch.nan
+    broken.save_pretrained(folder / "nan")
     T5Config().save_pretrained(folder / "t5")
     (folder / "text.txt").write_text(TEXT)
     (folder / "other.txt").write_text(TEXT + "more")
@@ -55,9 +64,17 @@ def out(tmp_path):
     return tmp_path / "out"
 
 
+@pytest.fixture(scope="module")
+def load_once():
+    """A target is frozen, so runs can share it."""
+    yield (cached := functools.cache(load_target))
+    cached.cache_clear()
+
+
 @pytest.fixture
-def command(files, out, monkeypatch):
+def command(files, out, load_once, monkeypatch):
     monkeypatch.chdir(files)
+    monkeypatch.setattr("ds_ops.training.run.load_target", load_once)
 
     def run(options="", out=out, base="--data text.txt --steps 4 --sequence-length 24 --device cpu"):
         return main(["train-drafter", "--target", "chat", "--out", str(out), *base.split(), *options.split()])
@@ -92,7 +109,8 @@ def test_it_learns_and_leaves_a_drafter_that_loads(command, device, out, capsys)
     assert (capsys.readouterr().out, contents(out)) == (printed.out, before)
 
 
-def test_a_trained_drafter_gives_the_plain_tokens_in_fewer_passes(command, device, out):
+def test_a_trained_drafter_gives_the_plain_tokens_in_fewer_passes(command, device, out, monkeypatch):
+    monkeypatch.setitem(samples._MOST_ROWS, "cpu", 240)  # in one draw, as on a GPU
     assert (
         command(f"--target bare --steps 60 --batch-size 16 --sequence-length 32 --device {device.type}", base="") == 0
     )
@@ -158,29 +176,26 @@ def test_a_kill_before_any_rename_leaves_a_run_that_resumes(command, out, tmp_pa
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", copy_then_replace)
-        assert command("--steps 1 --save-every 0") == 0
+        assert command("--steps 1 --hidden-size 16 --save-every 0") == 0
     assert len(copies) == 14
     for index, copy in enumerate(copies):
         if index >= 5:  # the first checkpoint has five files
             assert AutoModelForCausalLM.from_pretrained(copy).config.glimpse
-        assert command("--steps 1", copy) == 0
+        assert command("--steps 1 --hidden-size 16", copy) == 0
         assert contents(copy) | {"training.json": None} == contents(out) | {"training.json": None}
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
+def test_other_settings_than_the_runs_are_refused(command, out, capsys):
+    assert command() == 0
+    before = contents(out)
+    for options, message in [
         ("--steps 5 --seed 1", "--steps was 4, and is now 5; --seed was 0, and is now 1"),
         ("--no-glimpse", "--no-glimpse was unset, and is now set"),
         ("--data other.txt", "--data was text with the checksum"),
-    ],
-)
-def test_other_settings_than_the_runs_are_refused(command, out, capsys, options, message):
-    assert command() == 0
-    before = contents(out)
-    assert command(options) == 1
-    assert message in capsys.readouterr().err
-    assert contents(out) == before
+    ]:
+        assert command(options) == 1
+        assert message in capsys.readouterr().err
+        assert contents(out) == before
 
 
 @pytest.mark.parametrize(
@@ -198,7 +213,11 @@ def test_other_settings_than_the_runs_are_refused(command, out, capsys, options,
         ("--steps 0", "--steps must be positive"),
         ("--minutes 1", "give one of them"),
         ("--hidden-size 100", "multiple of 8"),
-        ("--sequence-length 129", "context is 128"),
+        ("--sequence-length 81", "context is 80"),
+        ("--batch-size 100000000000", "--batch-size must be at most 65536"),
+        ("--layers 1000000", "--layers must be at most 256"),
+        ("--target headless", "lacks the weight lm_head.weight"),
+        ("--target nan", "model.norm.weight of --target nan holds NaN"),
         ("--learning-rate nan", "positive and finite"),
     ],
 )
@@ -206,6 +225,38 @@ def test_a_mistake_is_named_and_leaves_no_folder(command, out, capsys, options, 
     assert command(options) == 1
     assert message in capsys.readouterr().err
     assert not out.exists()
+
+
+@pytest.mark.parametrize(("target", "message"), [("strict", "(system first)"), ("deaf", "leaves out a request's text")])
+def test_a_chat_template_that_cannot_open_a_sample_is_named(command, capsys, target, message):
+    assert command(f"--target {target}", base="--device cpu") == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_finished_run_that_was_damaged_is_not_called_trained(command, out, capsys):
+    assert command("--steps 1") == 0
+    (out / "model.safetensors").unlink()
+    assert command("--steps 1") == 1
+    assert "has lost its model.safetensors" in capsys.readouterr().err
+    (out / "training.json").write_text('{"settings": {}, "result": {}}')
+    assert command("--steps 1") == 1
+    assert "is not from train-drafter" in capsys.readouterr().err
+
+
+def test_a_run_does_not_resume_on_a_target_that_has_changed_its_sizes(command, monkeypatch, capsys):
+    monkeypatch.setattr(Learner, "update", lambda *_: signal.raise_signal(signal.SIGINT))
+    assert command() == 130
+    target = load_target("chat", torch.device("cpu"))
+    target.model.config.hidden_size = 128
+    monkeypatch.setattr("ds_ops.training.run.load_target", lambda *_: target)
+    assert command() == 1
+    assert "--target has other sizes" in capsys.readouterr().err
+
+
+def test_help_names_every_setting(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["train-drafter", "--help"])
+    assert set(re.findall(r"--[a-z-]+", capsys.readouterr().out)) > {flag(field.name) for field in fields(Settings)}
 
 
 def test_a_folder_in_use_is_refused(command, out, capsys):

@@ -58,3 +58,10 @@ def test_a_bad_line_is_named_by_its_number(tmp_path, line, message):
 def test_a_file_without_usable_text_is_refused(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, "data.txt", content)
+
+
+@pytest.mark.parametrize("name", ["data.json", "data"])
+@pytest.mark.parametrize("content", ['[{"text": "a"}]', '[\n  {\n    "text": "a"\n  }\n]\n'], ids=["dense", "indented"])
+def test_a_json_array_is_refused_with_the_cure(tmp_path, name, content):
+    with pytest.raises(ValueError, match="is one JSON array: give each record a line"):
+        read(tmp_path, name, content)
