@@ -2,7 +2,6 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 import torch
@@ -29,9 +28,6 @@ from tests.models.twins import (
     with_weights_in,
 )
 from tests.ops.test_choose import assert_drawn_from
-
-# With a tied head, a small random model mostly repeats its last token, whatever it attends to.
-twins = partial(twins, tie_word_embeddings=False)
 
 
 class Recorder(BaseStreamer):

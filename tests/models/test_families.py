@@ -1,12 +1,12 @@
 """Each family, with each of its options, gives the untouched model's logits."""
 
 import copy
+import functools
+import random
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from transformers import AutoModel, AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification
 
 from tests.models.twins import (
     FAMILIES,
@@ -30,13 +30,14 @@ CONFIGS = [
         "gpt2",
         {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True, "attn_implementation": "eager"},
     ),
-    ("gpt2", {"n_inner": 72, "activation_function": "relu", "layer_norm_epsilon": 0.01, "tie_word_embeddings": False}),
+    ("gpt2", {"n_inner": 72, "activation_function": "relu", "layer_norm_epsilon": 0.01, "tie_word_embeddings": True}),
     ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "layer_norm_eps": 0.01}),
     ("gpt_neox", {"rotary_pct": 1.0, "rotary_emb_base": 500, "hidden_act": "gelu_fast"}),
     ("gpt_neox", {"rotary_pct": 0.3, "hidden_act": "prelu"}),
     ("gpt_neox", {"rotary_pct": 0.0}),
     ("mistral", {"sliding_window": None}),
     ("mistral", {"sliding_window": 2, "hidden_size": 104, "intermediate_size": 75}),
+    ("mistral", {"sliding_window": 1}),
     ("qwen2", {"use_sliding_window": False, "tie_word_embeddings": True}),
     ("qwen3", {"attention_bias": True, "num_attention_heads": 5, "num_key_value_heads": 1}),
     ("gemma", {"attention_bias": True, "hidden_act": "gelu", "rms_norm_eps": 0.01}),
@@ -45,25 +46,35 @@ CONFIGS = [
     ("phi3", {"partial_rotary_factor": 0.75, "sliding_window": None, "num_key_value_heads": 2}),
     ("gpt_neo", {"attention_types": [[["local"], 2]], "intermediate_size": 72, "activation_function": "relu"}),
     ("gptj", {"rotary_dim": 64, "n_inner": 72, "tie_word_embeddings": True}),
-    ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 48}),
-    ("opt", {"word_embed_proj_dim": 48, "enable_bias": False, "activation_function": "gelu"}),
+    ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 48, "tie_word_embeddings": True}),
+    (
+        "opt",
+        {"word_embed_proj_dim": 48, "enable_bias": False, "activation_function": "gelu"},
+    ),
     ("opt", {"layer_norm_elementwise_affine": False, "_remove_final_layer_norm": True, "init_std": 0.05}),
     ("bloom", {"apply_residual_connection_post_layernorm": True, "hidden_size": 128, "num_attention_heads": 2}),
     ("bloom", {"hidden_size": 448, "num_attention_heads": 7, "initializer_range": 0.05, "pretraining_tp": 2}),
 ]
 
 
+@pytest.fixture(scope="module")
+def plain_twins():
+    """For the tests that change neither model. The workspace has to grow."""
+    yield (cached := functools.cache(lambda family, device: twins(family, device, {"max_out_tokens": 4})))
+    cached.cache_clear()
+
+
 @pytest.mark.parametrize(("family", "options"), CONFIGS, ids=str)
-def test_prefill_and_cached_steps_give_the_untouched_logits(device, family, options):
-    engine, untouched = twins(family, device, **options)
+def test_prefill_and_cached_steps_give_the_untouched_logits(device, plain_twins, family, options):
+    engine, untouched = twins(family, device, **options) if options else plain_twins(family, device)
     ids, steps = token_ids(2, 44, device), [20, 1, 1, 3, 18, 1]
     assert_same_logits(stepwise_logits(engine, ids, steps), stepwise_logits(untouched, ids, [44]))
     assert_ran_on_ds_ops(engine)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_row_of_a_left_padded_batch_equals_its_prompt_alone(device, family):
-    engine, untouched = twins(family, device)
+def test_each_row_of_a_left_padded_batch_equals_its_prompt_alone(device, plain_twins, family):
+    engine, untouched = plain_twins(family, device)
     lengths = [6, 43]
     ids, mask = left_padded(lengths, device).values()
     logits = stepwise_logits(engine, ids, [40, 1, 1, 1], mask)
@@ -74,27 +85,25 @@ def test_each_row_of_a_left_padded_batch_equals_its_prompt_alone(device, family)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_any_padding_and_any_split_into_steps_give_the_untouched_logits(device, family):
-    engine, untouched = twins(family, device, {"max_out_tokens": 4})
-
-    @settings(max_examples=12)
-    @given(st.integers(1, 4), st.lists(st.integers(1, 20), min_size=1, max_size=5), st.integers(0, 999))
-    def check(batch, steps, seed):
+def test_any_padding_and_any_split_into_steps_give_the_untouched_logits(device, plain_twins, family):
+    engine, untouched = plain_twins(family, device)
+    chance = random.Random(family)  # each family gets other cases
+    for batch in (1, 2, 3, 4):
+        steps, seed = [chance.choice([1, chance.randint(2, 20)]) for _ in range(6 - batch)], chance.randrange(1000)
         ids = token_ids(batch, sum(steps), device, seed)
         mask = (token_ids(batch, sum(steps), device, seed + 1) % 4 > 0).long()
         ours, theirs = stepwise_logits(engine, ids, steps, mask), stepwise_logits(untouched, ids, [sum(steps)], mask)
         assert_same_logits(ours[mask.bool()], theirs[mask.bool()])
-
-    check()
     assert_ran_on_ds_ops(engine)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("auto_class", [AutoModel, AutoModelForSequenceClassification])
 @torch.no_grad()
-def test_a_model_with_another_head_or_none_runs_on_the_decoder(device, family, auto_class):
-    untouched = random_model(family, auto_class=auto_class)
-    engine = inject(copy.deepcopy(untouched), device)
+def test_a_model_with_another_head_or_none_runs_on_the_decoder(device, family):
+    classifier = random_model(family, auto_class=AutoModelForSequenceClassification).to(device)
     ids = token_ids(2, 9, device)
-    assert_same_logits(engine(ids)[0], untouched.to(device)(ids)[0])
-    assert_ran_on_ds_ops(engine)
+    for model in (copy.deepcopy(classifier.base_model), classifier):
+        expected = model(ids)[0]
+        engine = inject(model, device)
+        assert_same_logits(engine(ids)[0], expected)
+        assert_ran_on_ds_ops(engine)

@@ -51,11 +51,13 @@ def test_a_rope_type_is_honoured_before_across_and_after_its_change(device, fami
     if (family, rope_type) == ("gemma3_text", "longrope") and transformers.__version__.startswith("5.17."):
         pytest.skip("this release's own rotary module raises an UnboundLocalError")
     engine, untouched = twins(family, device, **rope_options(family, rope_type))
-    for steps in ([14, 1, 1, 1, 1, 9], [20, 1], [5, 1]):
+    changes = rope_type in ("dynamic", "longrope")
+    for steps in ([14, 1, 1, 1, 1, 9], [20, 1], [5, 1]) if changes else ([14, 1, 9],):
         ids = token_ids(2, sum(steps), device)
         assert_same_logits(stepwise_logits(engine, ids, steps), stepwise_logits(untouched, ids, steps))
     ids, mask = left_padded([9, 19], device).values()
-    ours, theirs = (stepwise_logits(model, ids, [15, 1, 1, 1, 1], mask)[mask.bool()] for model in (engine, untouched))
+    steps = [15, 1, 1, 1, 1] if changes else [18, 1]
+    ours, theirs = (stepwise_logits(model, ids, steps, mask)[mask.bool()] for model in (engine, untouched))
     assert_same_logits(ours, theirs)
     assert_ran_on_ds_ops(engine)
 

@@ -39,20 +39,20 @@ def test_projections_of_one_input_share_one_storage_with_nothing_to_spare(device
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_save_pretrained_writes_the_untouched_weights(device, family, tmp_path):
-    engine, untouched = twins(family, device)
-    engine.module.save_pretrained(tmp_path)
+def test_the_weights_are_saved_untouched_and_those_loaded_later_are_used(device, family, tmp_path):
+    model = random_model(family, tie_word_embeddings=True).to(device)
+    weights, ids = copy.deepcopy(model.state_dict()), token_ids(2, 7, device)
+    expected = stepwise_logits(model, ids, [7])
+    engine = inject(model, device)
+    model.save_pretrained(tmp_path)
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path).to(device)
-    torch.testing.assert_close(reloaded.state_dict(), untouched.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(reloaded.state_dict(), weights, rtol=0, atol=0)
 
-
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("assign", [False, True])
-def test_weights_loaded_after_injection_are_used(device, family, assign):
-    engine, _ = twins(family, device)
-    other = random_model(family, seed=1).to(device)
-    engine.module.load_state_dict(copy.deepcopy(other.state_dict()), assign=assign)
+    other = random_model(family, seed=1, tie_word_embeddings=True).to(device)
+    model.load_state_dict(other.state_dict())
     assert_same_model(engine, other)
+    model.load_state_dict(weights, assign=True)
+    assert_same_logits(stepwise_logits(engine, ids, [6, 1]), expected)
     assert_ran_on_ds_ops(engine)
 
 

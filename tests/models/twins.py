@@ -48,12 +48,16 @@ _SHAPES = {
 
 
 def random_model(family, seed=0, auto_class=AutoModelForCausalLM, **options):
-    """With the default initialiser attention is almost uniform, and a wrong rotary or mask goes unseen."""
+    """The weights are large and the head is untied, so that a wrong rotary or mask shows.
+
+    With the default initialiser attention is almost uniform, and with a tied head a model repeats its last token.
+    """
     settings = {
         "vocab_size": VOCABULARY,
         "num_hidden_layers": 2,
         "max_position_embeddings": 128,
         "initializer_range": 0.1,
+        "tie_word_embeddings": False,
         "pad_token_id": 0,
         "bos_token_id": None,
         "eos_token_id": None,
