@@ -6,8 +6,10 @@
 // gated tile holds 8 rows of the gate and the 8 rows that they scale.
 //
 // The weights do not depend on earlier kernels. So a block starts as soon as one of the kernel before the last has
-// left its SM, and fills its rings in just the gap in which that last kernel fetches its tokens. Shared memory holds
-// the rings, the sums, the tokens, and the norm's vectors.
+// left its SM, and fills its rings in just the gap in which that last kernel fetches its tokens.
+//
+// Shared memory holds the sums, the rings, and the tokens. Those are staged whole, with the norm's vectors, where a
+// norm needs whole rows or many tiles read them. Otherwise they stream in beside the weights, which need not wait.
 #include <algorithm>
 
 #include "layers/row.cuh"
@@ -18,28 +20,27 @@
 namespace ds_ops {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
-constexpr int kTileRows = 16, kMostTokens = 8;  // the shape of an mma
-constexpr int kChunk = 64;                      // a cache line of each row
-// 16 KB each: as many as leave room for the next kernel's block on Hopper, and for the tokens on the smallest parts.
-constexpr int kStages = kIsHopperOrLater ? 5 : 4;
+constexpr int kTileRows = 16, kMostTokens = 8;     // the shape of an mma
+constexpr int kChunk = 64;                         // a cache line of each row
+constexpr int kMostStages = 5, kFewestStages = 3;  // of a ring: more do not help, and fewer starve the memory
+constexpr int kMostStreamedTiles = 4;              // a block reads streamed tokens again for each of its tiles
 
-struct alignas(128) Stage {
-  uint4 pieces[kTileRows][kChunk / kPiece];
-
-  // Permuted against bank conflicts.
-  __device__ void* at(int row, int piece) { return &pieces[row][piece ^ row % 8]; }
+// A chunk of one row. A stage of a ring has those of a tile's weights, and then those of the tokens if they stream.
+struct alignas(128) Line {
+  uint4 pieces[kChunk / kPiece];
 };
 
-// The rows of x follow it, then the norm's weight and bias.
-struct Shared {
-  Stage rings[kWarps][kStages];
-  float sums[2][kWarps][kMostTokens][kTileRows];
+// Permuted against bank conflicts.
+__device__ void* piece_at(Line* lines, int row, int piece) { return &lines[row].pieces[piece ^ row % 8]; }
 
-  // Whole chunks, and one piece more against bank conflicts.
+using Sums = float[kWarps][kMostTokens][kTileRows];
+
+struct Plan {
+  int stages, stage_lines;
+
+  // Of a staged row: whole chunks, and one piece more against bank conflicts.
   __host__ __device__ static int row_length(int inputs) { return ceil_div(inputs, kChunk) * kChunk + kPiece; }
-  __device__ Element* row(int index, int inputs) {
-    return reinterpret_cast<Element*>(this + 1) + index * row_length(inputs);
-  }
+  __host__ __device__ int ring_lines() const { return stages * stage_lines; }
 };
 
 // A block's outputs.
@@ -54,31 +55,41 @@ struct Run {
   }
 };
 
-// Copies a warp's chunks, tile after tile.
-class WeightStream {
+// Copies a warp's chunks of the weights or of the tokens, tile after tile.
+class Stream {
  public:
-  __device__ WeightStream(const ProjectParams& p, const Run& run, int first_column)
+  __device__ Stream(const ProjectParams& p, const Run& run, int first_column)
       : p_(p), run_(run), first_column_(first_column), output_(run.begin), column_(first_column) {}
 
-  // Always adds one group of copies, so that a warp can wait for a chunk by count.
-  __device__ void copy_next(Stage& stage) {
-    const int piece = lane() % 8, column = column_ + piece * kPiece;
-    const bool inside = column < p_.inputs;
+  __device__ void copy_weights(Line* stage) const {
 #pragma unroll
     for (int row = lane() / 8, i = 0; i < kTileRows / 4; ++i, row += 4) {
       const bool is_scaled = p_.gated && i >= 2;
       const int output = output_ + row - (is_scaled ? 8 : 0);
-      const Element* source = weight_row(output + (is_scaled ? p_.outputs : 0)) + (inside ? column : 0);
-      ptx::copy_async(output < run_.end && column_ < p_.inputs, stage.at(row, piece), source, inside);
+      copy(output < run_.end, stage, row, p_.weight, output + (is_scaled ? p_.outputs : 0));
     }
+  }
+
+  __device__ void copy_tokens(Line* stage) const {
+#pragma unroll
+    for (int token = lane() / 8, i = 0; i < kMostTokens / 4; ++i, token += 4) {
+      copy(output_ < run_.end && token < p_.tokens, stage + kTileRows, token, p_.x, token);
+    }
+  }
+
+  // Always ends one group of copies, so that a warp can wait for a chunk by count.
+  __device__ void advance() {
     ptx::end_group_of_copies();
     column_ += kWarps * kChunk;
     if (column_ >= p_.inputs) column_ = first_column_, output_ += run_.step;
   }
 
  private:
-  __device__ const Element* weight_row(int row) const {
-    return static_cast<const Element*>(p_.weight) + int64_t(row) * p_.inputs;
+  __device__ void copy(bool wanted, Line* lines, int line, const void* matrix, int row) const {
+    const int piece = lane() % 8, column = column_ + piece * kPiece;
+    const bool inside = column < p_.inputs;
+    const Element* source = static_cast<const Element*>(matrix) + int64_t(row) * p_.inputs + (inside ? column : 0);
+    ptx::copy_async(wanted && column_ < p_.inputs, piece_at(lines, line, piece), source, inside);
   }
 
   const ProjectParams& p_;
@@ -86,6 +97,15 @@ class WeightStream {
   const int first_column_;
   int output_, column_;
 };
+
+// The count is part of the instruction.
+template <int kStages = kMostStages>
+__device__ void wait_for_oldest_stage(int stages) {
+  if constexpr (kStages > kFewestStages) {
+    if (stages < kStages) return wait_for_oldest_stage<kStages - 1>(stages);
+  }
+  ptx::wait_for_groups_of_copies<kStages - 1>();
+}
 
 // Zeros fill the last chunk.
 __device__ void copy_row(Element* to, const void* from, int inputs) {
@@ -95,20 +115,21 @@ __device__ void copy_row(Element* to, const void* from, int inputs) {
 }
 
 // Waits for the kernel before this one, and leaves the normalized tokens in shared memory.
-__device__ void stage_tokens(const ProjectParams& p, Shared& shared) {
+__device__ void stage_tokens(const ProjectParams& p, Element* rows) {
   Norm norm = p.norm;
-  Element* spare = shared.row(p.tokens, p.inputs);
-  if (norm.weight) copy_row(spare, norm.weight, p.inputs), norm.weight = spare, spare += Shared::row_length(p.inputs);
+  const int length = Plan::row_length(p.inputs);
+  Element* spare = rows + p.tokens * length;
+  if (norm.weight) copy_row(spare, norm.weight, p.inputs), norm.weight = spare, spare += length;
   if (norm.bias) copy_row(spare, norm.bias, p.inputs), norm.bias = spare;
   ptx::wait_for_earlier_kernels();
   for (int token = 0; token < p.tokens; ++token) {
-    copy_row(shared.row(token, p.inputs), static_cast<const Element*>(p.x) + token * p.inputs, p.inputs);
+    copy_row(rows + token * length, static_cast<const Element*>(p.x) + token * p.inputs, p.inputs);
   }
   ptx::wait_for_copies();
   __syncthreads();
   if (!norm.exists) return;
   const int threads = kThreads >> (32 - __clz(p.tokens - 1)), token = threadIdx.x / threads;
-  Element* const row = shared.row(token, p.inputs);
+  Element* const row = rows + token * length;
   Crew<true>{threads, int(threadIdx.x) % threads}.normalize(norm, row, row, false, token < p.tokens ? p.inputs : 0);
   __syncthreads();
 }
@@ -127,7 +148,7 @@ class Result {
     if (exists_ && p.adds) residual_ = *out_;
   }
 
-  __device__ void store(const float (&sums)[kWarps][kMostTokens][kTileRows]) const {
+  __device__ void store(const Sums& sums) const {
     if (!exists_) return;
     float value = bias_, scaled = scaled_bias_;
 #pragma unroll
@@ -144,39 +165,55 @@ class Result {
 };
 
 // Three blocks' worth of registers: so one fits beside a block of the decode kernel.
-__global__ void __launch_bounds__(kThreads, 3) project(const __grid_constant__ ProjectParams p) {
-  extern __shared__ __align__(128) char memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
+template <bool kStreams>
+__global__ void __launch_bounds__(kThreads, 3) project(const __grid_constant__ ProjectParams p, Plan plan) {
+  __shared__ Sums tile_sums[2];
+  extern __shared__ Line lines[];
   ptx::let_next_kernel_start();
   const int own_warp = warp(), first_column = own_warp * kChunk;
   const Run run(p);
-  WeightStream stream(p, run, first_column);
-  Stage* const ring = shared.rings[own_warp];
+  Line *const ring = lines + own_warp * plan.ring_lines(), *const ring_end = ring + plan.ring_lines();
+  Element* const rows = reinterpret_cast<Element*>(lines + kWarps * plan.ring_lines());
+  Stream stream(p, run, first_column), first_tokens = stream;
 #pragma unroll 1
-  for (int stage = 0; stage < kStages; ++stage) stream.copy_next(ring[stage]);
-  stage_tokens(p, shared);
+  for (Line* stage = ring; stage != ring_end; stage += plan.stage_lines) stream.copy_weights(stage), stream.advance();
+  if constexpr (kStreams) {
+    ptx::wait_for_earlier_kernels();
+#pragma unroll 1
+    for (Line* stage = ring; stage != ring_end; stage += plan.stage_lines) {
+      first_tokens.copy_tokens(stage), first_tokens.advance();
+    }
+  } else {
+    stage_tokens(p, rows);
+  }
 
-  const Element* const x = shared.row(min(lane() % 8, p.tokens - 1), p.inputs) + lane() / 8 * kPiece;
-  int stage = 0;
+  const int token = min(lane() % 8, p.tokens - 1);
+  const Element* const staged = rows + token * Plan::row_length(p.inputs) + lane() / 8 * kPiece;
+  Line* stage = ring;
   for (int output = run.begin, tile = 0; output < run.end; output += run.step, ++tile) {
     const Result result(p, run, output);
     float sum[4] = {};
     for (int column = first_column; column < p.inputs; column += kWarps * kChunk) {
       uint32_t tokens[2][4], weights[4][4];
-      ptx::load_matrices(tokens[0], x + column);
-      ptx::load_matrices(tokens[1], x + column + kChunk / 2);
-      ptx::wait_for_groups_of_copies<kStages - 1>();
+      for (int i = 0; i < 2 && !kStreams; ++i) ptx::load_matrices(tokens[i], staged + column + i * kChunk / 2);
+      wait_for_oldest_stage(plan.stages);
       __syncwarp();
+      for (int i = 0; i < 2 && kStreams; ++i) {
+        ptx::load_matrices(tokens[i], piece_at(stage + kTileRows, token, 4 * i + lane() / 8));
+      }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) ptx::load_matrices(weights[i], ring[stage].at(lane() % 16, 2 * i + lane() / 16));
+      for (int i = 0; i < 4; ++i) ptx::load_matrices(weights[i], piece_at(stage, lane() % 16, 2 * i + lane() / 16));
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         ptx::mma<Element>(sum, weights[i], tokens[i / 2][i % 2 * 2], tokens[i / 2][i % 2 * 2 + 1]);
       __syncwarp();
-      stream.copy_next(ring[stage]);
-      stage = stage + 1 == kStages ? 0 : stage + 1;
+      if constexpr (kStreams) stream.copy_tokens(stage);
+      stream.copy_weights(stage);
+      stream.advance();
+      stage += plan.stage_lines;
+      if (stage == ring_end) stage = ring;
     }
-    auto& sums = shared.sums[tile % 2];
+    Sums& sums = tile_sums[tile % 2];
 #pragma unroll
     for (int i = 0; i < 4; ++i) sums[own_warp][lane() % 4 * 2 + i % 2][lane() / 4 + i / 2 * 8] = sum[i];
     __syncthreads();
@@ -184,21 +221,29 @@ __global__ void __launch_bounds__(kThreads, 3) project(const __grid_constant__ P
   }
 }
 
-int shared_bytes(const ProjectParams& p) {
-  const int64_t rows = p.tokens + (p.norm.weight != nullptr) + (p.norm.bias != nullptr);
-  return std::min<int64_t>(sizeof(Shared) + rows * Shared::row_length(p.inputs) * sizeof(Element), INT_MAX);
-}
-
-bool takes(const ProjectParams& p) {
-  uintptr_t offsets = p.inputs * sizeof(Element);
-  for (const void* data : {p.x, p.weight, p.norm.weight, p.norm.bias}) offsets |= reinterpret_cast<uintptr_t>(data);
-  return offsets % 16 == 0 && p.tokens <= kMostTokens && shared_bytes(p) <= shared_room<project>(p.device);
+// With the deepest rings that leave half of the SM to the next kernel's block, or else with the deepest that fit.
+template <bool kStreams>
+void launch_fitting(const ProjectParams& p, int blocks) {
+  const int64_t rows = kStreams ? 0 : p.tokens + (p.norm.weight != nullptr) + (p.norm.bias != nullptr);
+  const int whole = shared_room<project<kStreams>>(p.device);
+  const int half = whole - device_attribute<cudaDevAttrMaxSharedMemoryPerMultiprocessor>(p.device) / 2;
+  for (const int room : {kIsHopperOrLater ? half : whole, whole}) {
+    for (Plan plan{kMostStages, kTileRows + (kStreams ? p.tokens : 0)}; plan.stages >= kFewestStages; --plan.stages) {
+      const int64_t bytes =
+          kWarps * plan.ring_lines() * sizeof(Line) + rows * Plan::row_length(p.inputs) * sizeof(Element);
+      if (bytes <= room) return launch<project<kStreams>>({blocks, kThreads, int(bytes), /*shares_sm=*/true}, p, plan);
+    }
+  }
+  throw Declined();
 }
 
 void launch_project(const ProjectParams& p) {
-  if (!takes(p)) throw Declined();
+  uintptr_t offsets = p.inputs * sizeof(Element);
+  for (const void* data : {p.x, p.weight, p.norm.weight, p.norm.bias}) offsets |= reinterpret_cast<uintptr_t>(data);
+  if (offsets % 16 || p.tokens > kMostTokens) throw Declined();
   const int blocks = std::min(device_attribute<cudaDevAttrMultiProcessorCount>(p.device), p.outputs);
-  launch<project>({blocks, kThreads, shared_bytes(p), /*shares_sm=*/true}, p);
+  const bool streams = !p.norm.exists && (p.outputs << p.gated) <= blocks * kMostStreamedTiles * kTileRows;
+  streams ? launch_fitting<true>(p, blocks) : launch_fitting<false>(p, blocks);
 }
 
 }  // namespace ds_ops

@@ -28,11 +28,11 @@ def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor
     batch, tokens, inputs = x.shape
     x = x.contiguous()
     is_small = batch * tokens <= MAX_PROJECTED_TOKENS and x.dtype is not torch.float32
-    if is_small and activation in ACTIVATIONS and weight.is_contiguous():
+    # The kernel reads the weights while earlier kernels still run, so it cannot take a copy that one of them makes.
+    if is_small and activation in ACTIVATIONS and weight.is_contiguous() and (norm is None or _dense(norm) is norm):
         binding = _binding("project", x)
         out = x.new_empty(batch, tokens, weight.shape[0] >> gated) if add_to is None else add_to
         bias = None if bias is None else bias.contiguous()
-        norm = None if norm is None else _dense(norm)
         if binding.project(out, add_to is not None, x, norm, weight, bias, ACTIVATIONS.index(activation), gated):
             launches["project"] += 1
             return out

@@ -46,12 +46,12 @@ def packed():
     return ds_ops.attention(q, k, v, causal=True, cu_seqlens_q=bounds, cu_seqlens_k=bounds)
 
 
-def project(tokens, inputs, outputs, gated):
+def project(tokens, inputs, outputs, gated, normed=True):
     x, (weight, bias) = target.randn(tokens, 1, inputs, dtype=BF16), target.randn(2, inputs, dtype=BF16)
     rows = target.randn(outputs * (1 + gated), inputs, dtype=BF16)
     projection = Projection(rows, rows[:, 0].clone(), "silu", gated)
     add_to = x.new_zeros(tokens, 1, outputs)
-    return ops.project(x, projection, norm=Norm(True, weight, bias, 1e-5), add_to=add_to)
+    return ops.project(x, projection, norm=Norm(True, weight, bias, 1e-5) if normed else None, add_to=add_to)
 
 
 def choose(vocabulary):
@@ -85,6 +85,7 @@ def results():
     yield step(40, [0, 9], dtype=FP32)
     yield ops.softmax(target.randn(1, 2, 3, 300), Options(1.0, causal=True))
     yield project(3, 1096, 5001, gated=False)  # several tiles to a block, and a partial chunk
+    yield project(5, 3080, 2500, gated=False, normed=False)  # the tokens stream
     yield project(8, 72, 150, gated=True)
     yield project(9, 75, 75, gated=True)  # the norm and the activation by themselves, on rows that are not aligned
     yield choose(97)

@@ -107,6 +107,21 @@ def test_extreme_sizes_are_accurate_and_those_that_do_not_fit_go_to_cublas(devic
     assert ("project" in ran) == (is_fused and device.type == "cuda")
 
 
+@pytest.mark.parametrize("tokens", [1, 3, 8])
+@pytest.mark.parametrize(("inputs", "outputs"), [(8, 300), (20008, 140), (1096, 8001), (1096, 9000)])
+def test_tokens_of_any_width_need_no_cublas_without_a_norm(device, tokens, inputs, outputs):
+    ran = check_projection((device, torch.bfloat16), (tokens, 1), inputs, outputs, adds=True)
+    assert ran == ({"project"} if device.type == "cuda" else set())
+
+
+def test_a_norm_whose_vectors_are_strided_is_applied(device):
+    like = device, torch.bfloat16
+    x, weight, vectors = randn(2, 1, 64, like=like), randn(90, 64, like=like), randn(64, 2, like=like)
+    norm = Norm(True, *vectors.unbind(1), 0.01)
+    result = ops.project(x, Projection(weight, None), norm=norm)
+    assert_accurate(result, lambda dtype: normalized(x.to(dtype), norm) @ weight.to(dtype).T)
+
+
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 def test_any_projection_is_accurate(device, dtype):
     @settings(max_examples=60)
