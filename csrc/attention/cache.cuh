@@ -46,9 +46,12 @@ class CachedHead {
   __device__ CachedHead(const Vectors& cache, int batch, int head)
       : first_page_(cache, kPaged ? 0 : batch, head), page_bytes_(kPaged ? cache.batch * sizeof(Element) : 0) {}
 
+  // In a contiguous cache.
+  __device__ Element* at(int token) const { return first_page_[token]; }
+
   // The page must pass is_page(). A paged cache's strides have 32 bits, which makes this two instructions.
   __device__ Element* at(const Params& p, int page, int token) const {
-    if constexpr (!kPaged) return first_page_[token];
+    if constexpr (!kPaged) return at(token);
     const unsigned row_bytes = stride() * sizeof(Element), row = row_in_page(p, token);
     char* const start = reinterpret_cast<char*>(first_page_[0]) + uint64_t(unsigned(page)) * page_bytes_;
     return reinterpret_cast<Element*>(start + uint64_t(row) * row_bytes);

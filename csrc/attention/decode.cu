@@ -216,7 +216,7 @@ void launch_decode(const Params& p) {
                              std::to_string(p.queries) + " x " + std::to_string(p.heads) + ": split the heads");
   }
   const int blocks = std::min(device_attribute<cudaDevAttrMultiProcessorCount>(p.device), kCounters / kSlotsPerBlock);
-  const int room = device_attribute<cudaDevAttrMaxSharedMemoryPerBlockOptin>(p.device) - sizeof(Shared);
+  const int room = shared_room<decode>(p.device) - sizeof(Shared);
   const int stages = std::min(room / kStageBytes, kMostStages);
   launch<decode>(
       {std::min<int64_t>(blocks, most_tiles), kThreads, int(sizeof(Shared)) + stages * kStageBytes, /*shares_sm=*/true},

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "attention/decode_plan.cuh"
+#include "runtime/warp.cuh"
 
 namespace ds_ops {
 
@@ -18,7 +19,7 @@ constexpr int kMergeWidth = 16;
 
 // A short call's time goes to chains of instructions, and an integer division is a long one. For a small dividend the
 // half keeps the float quotient further from a whole number than its error.
-constexpr int kSmallDividends = 1 << 20;
+constexpr int kSmallDividends = 1 << 20;  // DECODE_ROW_LIMIT in ds_ops/ops/kernels.py
 
 __device__ inline int small_quotient(int dividend, int divisor) {
   return __float2int_rz((dividend + 0.5f) * ptx::reciprocal(divisor));
@@ -153,13 +154,7 @@ class Schedule {
   __device__ void find_first_sequence() {
     for (int base = 0, passed = 0;; base += kWarp) {
       const int own = base + lane() < p_.batch ? tiles(sequence(base + lane())) * items_ : 0;
-      int end = own;
-#pragma unroll
-      for (int distance = 1; distance < kWarp; distance *= 2) {
-        const int earlier = __shfl_up_sync(kAllLanes, end, distance);
-        if (lane() >= distance) end += earlier;
-      }
-      end += passed;
+      const int end = running_sum(own) + passed;
       if (const unsigned reaching = __ballot_sync(kAllLanes, end > next_)) {
         const int found = __ffs(reaching) - 1;
         batch_ = base + found;

@@ -13,6 +13,7 @@ constexpr int kKeys = kIsFloat32 ? (kRowBytes > 256 ? 16 : 32) : kRowBytes > 256
 constexpr int kRows = 2 * kKeys;
 constexpr int kThreads = kRows / 16 * kWarp;
 constexpr int kSharedBytes = (kRows + 4 * kKeys) * kRowBytes;
+static_assert(kSharedBytes <= 96 * 1024);
 
 __global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char shared[];

@@ -10,27 +10,29 @@ struct Float32Products {
   // scores = q k^T
   template <int kKeys>
   __device__ static void score(Fragment<kKeys>& scores, Tile q, Tile k) {
+    Fragment<kKeys> part;
     scores.clear();
-#pragma unroll 1
-    for (int first = 0; first < kChunks; first += 4) {
-      Fragment<kKeys> part;
-      part.clear();
+    part.clear();
+#pragma unroll 2
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      part.for_each([&](float& sum, int half, int column) {
+        const float4 a = *reinterpret_cast<const float4*>(q.chunk(fragment_row(half), chunk));
+        const float4 b = *reinterpret_cast<const float4*>(k.chunk(first_column() + column, chunk));
+        sum = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+      });
 #pragma unroll
-      for (int chunk = first; chunk < first + 4; ++chunk) {
-        part.for_each([&](float& sum, int half, int column) {
-          const float4 a = *reinterpret_cast<const float4*>(q.chunk(fragment_row(half), chunk));
-          const float4 b = *reinterpret_cast<const float4*>(k.chunk(first_column() + column, chunk));
-          sum = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
-        });
+      for (int i = 0; i < scores.kSize; ++i) {  // what the addition rounds off begins the next part
+        const float total = scores.values[i] + part.values[i];
+        part.values[i] -= total - scores.values[i];
+        scores.values[i] = total;
       }
-#pragma unroll
-      for (int i = 0; i < scores.kSize; ++i) scores.values[i] += part.values[i];
     }
   }
 
   // out += weights v
   template <int kKeys>
   __device__ static void accumulate(Fragment<kHeadSize>& out, Fragment<kKeys>& weights, Tile v, int head_size) {
+    constexpr int kChains = 4;
     float rows[2][kKeys];
     weights.for_each([&](float& weight, int half, int column) {
 #pragma unroll
@@ -39,7 +41,7 @@ struct Float32Products {
 #pragma unroll
     for (int column = 0; column < kHeadSize; column += 8) {
       if (column >= head_size) break;  // the branch also keeps ptxas from loading so far ahead that it spills
-      float2 parts[2] = {};
+      float2 parts[2][kChains] = {};
 #pragma unroll
       for (int key = 0; key < kKeys; ++key) {
         const auto* chunk = v.chunk(key, column / 4 % 8 + first_column() / 4) + column / 32 * 32;
@@ -48,13 +50,15 @@ struct Float32Products {
         if (kHasTerms && rows[0][key] + rows[1][key] == 0) value = {0, 0};
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          parts[half] = {fmaf(rows[half][key], value.x, parts[half].x), fmaf(rows[half][key], value.y, parts[half].y)};
+          float2& part = parts[half][key * kChains / kKeys];
+          part = {fmaf(rows[half][key], value.x, part.x), fmaf(rows[half][key], value.y, part.y)};
         }
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        out.pair(half, column)[0] += parts[half].x;
-        out.pair(half, column)[1] += parts[half].y;
+        const auto& [a, b, c, d] = parts[half];
+        out.pair(half, column)[0] += (a.x + b.x) + (c.x + d.x);
+        out.pair(half, column)[1] += (a.y + b.y) + (c.y + d.y);
       }
     }
   }

@@ -1,4 +1,4 @@
-// The rotary embedding, in float32 and rounded once.
+// The rotary embedding, in more precision than its elements have, and rounded once.
 #pragma once
 
 #include "attention/sequence.cuh"
@@ -17,23 +17,29 @@ class Turn {
   __device__ Turn(float position, float frequency, float scale) {
     const float angle = __fmul_rn(position, frequency);
     if constexpr (kIsFloat32) {
-      sincosf(angle, &sin_, &cos_);
+      double sine, cosine;
+      sincos(double(angle), &sine, &cosine);
+      sin_ = sine, cos_ = cosine;
     } else {
       // The fast instructions are accurate near zero only. 2 pi in two parts takes the whole turns off without loss.
       constexpr float kTwoPi = 2 * M_PI, kTwoPiRest = 2 * M_PI - double(kTwoPi);
       const float turns = rintf(angle * float(0.5 / M_PI));
-      __sincosf(fmaf(-turns, kTwoPiRest, fmaf(-turns, kTwoPi, angle)), &sin_, &cos_);
+      float sine, cosine;
+      __sincosf(fmaf(-turns, kTwoPiRest, fmaf(-turns, kTwoPi, angle)), &sine, &cosine);
+      sin_ = sine, cos_ = cosine;
     }
     cos_ *= scale;
     sin_ *= scale;
   }
 
   __device__ Element operator()(Element own, Element partner, bool own_is_first) const {
-    return fmaf(float(own), cos_, float(partner) * (own_is_first ? -sin_ : sin_));
+    return fma(Real(own), cos_, Real(partner) * (own_is_first ? -sin_ : sin_));
   }
 
  private:
-  float cos_, sin_;
+  using Real = std::conditional_t<kIsFloat32, double, float>;
+
+  Real cos_, sin_;
 };
 
 }  // namespace ds_ops

@@ -6,6 +6,7 @@
 #include "attention/softmax.cuh"
 #include "ptx/sync.cuh"
 #include "runtime/launch.cuh"
+#include "runtime/warp.cuh"
 
 namespace ds_ops {
 
@@ -13,10 +14,7 @@ constexpr int kThreads = 128;
 
 template <typename Combine>
 __device__ float reduce_block(float value, float (&by_warp)[kThreads / kWarp], Combine combine) {
-#pragma unroll
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
-  }
+  value = across_warp(value, combine);
   if (lane() == 0) by_warp[threadIdx.x / kWarp] = value;
   __syncthreads();
   value = by_warp[0];
@@ -46,10 +44,10 @@ __global__ void __launch_bounds__(kThreads) softmax(const __grid_constant__ Para
   top = finite_reference(reduce_block(top, maxima, [](float a, float b) { return fmaxf(a, b); }));
   const auto weight = [&](int key) { return ptx::exp2((score(key) - top) * p.scoring.to_log2); };
   for (int key = keys.begin + threadIdx.x; key < keys.end; key += kThreads) sum += weight(key);
-  sum = reduce_block(sum, sums, [](float a, float b) { return a + b; });
+  const float factor = normaliser(reduce_block(sum, sums, [](float a, float b) { return a + b; }), false);
 
   Element* out = HeadVectors(p.out, batch, head)[query];
-  for (int key = threadIdx.x; key < p.capacity; key += kThreads) out[key] = sum == 0 ? 0 : weight(key) / sum;
+  for (int key = threadIdx.x; key < p.capacity; key += kThreads) out[key] = weight(key) * factor;
 }
 
 void launch_softmax(const Params& p) { launch<softmax>({int64_t(p.batch) * p.heads * p.queries, kThreads}, p); }

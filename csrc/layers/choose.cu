@@ -213,7 +213,10 @@ __global__ void __launch_bounds__(kThreads) choose(const __grid_constant__ Choos
 }
 
 void launch_choose(const ChooseParams& p) {
-  if (p.vocabulary > kFieldMask) throw std::runtime_error("a vocabulary must have under 2^24 tokens");
+  if (p.vocabulary > kFieldMask) {
+    throw std::runtime_error("the vocabulary has " + std::to_string(p.vocabulary) + " tokens, and the limit is " +
+                             std::to_string(kFieldMask) + ": set DS_OPS_BACKEND=fallback");
+  }
   static_assert(kScratchPadding % (kMostBlocks * kThreads * kQuad) == 0);
   const int blocks = kIsHopperOrLater && p.vocabulary > kThreads * kQuad * 2 ? kMostBlocks : 1;
   const int quads = ceil_div(p.vocabulary, blocks * kThreads * kQuad) * kThreads, bytes = quads * sizeof(float4);

@@ -1,6 +1,6 @@
 // Copies one token of each sequence to another slot, in the K and V caches of all layers. A block takes one sequence
 // of one cache.
-#include "attention/sequence.cuh"
+#include "attention/cache.cuh"
 #include "layer_params.h"
 #include "ptx/sync.cuh"
 #include "runtime/launch.cuh"
@@ -15,8 +15,8 @@ __global__ void __launch_bounds__(kThreads) move(const __grid_constant__ MovePar
   if (source == target) return;
   const int chunks = p.head_size * sizeof(Element) / sizeof(uint4);
   for (int i = threadIdx.x; i < p.kv_heads * chunks; i += kThreads) {
-    const HeadVectors head(p.places[blockIdx.x / p.batch], batch, i / chunks);
-    reinterpret_cast<uint4*>(head[target])[i % chunks] = reinterpret_cast<const uint4*>(head[source])[i % chunks];
+    const CachedHead head(p.places[blockIdx.x / p.batch], batch, i / chunks);
+    reinterpret_cast<uint4*>(head.at(target))[i % chunks] = reinterpret_cast<const uint4*>(head.at(source))[i % chunks];
   }
 }
 

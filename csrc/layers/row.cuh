@@ -2,7 +2,7 @@
 #pragma once
 
 #include "layer_params.h"
-#include "runtime/variant.cuh"
+#include "runtime/warp.cuh"
 
 namespace ds_ops {
 
@@ -79,8 +79,7 @@ struct Crew {
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) total += kWhole || start + i < width ? term(piece.values[i]) : 0;
     });
-#pragma unroll
-    for (int distance = kWarp / 2; distance; distance /= 2) total += __shfl_xor_sync(kAllLanes, total, distance);
+    total = across_warp(total, [](float a, float b) { return a + b; });
     if (lane() == 0) of_warps[threadIdx.x / kWarp] = total;
     __syncthreads();
     total = 0;

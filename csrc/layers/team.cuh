@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ptx/cluster.cuh"
-#include "runtime/variant.cuh"
+#include "runtime/warp.cuh"
 
 namespace ds_ops {
 
@@ -54,14 +54,6 @@ class Team {
   }
 
  private:
-  template <typename Join>
-  __device__ static uint64_t across_warp(uint64_t value, Join join) {
-#pragma unroll
-    for (int distance = kWarp / 2; distance; distance /= 2)
-      value = join(value, __shfl_xor_sync(kAllLanes, value, distance));
-    return value;
-  }
-
   // Zero must be neutral to `join`.
   template <typename Join>
   __device__ uint64_t reduce(uint64_t value, Join join) {
@@ -85,12 +77,7 @@ class Team {
     if (bin < kBins) {
 #pragma unroll
       for (int rank = 0; rank < kMostBlocks; ++rank) weight += rank < blocks_ ? *ptx::in_block(rank, bins + bin) : 0;
-      running = weight;
-#pragma unroll
-      for (int distance = 1; distance < kWarp; distance *= 2) {
-        const uint32_t earlier = __shfl_up_sync(kAllLanes, running, distance);
-        if (lane() >= distance) running += earlier;
-      }
+      running = running_sum(weight);
       if (lane() == kWarp - 1) shared_.of_scanning_warps[bin / kWarp] = running;
       shared_.bins[histograms_ % 2][bin] = 0;
     }

@@ -64,6 +64,10 @@ class CounterPool {
     if (!status) status = cudaStreamSynchronize(stream);
     if (stream) cudaStreamDestroy(stream);
     cudaThreadExchangeStreamCaptureMode(&mode);
+    if (status == cudaErrorMemoryAllocation) {
+      cudaGetLastError();
+      throw std::runtime_error("the GPU has no memory left for a stream's counters: call torch.cuda.empty_cache()");
+    }
     check(status);
     return counters;
   }
