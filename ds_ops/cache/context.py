@@ -20,8 +20,8 @@ class InferenceContext:
     with any other.
     """
 
-    def __init__(self, workspace: Workspace | None = None) -> None:
-        self.workspace = workspace
+    def __init__(self) -> None:
+        self.workspace: Workspace | None = None
         self.ledger = Ledger()
         self.plans: dict[Hashable, Any] = {}  # what the op classes have worked out for calls of each signature
         self._dtype: torch.dtype | None = None
@@ -35,10 +35,6 @@ class InferenceContext:
     def tokens(self) -> int:
         """How many tokens of each sequence are stored. After a call with `token_idx`, this waits for the device."""
         return self.ledger.tokens
-
-    @tokens.setter
-    def tokens(self, tokens: int) -> None:
-        self.ledger.reset(tokens)
 
     def gen_workspace(
         self,

@@ -15,12 +15,12 @@ from ds_ops.options import MAX_TREE_TOKENS, Options, Rotation
 
 # The kernels count in int32: sums and differences of two token counts must fit, and so must the rows of a call.
 TOKEN_LIMIT = 2**30
-_ROW_LIMIT = 2**31
+_ROW_LIMIT = 2**30
 MAX_BLOCK_SIZE = 2**20
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 MASK_DTYPES = (torch.bool, *_FLOATS)
-_SMALLEST, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+_SMALLEST, _LARGEST = 1e-18, 1e18  # of a factor: the product or the quotient of two still fits float32
 
 
 def check_attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
@@ -279,7 +279,7 @@ def _check_rotation(rotation: Rotation, batch: int, tokens: int, head_size: int,
             f"give it at most {head_size // 2} frequencies"
         )
     if not -_LARGEST <= scale <= _LARGEST:
-        raise ValueError(f"the rotary's scale must be finite, not {scale}")
+        raise ValueError(f"the rotary's scale must be finite, and at most {_LARGEST} in size, not {scale}")
     if positions is not None:
         _check_kind("position_ids", positions, (torch.int64,), device)
         if positions.shape not in ((batch, tokens), (1, tokens)):
@@ -318,7 +318,7 @@ def _check_positive(name: str, value: float) -> None:
     if not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
     if not _SMALLEST <= value <= _LARGEST:
-        raise ValueError(f"{name} must be above 0 and finite in float32, not {value}")
+        raise ValueError(f"{name} must be above 0, from {_SMALLEST} to {_LARGEST}, not {value}")
 
 
 def _check_term(

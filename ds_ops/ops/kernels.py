@@ -19,6 +19,7 @@ from ds_ops.jit import variants
 from ds_ops.options import Options, Rotation
 
 MAX_DECODE_TOKENS = 16
+DECODE_ROW_LIMIT = 2**20  # of S x H
 
 launches: Counter[str] = Counter()  # by `Variant.kernel`, so that a test can prove which kernel ran
 
@@ -100,7 +101,8 @@ def attend(
     if cu_seqlens_q is None:
         return attend_cached(q, k.transpose(1, 2), v.transpose(1, 2), None, None, None, None, options)
     q, k, v = _aligned(q)[None], _aligned(k).transpose(0, 1)[None], _aligned(v).transpose(0, 1)[None]
-    out, bounds = q.new_empty(q.shape), (cu_seqlens_q, cu_seqlens_k)
+    # The host has not seen the bounds, and where they fall, no block would find some of the rows to write them.
+    out, bounds = q.new_empty(q.shape), (cu_seqlens_q.cummax(0).values, cu_seqlens_k)
     _launch(_prefill(q, k, v, options), out, q, k, v, options, None, None, None, None, *bounds, None)
     return out.squeeze_(0)
 
@@ -217,7 +219,8 @@ def _current_queue() -> tuple[int, int] | None:
 def _decode(q: Tensor, kv_heads: int, options: Options) -> _Kernel | None:
     """The decode kernel where it serves."""
     _, tokens, heads, head_size = q.shape
-    if (tokens > MAX_DECODE_TOKENS and options.ancestors is None) or q.dtype is torch.float32:
+    is_short = tokens <= MAX_DECODE_TOKENS or options.ancestors is not None
+    if not is_short or q.dtype is torch.float32 or tokens * heads >= DECODE_ROW_LIMIT:
         return None
     return _kernel("decode", q, head_size, heads // kv_heads * tokens, options)
 
@@ -232,6 +235,7 @@ def _prefill(q: Tensor, k: Tensor, v: Tensor, options: Options) -> _Kernel:
         _arch(q.device) == variants.HOPPER
         and q.dtype != torch.float32
         and not _portable_only.get()
+        and options.ancestors is None
         and (mask is None or mask.shape[2] == 1 or mask.stride(2) == 0)
         and k.shape[2] > 0
         and (table is None or (k.shape[2] % 8 == 0 and table.shape[1] > 0))

@@ -85,7 +85,7 @@ def test_a_count_past_the_capacity_is_refused_and_changes_nothing(context):
 def test_a_lower_count_crops_the_sequences(context, device):
     prompt, more = noise(6, device), noise(1, device)
     store(context, prompt, True)
-    context.tokens = 2
+    context.reset_tokens(3)
     assert torch.equal(store(context, more, False), torch.cat([prompt[..., :2, :], more], 4))
 
 

@@ -30,7 +30,7 @@ def roomy_gpu(roomy):
     return roomy
 
 
-@pytest.mark.parametrize("tokens", [1, 17], ids=["decode", "prefill"])
+@pytest.mark.parametrize("tokens", [1, 16, 17], ids=["decode", "too many rows for decode", "prefill"])
 def test_more_heads_than_a_grid_has_rows_are_accurate(device, tokens):
     torch.manual_seed(0)
     q, k, v = (torch.randn(1, length, 66_000, 8).to(device, BF16) for length in (tokens, 2, 2))

@@ -89,6 +89,7 @@ def test_no_sequences_give_an_empty_result(target):
         ([0, 40, 80, 120, 160], [0, 40, 80, 120, 161], slice(120, 160)),
         ([0, 40, 80, 120, 10**6], [0, 40, 80, 120, 160], slice(120, 160)),
         ([-7, 40, 80, 120, 160], [0, 40, 80, 120, 160], slice(0, 40)),
+        ([0, 40, 80, 30, 10], [0, 40, 80, 120, 160], slice(80, 160)),
         ([0, 40, 80, 120, 120], [0, 40, 80, 120, 160], slice(120, 160)),
     ],
 )
@@ -103,3 +104,14 @@ def test_a_bad_bound_raises_on_a_cpu_and_gives_its_sequences_nan_on_a_gpu(target
     expected = check_packed(target, q, k, v, lengths, lengths)
     expected[spoilt] = torch.nan
     torch.testing.assert_close(ds_ops.attention(q, k, v, **bounds), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_lengths_in_place_of_their_running_sum_leave_no_row_unwritten(target):
+    if target.device.type == "cpu":
+        pytest.skip("the host sees these bounds, and refuses them")
+    q, k, v = packed(target, [700, 300], [700, 300])
+    check_packed(target, q, k, v, [700, 300], [700, 300])  # leaves finite numbers in the memory of the next result
+    context = ds_ops.attention(
+        q, k, v, cu_seqlens_q=target.ints([0, 700, 300]), cu_seqlens_k=target.ints([0, 700, 300])
+    )
+    assert context[:700].isfinite().all() and context[700:].isnan().all()
