@@ -52,11 +52,11 @@ def read_call(model: Any, decoder: Decoder, arguments: dict[str, Any]) -> Call:
     past = 0 if cache is None else int(cache.get_seq_length())
     if past:
         _check_cached(cache, batch, decoder)
+    given_mask = arguments.get("attention_mask")
+    mask = _read_mask(given_mask, batch, past + tokens, decoder.device)  # first: `generate` makes positions from it
     positions = _read_positions(arguments.get("position_ids"), batch, tokens, decoder.device)
-    mask = arguments.get("attention_mask")
-    if mask is None and positions is not None and not past and tokens > 1 and (positions.diff() != 1).any():
+    if given_mask is None and positions is not None and not past and tokens > 1 and (positions.diff() != 1).any():
         raise Unserved("position_ids do not count up by one, which marks packed sequences")
-    mask = _read_mask(mask, batch, past + tokens, decoder.device)
     if positions is None and mask is not None and decoder.family.positions_skip_padding:
         positions = (mask.cumsum(3) * mask - 1)[:, 0, 0, past:]
     if decoder.position_range is not None:

@@ -65,13 +65,17 @@ class DecoderForward(StandIn):
         self, decoder: Decoder, shelf: graphs.Shelf, call: Call, cache: Any, encoded: Sequence[KeysAndValues] = ()
     ) -> Any:
         """The model's output. `cache` is the one in it: the call's own, or one that holds that."""
+        tokens = call.inputs.tokens
+        is_prompt = tokens.shape[1] > 1 or not call.past  # in a step, the check's wait would leave the GPU idle
+        if is_prompt and tokens.dim() == 2 and not (tokens.is_cuda and torch.cuda.is_current_stream_capturing()):
+            decoder.check_tokens(tokens)
         if call.cache is None:
             hidden = passes.run_uncached(decoder, call.inputs)
         else:
-            own, (batch, tokens) = KVCache.adopt(call.cache), call.inputs.tokens.shape[:2]
-            workspace = own.reserve(decoder, batch, call.past + tokens, self.first_capacity)
+            own, length = KVCache.adopt(call.cache), call.past + tokens.shape[1]
+            workspace = own.reserve(decoder, len(tokens), length, self.first_capacity)
             hidden = step.decode(decoder, call.inputs, workspace, call.past, shelf, encoded)
-            own.commit(workspace, call.past + tokens)
+            own.commit(workspace, length)
         output = self.family.output(last_hidden_state=hidden, **{CACHE_NAME: cache})
         return output.to_tuple() if call.returns_dict is False else output
 

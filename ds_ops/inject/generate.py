@@ -8,7 +8,7 @@ import transformers
 from ds_ops.inject.call import Unserved
 from ds_ops.inject.drafting import DraftingReader, asks_for_drafts, without_drafts
 from ds_ops.inject.forward import FusedForward
-from ds_ops.inject.generate_arguments import PLAIN_MODES, check_call, check_tokens, mode_of, stated
+from ds_ops.inject.generate_arguments import PLAIN_MODES, check_call, check_prompt, mode_of, stated
 from ds_ops.inject.own_loop import LastCall, OwnLoop
 from ds_ops.inject.tally import Tally
 from ds_ops.inject.tensor_parallel import share_random_state
@@ -76,7 +76,7 @@ class FusedGenerate(StandIn):
             raise Unserved(decoder)
         self._check_model(decoder)
         if arguments.get("custom_generate") is None:
-            check_tokens(self.model, arguments)
+            check_prompt(decoder, arguments)
         drafting = self._drafting.read(self.model, decoder, arguments) if speculates else None
         plain = without_drafts(arguments, self.model)
         self._check_mode(plain)

@@ -7,6 +7,8 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.generation import GenerationMode
 
+from ds_ops.models.decoder import Decoder
+
 PLAIN_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 _DEFAULTS = GenerationConfig._get_default_generation_params()
 
@@ -59,17 +61,10 @@ def check_call(model: Any, arguments: dict[str, Any]) -> None:
         )
 
 
-def check_tokens(model: Any, arguments: dict[str, Any]) -> None:
-    """For a model that embeds each id. One outside the table would be a CUDA fault, which no later call survives."""
+def check_prompt(decoder: Decoder, arguments: dict[str, Any]) -> None:
     ids = arguments.get("input_ids") if arguments.get("inputs") is None else arguments["inputs"]
     if not isinstance(ids, Tensor) or ids.dim() != 2 or arguments.get("inputs_embeds") is not None:
         return
     if not ids.numel():
         raise ValueError(f"input_ids is {list(ids.shape)}, with no tokens: begin with one, such as the BOS token")
-    size = len(model.get_input_embeddings().weight)
-    for token in map(int, ids.aminmax()):
-        if not 0 <= token < size:
-            raise ValueError(
-                f"input_ids holds {token}, and the model has tokens 0 to {size - 1}: use the model's own tokenizer, "
-                "or call resize_token_embeddings after adding tokens"
-            )
+    decoder.check_tokens(ids)

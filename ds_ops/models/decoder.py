@@ -68,6 +68,16 @@ class Decoder:
             for path in (family.input_projection, family.output_projection)
         )
 
+    def check_tokens(self, ids: Tensor) -> None:
+        """One outside the table would be a CUDA fault, which no later call survives. This waits for the device."""
+        size = len(self._embedding.weight)
+        for token in torch.stack(ids.aminmax()).tolist():
+            if not 0 <= token < size:
+                raise ValueError(
+                    f"input_ids holds {token}, and the model has tokens 0 to {size - 1}: "
+                    "use the model's own tokenizer, or call resize_token_embeddings after adding tokens"
+                )
+
     def check_positions(self, *positions: int) -> None:
         """A row outside a table would be a CUDA fault."""
         for position in positions:

@@ -9,6 +9,7 @@ from ds_ops import ops
 from ds_ops.models.compat import CACHE_NAME
 from tests.models.twins import (
     FAMILIES,
+    VOCABULARY,
     assert_ran_on_ds_ops,
     assert_same_logits,
     inject,
@@ -154,6 +155,20 @@ def test_a_wrong_call_is_refused_with_both_numbers_and_the_next_one_works(device
     with pytest.raises(ValueError, match=message):
         engine(token_ids(batch, tokens, device), **{CACHE_NAME: cache}, **arguments)
     assert_same_logits(stepwise_logits(engine, ids[:, 5:], [1], cache=cache), untouched(ids).logits[:, 5:])
+
+
+@pytest.mark.parametrize("token", [-1, VOCABULARY])
+@pytest.mark.parametrize(("past", "tokens"), [(0, 1), (0, 3), (2, 2)])
+@torch.no_grad()
+def test_a_prompts_token_outside_the_vocabulary_is_refused_and_the_next_call_works(device, token, past, tokens):
+    engine, untouched = twins("llama", device)
+    ids = token_ids(2, past + tokens, device)
+    cache = engine(ids[:, :past])[CACHE_NAME] if past else DynamicCache(config=engine.module.config)
+    wrong = ids[:, past:].clone()
+    wrong[1, -1] = token
+    with pytest.raises(ValueError, match=f"input_ids holds {token}, and the model has tokens 0 to {VOCABULARY - 1}"):
+        engine(wrong, **{CACHE_NAME: cache})
+    assert_same_logits(engine(ids[:, past:], **{CACHE_NAME: cache}).logits, untouched(ids).logits[:, past:])
 
 
 @torch.no_grad()
