@@ -12,7 +12,7 @@ from torch import Tensor
 from ds_ops.cache import Workspace
 from ds_ops.inject import install
 from ds_ops.inject.tiers import fused_forward, why_no_fused_forward
-from ds_ops.models import passes
+from ds_ops.models import passes, pretrained
 from ds_ops.models.decoder import Inputs
 from ds_ops.models.families import FAMILIES
 from ds_ops.models.head import Head
@@ -68,29 +68,17 @@ class Target:
 
 
 def load_target(name: str, device: torch.device) -> Target:
-    config = _load(transformers.AutoConfig, name)
+    config = pretrained.config(name)
     if config.model_type not in FAMILIES:
         raise ValueError(f"--target is a {config.model_type!r} model, and drafters serve only {', '.join(FAMILIES)}")
-    folder = Path(name)
+    folder = Path(name).expanduser()
     has_tokenizer = not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in ("token*", "vocab*"))
-    tokenizer = _load(transformers.AutoTokenizer, name) if has_tokenizer else None
+    tokenizer = pretrained.tokenizer(name) if has_tokenizer else None
     half = torch.float16 if config.dtype is torch.float16 else torch.bfloat16
     dtype = torch.float32 if device.type == "cpu" else half
-    model, loading = _load(transformers.AutoModelForCausalLM, name, dtype=dtype, output_loading_info=True)
-    if missing := sorted(loading["missing_keys"]):  # transformers has drawn them at random
-        raise ValueError(f"--target {name} lacks the weight {missing[0]}: give a whole model, with its language head")
+    model = pretrained.model(name, dtype)
     target = Target(model, tokenizer, device)
     for key, weight in model.named_parameters():
         if not weight.isfinite().all():
             raise ValueError(f"{key} of --target {name} holds NaN or infinity in {dtype}: give another checkpoint")
     return target
-
-
-def _load(auto_class: Any, name: str, **options: Any) -> Any:
-    if name.startswith((".", "/")) and not Path(name).is_dir():
-        raise ValueError(f"--target {name} is no folder: give the name or the folder of a causal language model")
-    try:
-        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:  # the hub, the tokenizers and the weight formats each have errors of their own
-        cause = str(error).strip().partition("\n")[0]
-        raise ValueError(f"cannot load --target {name}: {cause}") from error

@@ -201,8 +201,8 @@ def test_other_settings_than_the_runs_are_refused(command, out, capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--target ./none", "./none is no folder"),
-        ("--target .", "cannot load --target ."),
+        ("--target ./none", "'./none' is no folder"),
+        ("--target .", ". has no config.json"),
         ("--target t5", "is a 't5' model"),
         ("--target bare", "has no tokenizer"),
         ("--data none.txt", "cannot read --data none.txt"),
@@ -216,7 +216,7 @@ def test_other_settings_than_the_runs_are_refused(command, out, capsys):
         ("--sequence-length 81", "context is 80"),
         ("--batch-size 100000000000", "--batch-size must be at most 65536"),
         ("--layers 1000000", "--layers must be at most 256"),
-        ("--target headless", "lacks the weight lm_head.weight"),
+        ("--target headless", "weights, such as lm_head.weight"),
         ("--target nan", "model.norm.weight of --target nan holds NaN"),
         ("--learning-rate nan", "positive and finite"),
     ],
