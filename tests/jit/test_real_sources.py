@@ -13,10 +13,10 @@ from tests.jit.sandbox import needs_nvcc
 
 pytestmark = needs_nvcc
 
-AMPERE = (8, 0)
+AMPERE, BLACKWELL = (8, 0), (12, 0)
 EVERY_FEATURE = {"softcap": True, "alibi": True, "mask": "float32", "key_bias": "float16"}
 
-# Every kernel on both architectures, each head size and dtype, and the corners that need the most registers.
+# Every kernel on Ampere and Hopper, each head size and dtype, and the corners that need the most registers.
 VARIANTS = {
     AMPERE: [
         Variant("append", "float16", paged=True),
@@ -51,6 +51,7 @@ VARIANTS = {
         Variant("prefill_hopper", "bfloat16", 256, mask="bool"),
         Variant("prefill_portable", "float32", 128, mask="bool"),
     ],
+    BLACKWELL: [Variant("decode", "bfloat16", 128, 16)],  # Hopper's instructions with Ampere's shared memory
 }
 BUILDS = [(arch, variant) for arch, variants in VARIANTS.items() for variant in variants]
 HOT_BUILDS = [
