@@ -1,4 +1,4 @@
-"""The examples in the README and the docs run, and their links lead somewhere."""
+"""The examples in the README and the docs run, their links lead somewhere, and their lists follow the code."""
 
 import os
 import re
@@ -7,8 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from deepspeed.inference.config import DeepSpeedInferenceConfig
 
 import ds_ops
+from ds_ops.inject import settings
 from tests.models.twins import CHECKPOINT
 
 CHECKOUT = Path(__file__).parent.parent
@@ -53,3 +55,32 @@ def test_relative_links_resolve(page):
 def test_every_public_name_has_a_heading():
     headings = "\n".join(re.findall(r"(?m)^### .*$", prose(CHECKOUT / "docs" / "api.md")))
     assert set(ds_ops.__all__) <= set(re.findall(r"`(\w+)", headings))
+
+
+def test_every_flag_is_documented():
+    flags = re.findall(r"(?m)^  (--[\w-]+)", (CHECKOUT / "tests" / "public_names.txt").read_text())
+    pages = prose(CHECKOUT / "docs" / "api.md") + prose(CHECKOUT / "docs" / "drafters.md")
+    assert flags and [flag for flag in flags if f"`{flag}`" not in pages] == []
+
+
+def test_each_setting_of_deepspeeds_is_listed_with_its_outcome():
+    rows = re.findall(r"(?m)^\| \[?(honoured|accepted|refused)[^|]*\|(.*)$", prose(CHECKOUT / "docs" / "migrating.md"))
+    listed = {(outcome, name) for outcome, names in rows for name in re.findall(r"`(\w+)`", names)}
+    honoured = {name.partition(".")[0] for name in settings._HONOURED}
+    for name, field in DeepSpeedInferenceConfig.model_fields.items():
+        if name != "replace_with_kernel_inject" and "new_param" not in (field.json_schema_extra or {}):
+            outcome = "honoured" if name in honoured else "accepted" if name in settings._WITHOUT_EFFECT else "refused"
+            assert listed & {(outcome, name), (outcome, field.alias)}, f"{name} is {outcome}"
+
+
+def test_the_files_that_the_architecture_names_exist():
+    page = prose(CHECKOUT / "docs" / "architecture.md")
+    named = set(re.findall(r"`([\w/*]+(?:/|\.(?:py|cuh?|h|txt|json)))`", page)) - {"build/", "dist/"}
+    folders = "ds_ops", "csrc", "tests", "benchmarks", "scripts"
+    paths = [*CHECKOUT.iterdir(), *(path for folder in folders for path in (CHECKOUT / folder).rglob("*"))]
+    assert named and [name for name in named if not any(path.match(name) for path in paths)] == []
+
+
+def test_the_readme_fits_two_screens():
+    lines = (CHECKOUT / "README.md").read_text().splitlines()
+    assert len(lines) <= 80 and max(map(len, lines)) <= 120
