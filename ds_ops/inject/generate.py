@@ -16,6 +16,7 @@ from ds_ops.inject.wrapping import StandIn
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.families import family_of
 from ds_ops.models.head import unfit_surroundings
+from ds_ops.models.patches import is_stock
 
 _UNSERVED_ARGUMENTS = ("custom_generate", "synced_gpus")
 _UNSERVED_SETTINGS = ("stop_strings", "token_healing", "is_assistant", "prefill_chunk_size", "cache_implementation")
@@ -76,7 +77,7 @@ class FusedGenerate(StandIn):
             raise Unserved(decoder)
         self._check_model(decoder)
         if arguments.get("custom_generate") is None:
-            check_prompt(decoder, arguments)
+            check_prompt(arguments)
         drafting = self._drafting.read(self.model, decoder, arguments) if speculates else None
         plain = without_drafts(arguments, self.model)
         self._check_mode(plain)
@@ -90,9 +91,7 @@ class FusedGenerate(StandIn):
         if type(model) is not getattr(transformers, family.generating_class):
             raise Unserved(f"{type(model).__name__} is not transformers' {family.generating_class}")
         for name in _STOCK_METHODS:
-            if not getattr(type(model), name).__module__.startswith("transformers.") or (
-                name != "generate" and name in vars(model)
-            ):
+            if not is_stock(getattr(type(model), name)) or (name != "generate" and name in vars(model)):
                 raise Unserved(f"{name} was replaced")
         if family_of(model) is not family or family.body_of(model).forward is not self._forward:
             raise Unserved("the base model or its forward was replaced")

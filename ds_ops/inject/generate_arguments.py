@@ -7,8 +7,6 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.generation import GenerationMode
 
-from ds_ops.models.decoder import Decoder
-
 PLAIN_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 _DEFAULTS = GenerationConfig._get_default_generation_params()
 
@@ -61,10 +59,8 @@ def check_call(model: Any, arguments: dict[str, Any]) -> None:
         )
 
 
-def check_prompt(decoder: Decoder, arguments: dict[str, Any]) -> None:
+def check_prompt(arguments: dict[str, Any]) -> None:
+    """For a model that has no prompt but its tokens or their embeddings."""
     ids = arguments.get("input_ids") if arguments.get("inputs") is None else arguments["inputs"]
-    if not isinstance(ids, Tensor) or ids.dim() != 2 or arguments.get("inputs_embeds") is not None:
-        return
-    if not ids.numel():
+    if isinstance(ids, Tensor) and ids.dim() == 2 and not ids.numel() and arguments.get("inputs_embeds") is None:
         raise ValueError(f"input_ids is {list(ids.shape)}, with no tokens: begin with one, such as the BOS token")
-    decoder.check_tokens(ids)

@@ -14,6 +14,7 @@ from ds_ops.inject.masks import make_mask
 from ds_ops.inject.wrapping import wrap
 from ds_ops.models.families import FAMILIES
 from ds_ops.models.inspection import OWN_ATTENTION
+from ds_ops.models.patches import is_stock
 
 # By our name for it, the implementation whose masks a model keeps, and which takes the calls that we do not serve.
 _ORIGINALS = {f"{OWN_ATTENTION}_{original}": original for original in ("sdpa", "eager")}
@@ -52,7 +53,7 @@ def obstacle(model: Any) -> str | None:
         name = _original(layer)
         if name not in _ORIGINALS.values():
             return f"attn_implementation is {name!r}, and ds_ops stands in for 'sdpa' and 'eager': choose one of them"
-        if name == "eager" and not getattr(eager_function(type(layer)), "__module__", "").startswith("transformers."):
+        if name == "eager" and not is_stock(eager_function(type(layer))):
             return (
                 f"the eager attention of {type(layer).__name__} is not transformers' own, and may compute anything: "
                 "choose attn_implementation='sdpa'"

@@ -118,6 +118,8 @@ class OwnLoop(NamedTuple):
         settings = settings._replace(most_tokens=math.ceil(min(float(settings.most_tokens), sys.maxsize)))
         if drafting is not None and ids.shape[1] != length:
             raise Unserved("input_ids lacks a part of the prompt, and drafting needs it all")
+        if name == "input_ids":
+            decoder.check_tokens(call.inputs.tokens if drafting is None else ids)  # a drafter embeds cached ones too
 
         request = Request(call.inputs, KVCache.adopt(cache), settings, self.forward.first_capacity)
         generation = Generation(decoder, request) if drafting is None else Speculation(decoder, request, drafting, ids)

@@ -28,11 +28,11 @@ def interception(name: str, module: nn.Module, has_own_forward: bool = False) ->
 def patched_code(module: nn.Module) -> str | None:
     """Names a patch of the class's `forward`, or of a function that it calls, with the cure."""
     kind = type(module)
-    if not _is_stock(kind.forward):
+    if not is_stock(kind.forward):
         return f"{kind.__name__}.forward is not the stock one: remove the patch"
     for namespace, name in helpers(kind):
         helper = vars(module).get(name, namespace[name])
-        if isinstance(helper, (FunctionType, MethodType, partial)) and not _is_stock(helper):
+        if isinstance(helper, (FunctionType, MethodType, partial)) and not is_stock(helper):
             return f"{name}, which {kind.__name__} calls, is not the stock one: remove the patch"
     return None
 
@@ -52,12 +52,12 @@ def helpers(kind: type[nn.Module]) -> Iterator[Helper]:
                 yield namespace, name
 
 
-def _is_stock(function: Any) -> bool:
+def is_stock(function: Any) -> bool:
     """By where each wrapper was written: `functools.wraps` gives a patch the `__module__` of what it replaces."""
     if isinstance(function, partial):  # as DeepSpeed gives a split BLOOM its `build_alibi_tensor`
-        return _is_stock(function.func)
+        return is_stock(function.func)
     if not isinstance(function, (FunctionType, MethodType)):
         return False
     home = getattr(function, "__globals__", {}).get("__name__", "")
     wrapped = getattr(function, "__wrapped__", None)
-    return home.startswith(_STOCK_PACKAGES) and (wrapped is None or _is_stock(wrapped))
+    return home.startswith(_STOCK_PACKAGES) and (wrapped is None or is_stock(wrapped))

@@ -1,5 +1,7 @@
 """`install`, `uninstall`, and what `init_inference` accepts and refuses."""
 
+import functools
+
 import deepspeed
 import pytest
 import torch
@@ -87,6 +89,7 @@ def test_a_custom_attention_is_refused(monkeypatch, model_type):
 
 
 def test_a_patched_eager_attention_is_refused(monkeypatch):
+    @functools.wraps(modeling_olmo.eager_attention_forward)
     def eager_attention_forward(*_, **__):
         raise NotImplementedError
 

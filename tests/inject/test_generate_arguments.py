@@ -1,13 +1,15 @@
 """Arguments of `generate` that are refused with their cause, and changes that keep a call from our loop."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
 import torch
-from transformers import GenerationConfig, LlamaForCausalLM
+from transformers import DynamicCache, GenerationConfig, LlamaForCausalLM
 
 import ds_ops
+from ds_ops.models.compat import CACHE_NAME
 from tests.inject.both_tiers import letter_tokenizer, model_of, on_both_tiers, twins_of
 from tests.inject.whispers import clips, whispers
 from tests.models.twins import inject, token_ids
@@ -56,6 +58,30 @@ def test_a_prompt_that_would_fault_a_gpu_is_refused_in_either_loop_and_the_next_
             with pytest.raises(ValueError, match=message):
                 engine.generate(torch.tensor([prompt], dtype=torch.long, device=device), num_beams=beams)
     assert tokens(engine) == tokens(untouched)
+
+
+@torch.no_grad()
+def test_cached_tokens_may_have_any_placeholder_for_an_id(device):
+    answers = []
+    for model in twins_of("llama", device):
+        cache = {CACHE_NAME: DynamicCache()}
+        model(inputs_embeds=model.get_input_embeddings().weight[None, :3], **cache)
+        answers.append(model.generate(torch.tensor([[-200] * 3 + [4, 5]], device=device), max_new_tokens=3, **cache))
+    assert torch.equal(*answers)
+
+
+def test_a_patch_of_the_loops_methods_runs_though_it_has_the_stock_ones_name(device, monkeypatch):
+    engine, untouched = twins_of("llama", device)
+    stock, before = LlamaForCausalLM.prepare_inputs_for_generation, tokens(untouched)
+
+    @functools.wraps(stock)
+    def prepare(*args, **kwargs):
+        inputs = stock(*args, **kwargs)
+        return inputs | {"input_ids": inputs["input_ids"] // 2}
+
+    monkeypatch.setattr(LlamaForCausalLM, "prepare_inputs_for_generation", prepare)
+    assert tokens(engine) == tokens(untouched) != before
+    assert "prepare_inputs_for_generation was replaced" in ds_ops.report(engine).loop
 
 
 def test_a_limit_may_be_any_kind_of_number(device):
