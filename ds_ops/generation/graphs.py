@@ -4,7 +4,7 @@ import gc
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -30,10 +30,15 @@ class _Pool:
         self.handle = self._anchor.pool()
 
 
-class Graph(NamedTuple):
-    launches: torch.cuda.CUDAGraph
-    result: Tensor  # if it is a temporary, the next replay of any graph may overwrite it
-    pool: _Pool
+class Graph:
+    def __init__(self, launches: torch.cuda.CUDAGraph, result: Tensor, pool: _Pool) -> None:
+        self.launches = launches
+        self.result = result  # if it is a temporary, the next replay of any graph may overwrite it
+        self._pool = pool
+
+    def __del__(self, no_capture: Any = no_capture) -> None:  # bound here, since globals may go first at exit
+        with no_capture:  # freeing a graph would break another thread's capture
+            vars(self).clear()
 
 
 _capturing_streams: dict[torch.cuda.Stream, torch.cuda.Stream] = {}  # by the stream that replays
@@ -82,24 +87,23 @@ class Shelf:
 
     def __init__(self) -> None:
         self._idle: dict[Hashable, Any] = {}
-        self._lock = threading.Lock()
 
     @contextmanager
     def borrow(self, kind: Hashable, make: Callable[[], _Result]) -> Iterator[_Result]:
         """After an error the thing is dropped, since its state is unknown."""
-        with self._lock:
+        with no_capture:  # the shelf's lock too: with a second one, freeing a graph could deadlock
             thing = self._idle.pop(kind, None)
         if thing is None:
             with torch.inference_mode(False):  # so that its tensors can be written in either mode
                 thing = make()
         yield thing
-        with no_capture, self._lock:  # freeing a graph would break another thread's capture
+        with no_capture:
             self._idle[kind] = thing
             if len(self._idle) > KEPT_GRAPHS:
                 del self._idle[next(iter(self._idle))]
 
     def discard(self, is_stale: Callable[[Any], bool]) -> None:
-        with no_capture, self._lock:
+        with no_capture:
             self._idle = {kind: thing for kind, thing in self._idle.items() if not is_stale(thing)}
 
 

@@ -14,7 +14,7 @@ from ds_ops.inject.callers import callers, stated_head_size
 from ds_ops.inject.checkpoint import read_weights
 from ds_ops.inject.forward import FusedForward
 from ds_ops.inject.generate import FusedGenerate
-from ds_ops.inject.injected_engine import InjectedEngine
+from ds_ops.inject.injected_engine import InjectedEngine, latest_engines
 from ds_ops.inject.precision import cast, check_cast
 from ds_ops.inject.settings import check_settings
 from ds_ops.inject.tiers import transformers_models, why_no_fused_forward
@@ -90,6 +90,7 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
             FusedGenerate(inner, forward, engine.mp_group).attach()
     else:
         whisper_steps.attach(inner)
+    latest_engines[id(model)] = engine
     vars(engine).pop("generate", None)  # DeepSpeed's wrapper refuses beams and long prompts
     if type(engine) is InferenceEngine:
         engine.__class__ = InjectedEngine

@@ -1,10 +1,13 @@
 """The engine that `init_inference` returns."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 from deepspeed.inference.engine import InferenceEngine
 
 from ds_ops.inject.wrapping import restore
+
+latest_engines: WeakValueDictionary[int, InferenceEngine] = WeakValueDictionary()  # by the id of the model
 
 
 class InjectedEngine(InferenceEngine):
@@ -34,5 +37,7 @@ class InjectedEngine(InferenceEngine):
         """Frees the graphs and the drafter, and gives the model its own methods back.
 
         The weights then go with the last reference to the model, and do not wait for Python's collector.
+        A model that a later engine has injected stays that engine's.
         """
-        restore(self.module)
+        if latest_engines.get(id(self.module), self) is self:
+            restore(self.module)

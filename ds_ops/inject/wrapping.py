@@ -45,12 +45,14 @@ class StandIn:
         """Lets go of all that holds memory on a device."""
 
 
+class _Wrapped(functools.partial):
+    """Known by its class, because another wrapper around it may copy its attributes."""
+
+
 def wrap(model: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Makes the method call `wrapper(model, the present method, *args, **kwargs)`."""
     method = getattr(model, name)
-    wrapped: Any = functools.update_wrapper(functools.partial(wrapper, model, method), method, _SHOWN, ())
-    wrapped._is_ds_ops = True
-    setattr(model, name, wrapped)
+    setattr(model, name, functools.update_wrapper(_Wrapped(wrapper, model, method), method, _SHOWN, ()))
 
 
 def restore(model: nn.Module) -> None:
@@ -58,7 +60,7 @@ def restore(model: nn.Module) -> None:
     for module in model.modules():
         for name in vars(module).keys() & _METHODS:
             method = vars(module).pop(name)
-            while isinstance(method, functools.partial) and hasattr(method, "_is_ds_ops"):
+            while isinstance(method, _Wrapped):
                 method = method.args[1]
             if isinstance(owner := getattr(method, "__self__", method), StandIn):
                 owner.release()

@@ -1,5 +1,6 @@
 """What an engine holds on to, and that a call which fails leaves it sound."""
 
+import functools
 import gc
 import sys
 import weakref
@@ -12,6 +13,7 @@ from transformers import DynamicCache
 
 import ds_ops
 from ds_ops.cache import Workspace
+from ds_ops.generation import graphs
 from ds_ops.generation.step import Step
 from ds_ops.models.compat import CACHE_NAME
 from tests.inject.both_tiers import model_of, twins_of
@@ -101,6 +103,32 @@ def test_a_destroyed_engines_model_runs_its_own_methods_and_keeps_the_users_patc
     inject(model, device).destroy()
     assert (model.generate, "forward" in vars(model) | vars(model.base_model)) == (patch, False)
     assert model.generate(ids, max_new_tokens=4).tolist() == expected
+
+
+def test_a_wrapper_that_has_copied_our_methods_attributes_stays(device):
+    engine = inject(model_of("phi"), device)
+    model = engine.module
+    patch = model.generate = functools.update_wrapper(functools.partial(model.generate, max_length=6), model.generate)
+    engine.destroy()
+    assert model.generate is patch and model.generate(token_ids(1, 4, device)).shape == (1, 6)
+
+
+def test_destroying_an_earlier_engine_leaves_the_model_to_the_later_one(device):
+    model = model_of("llama")
+    earlier, later = inject(model, device), inject(model, device)
+    earlier.destroy()
+    assert ds_ops.report(later).tier == "fused"
+    later.destroy()
+    assert "generate" not in vars(model)
+
+
+def test_a_graph_is_freed_only_while_no_thread_captures():
+    launches, pool, was_locked = torch.empty(0), torch.empty(0), []
+    for each in (launches, pool):
+        weakref.finalize(each, lambda: was_locked.append(graphs.no_capture._is_owned()))
+    graph = graphs.Graph(launches, None, pool)
+    del launches, pool, each, graph
+    assert was_locked == [True, True]
 
 
 def test_a_second_injection_frees_the_graphs_of_the_first(device, made):
