@@ -20,7 +20,8 @@ def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any])
     config = pretrained.config(arguments.model)
     if config.is_encoder_decoder:  # transformers would load its decoder alone
         raise ValueError(f"{arguments.model} is an encoder-decoder model: give a causal language model")
-    dtype = getattr(torch, arguments.dtype) if arguments.dtype else _default_dtype(config)
+    on_gpu = torch.cuda.is_available()
+    dtype = getattr(torch, arguments.dtype) if arguments.dtype else pretrained.usual_dtype(config, on_gpu)
     tokenizer = pretrained.tokenizer(arguments.model)
     inputs = _encode(tokenizer, prompt, as_chat=not arguments.no_chat_template)
     model = pretrained.model(arguments.model, dtype)
@@ -45,12 +46,6 @@ def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any])
         _say(f"\n{inject.report(engine)}")
     if untouched is not None:
         _compare(engine, untouched.to(engine.device), request, drafting)
-
-
-def _default_dtype(config: Any) -> torch.dtype:
-    if not torch.cuda.is_available():
-        return torch.float32
-    return torch.float16 if config.dtype is torch.float16 else torch.bfloat16
 
 
 def _encode(tokenizer: Any, prompt: str, as_chat: bool) -> Any:

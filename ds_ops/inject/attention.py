@@ -15,7 +15,7 @@ from ds_ops.inject.attention_limits import LIMITS, limits_of, unfit_call, unfit_
 from ds_ops.inject.callers import eager_function
 from ds_ops.inject.masks import Band, LazyMask, cut
 from ds_ops.inject.tally import Tally
-from ds_ops.models.inspection import DTYPES
+from ds_ops.ops import DTYPES
 from ds_ops.options import HIDING_TERM, Options
 
 TALLY = "_ds_ops_tally"  # the attribute of an attention layer that holds its model's `LayerTally`

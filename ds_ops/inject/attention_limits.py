@@ -9,7 +9,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ds_ops import ops
 from ds_ops.inject.callers import eager_function, has_sinks, options_read
-from ds_ops.models.inspection import DTYPES
+from ds_ops.ops.checks import DTYPES, LEAST_FACTOR, MOST_FACTOR
 
 LIMITS = "_ds_ops_limits"  # the attribute of an attention layer that holds its `Limits`
 
@@ -48,8 +48,9 @@ def unfit_call(original: str, module: Any, extras: tuple[Any, ...], arguments: d
         if arguments.get(name) is not None:
             return f"{name} was passed"
     for name in ("scaling", "softcap"):
-        if (value := arguments.get(name)) is not None and not (isinstance(value, (float, int)) and value > 0):
-            return f"{name} is not a positive number"
+        value = arguments.get(name)
+        if value is not None and not (isinstance(value, (float, int)) and LEAST_FACTOR <= value <= MOST_FACTOR):
+            return f"{name} is not a number from {LEAST_FACTOR} to {MOST_FACTOR}"
     return None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from deepspeed.inference.config import DeepSpeedInferenceConfig
 from pydantic import BaseModel
 
-from ds_ops.models.inspection import DTYPES
+from ds_ops.ops import DTYPES
 
 _HONOURED = {
     "replace_with_kernel_inject",

@@ -11,8 +11,8 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from ds_ops.models.family import Family, part
 from ds_ops.models.patches import interception, patched_code
 from ds_ops.models.rotary import is_stock_table
+from ds_ops.ops import DTYPES
 
-DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _PLAIN_ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
 OWN_ATTENTION = "ds_ops"  # how the attention tier's names in transformers' interface begin
 

@@ -13,6 +13,12 @@ def config(name: str) -> Any:
     return _load(transformers.AutoConfig, "configuration", name)
 
 
+def usual_dtype(config: Any, on_gpu: bool) -> torch.dtype:
+    if not on_gpu:
+        return torch.float32
+    return torch.float16 if config.dtype is torch.float16 else torch.bfloat16
+
+
 def tokenizer(name: str) -> Any:
     loaded = _load(transformers.AutoTokenizer, "tokenizer", name)
     if len(loaded) <= len(loaded.all_special_tokens) + 1:  # without its files, transformers makes an empty one

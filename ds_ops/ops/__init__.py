@@ -1,6 +1,6 @@
 """Stateless attention ops: check, then kernel or fallback."""
 
-from ds_ops.ops.checks import MASK_DTYPES
+from ds_ops.ops.checks import DTYPES, MASK_DTYPES
 from ds_ops.ops.choice import MAX_HEAD_SIZE, Path, has_extension, on_kernels, path, prepare
 from ds_ops.ops.eager import fused_decode
 from ds_ops.ops.functional import attention, attention_with_cache
@@ -11,6 +11,7 @@ from ds_ops.ops.rotary import Rotary
 from ds_ops.ops.routing import attend, attend_cached, rotate, softmax, unwatched
 
 __all__ = [
+    "DTYPES",
     "MASK_DTYPES",
     "MAX_DECODE_TOKENS",
     "MAX_HEAD_SIZE",

@@ -18,9 +18,9 @@ TOKEN_LIMIT = 2**30
 _ROW_LIMIT = 2**30
 MAX_BLOCK_SIZE = 2**20
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-MASK_DTYPES = (torch.bool, *_FLOATS)
-_SMALLEST, _LARGEST = 1e-18, 1e18  # of a factor: the product or the quotient of two still fits float32
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+MASK_DTYPES = (torch.bool, *DTYPES)
+LEAST_FACTOR, MOST_FACTOR = 1e-18, 1e18  # the product or the quotient of two still fits float32
 
 
 def check_attend(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
@@ -111,7 +111,7 @@ def check_rotate(x: Tensor, angles: Tensor) -> None:
 def check_softmax(scores: Tensor, options: Options) -> None:
     """Checks scores [B, H, S, T]."""
     check_rank("scores", scores, "B, H, S, T", 4)
-    _check_kind("scores", scores, _FLOATS, scores.device)
+    _check_kind("scores", scores, DTYPES, scores.device)
     batch, heads, tokens, key_count = scores.shape
     if max(tokens, key_count) >= TOKEN_LIMIT or batch * heads * tokens >= _ROW_LIMIT:
         _refuse_size("scores", max(tokens, key_count), batch * heads * tokens)
@@ -142,8 +142,8 @@ def _check_queries(q: Tensor) -> torch.Size:
     if len(shape) != 4:
         _refuse_rank("q", q, "B, S, H, D", 4)
     batch, tokens, heads, head_size = shape
-    if q.dtype not in _FLOATS:
-        _refuse_dtype("q", q, _FLOATS)
+    if q.dtype not in DTYPES:
+        _refuse_dtype("q", q, DTYPES)
     if head_size == 0:
         raise ValueError("q has a head size of 0, and it must be at least 1")
     if tokens >= TOKEN_LIMIT or batch * tokens * heads >= _ROW_LIMIT:
@@ -159,7 +159,7 @@ def _check_pair(
         for name, tensor in ((k_name, k), (v_name, v)):
             if tensor.dtype is not dtype:
                 raise TypeError(f"{name} is {tensor.dtype} and q is {dtype}: convert one of them")
-            _check_kind(name, tensor, _FLOATS, device)
+            _check_kind(name, tensor, DTYPES, device)
     shape = k.shape
     if len(shape) != rank:
         _refuse_rank(k_name, k, layout, rank)
@@ -278,8 +278,8 @@ def _check_rotation(rotation: Rotation, batch: int, tokens: int, head_size: int,
             f"rotary turns {2 * shape[0]} channels, and the head size is {head_size}: "
             f"give it at most {head_size // 2} frequencies"
         )
-    if not -_LARGEST <= scale <= _LARGEST:
-        raise ValueError(f"the rotary's scale must be finite, and at most {_LARGEST} in size, not {scale}")
+    if not -MOST_FACTOR <= scale <= MOST_FACTOR:
+        raise ValueError(f"the rotary's scale must be finite, and at most {MOST_FACTOR} in size, not {scale}")
     if positions is not None:
         _check_kind("position_ids", positions, (torch.int64,), device)
         if positions.shape not in ((batch, tokens), (1, tokens)):
@@ -307,7 +307,7 @@ def _check_options(options: Options, batch: int, heads: int, tokens: int, device
     if mask is not None:
         _check_term("mask", mask, MASK_DTYPES, batch, heads, tokens, device)
     if key_bias is not None:
-        _check_term("key_bias", key_bias, _FLOATS, batch, heads, 1, device)
+        _check_term("key_bias", key_bias, DTYPES, batch, heads, 1, device)
     if ancestors is not None:
         _check_kind("ancestors", ancestors, (torch.int64,), device)
         if ancestors.shape != (batch, tokens) or tokens > MAX_TREE_TOKENS or not causal:
@@ -317,8 +317,8 @@ def _check_options(options: Options, batch: int, heads: int, tokens: int, device
 def _check_positive(name: str, value: float) -> None:
     if not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
-    if not _SMALLEST <= value <= _LARGEST:
-        raise ValueError(f"{name} must be above 0, from {_SMALLEST} to {_LARGEST}, not {value}")
+    if not LEAST_FACTOR <= value <= MOST_FACTOR:
+        raise ValueError(f"{name} must be above 0, from {LEAST_FACTOR} to {MOST_FACTOR}, not {value}")
 
 
 def _check_term(

@@ -14,6 +14,8 @@ def attend(
 ) -> Tensor:
     if cu_seqlens_q is not None and cu_seqlens_k is not None:
         checks.check_packed(q, k, v, options, cu_seqlens_q, cu_seqlens_k)
+        if not cu_seqlens_q.is_cpu:  # unseen by the host; where they fell, no block would find some rows to write them
+            cu_seqlens_q = cu_seqlens_q.cummax(0).values
         cu_seqlens_q, cu_seqlens_k = (bounds.to(q.device, non_blocking=True) for bounds in (cu_seqlens_q, cu_seqlens_k))
     elif cu_seqlens_q is None and cu_seqlens_k is None:
         checks.check_attend(q, k, v, options)

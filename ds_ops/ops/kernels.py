@@ -101,8 +101,7 @@ def attend(
     if cu_seqlens_q is None:
         return attend_cached(q, k.transpose(1, 2), v.transpose(1, 2), None, None, None, None, options)
     q, k, v = _aligned(q)[None], _aligned(k).transpose(0, 1)[None], _aligned(v).transpose(0, 1)[None]
-    # The host has not seen the bounds, and where they fall, no block would find some of the rows to write them.
-    out, bounds = q.new_empty(q.shape), (cu_seqlens_q.cummax(0).values, cu_seqlens_k)
+    out, bounds = q.new_empty(q.shape), (cu_seqlens_q, cu_seqlens_k)
     _launch(_prefill(q, k, v, options), out, q, k, v, options, None, None, None, None, *bounds, None)
     return out.squeeze_(0)
 

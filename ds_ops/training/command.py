@@ -8,8 +8,9 @@ from dataclasses import fields
 
 import torch
 
+from ds_ops.generation.defaults import DRAFTS
 from ds_ops.training import signals
-from ds_ops.training.settings import DEFAULT_MINUTES, DRAFTS, SAVE_EVERY, Settings
+from ds_ops.training.settings import DEFAULT_MINUTES, SAVE_EVERY, Settings
 
 ABOUT = "train a GLIDE drafter for a target model; the same command resumes a run that was interrupted"
 

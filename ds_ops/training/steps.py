@@ -5,12 +5,12 @@ import time
 
 from tqdm import tqdm
 
+from ds_ops.generation.defaults import DRAFTS
 from ds_ops.training import loss, signals
 from ds_ops.training.acceptance import Judge
 from ds_ops.training.blocks import drafter_states
 from ds_ops.training.corpus import Corpus
 from ds_ops.training.learner import Learner
-from ds_ops.training.settings import DRAFTS
 from ds_ops.training.target import Target
 
 _JUDGEMENTS = 4  # in a run, the last at its end

@@ -74,8 +74,7 @@ def load_target(name: str, device: torch.device) -> Target:
     folder = Path(name).expanduser()
     has_tokenizer = not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in ("token*", "vocab*"))
     tokenizer = pretrained.tokenizer(name) if has_tokenizer else None
-    half = torch.float16 if config.dtype is torch.float16 else torch.bfloat16
-    dtype = torch.float32 if device.type == "cpu" else half
+    dtype = pretrained.usual_dtype(config, device.type != "cpu")
     model = pretrained.model(name, dtype)
     target = Target(model, tokenizer, device)
     for key, weight in model.named_parameters():

@@ -118,6 +118,17 @@ def test_dropout_runs_the_original_attention(device, original):
     assert "dropout" in next(iter(ds_ops.report(engine).unserved))
 
 
+@pytest.mark.parametrize("scaling", [-0.5, 1e-20])
+@torch.no_grad()
+def test_a_scale_that_the_op_refuses_runs_the_original_attention(device, scaling):
+    engine, untouched = pair(device, "eager")
+    for model in (engine.module, untouched):
+        model.model.layers[0].self_attn.scaling = scaling
+    ids = token_ids(2, 8, device)
+    assert_same_logits(engine(ids).logits, untouched(ids).logits)
+    assert ds_ops.report(engine).unserved == {"scaling is not a number from 1e-18 to 1e+18": 1}
+
+
 @pytest.mark.parametrize("where", ["call", "config"])
 @torch.no_grad()
 def test_attention_weights_come_from_the_original_attention(device, tmp_path, where):
@@ -146,7 +157,7 @@ def test_an_unknown_argument_that_it_reads_goes_to_the_original_attention(device
     def eager_attention_forward(module, query, key, value, mask, scaling, named=1, **others):
         return stock(module, query, key, value, mask, scaling * named * others.get("quoted", 1))
 
-    eager_attention_forward.__module__ = stock.__module__
+    monkeypatch.setattr("ds_ops.inject.interface.is_stock", bool)  # as if a later transformers had written it
     monkeypatch.setattr(modeling_starcoder2, "eager_attention_forward", eager_attention_forward)
     engine, untouched = pair(device, "eager")
     inputs = {"input_ids": token_ids(2, 8, device), option: 3}

@@ -6,6 +6,7 @@ from itertools import accumulate
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ds_ops import VisionAttention, ops
 from ds_ops.ops import kernels
@@ -180,7 +181,8 @@ def test_training_has_gradients_and_dropout_acts_there_alone(device, packs, capl
     layer, x = layer_of(device, use_context_forward=packs), torch.randn(2, 10, EMBED).to(device)
     arguments = bounds_of([7, 13] if packs else [10, 4]), torch.rand(10, 16)
     inferred = layer(x, *arguments).detach()
-    trained = layer.train()(x, *arguments)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):  # which keep no S x S scores
+        trained = layer.train()(x, *arguments)
     torch.testing.assert_close(trained, inferred, rtol=1e-4, atol=1e-4)
     trained.sum().backward()
     assert layer.qkv_proj.weight.grad.any() and "because it is training" in caplog.text

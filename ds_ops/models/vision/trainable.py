@@ -19,8 +19,9 @@ def attend(
 
     if bounds is not None and packs_images and q.numel():
         sizes = bounds.diff().tolist()
-        images = zip(*(each.flatten(0, 1).split(sizes) for each in (q, k, v)), strict=True)
-        return torch.cat([in_torch(*image) for image in images]).view(q.shape)
+        # With a batch of one, since torch's fused kernels take four dimensions only.
+        images = zip(*(each.flatten(0, 1)[None].split(sizes, 1) for each in (q, k, v)), strict=True)
+        return torch.cat([in_torch(*image) for image in images], 1).view(q.shape)
     if bounds is not None and not packs_images:
         mask = torch.arange(q.shape[1], device=q.device) < bounds.diff().view(-1, 1, 1, 1)
     elif mask is not None and (mask := ops.as_mask(mask)).is_floating_point():
