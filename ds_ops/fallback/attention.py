@@ -11,6 +11,8 @@ from ds_ops.options import Options
 
 CHUNK_SCORES = 2**24  # 64 MB in float32; only a single token's scores may be more
 CHUNK_TOKENS = 128  # enough for an efficient product, and few enough that a causal call skips most hidden keys
+_FEW_TOKENS = 16
+_CHEAP_COPY = 2**15  # elements of K, which take a CPU some tens of microseconds
 
 
 def attend(
@@ -41,8 +43,10 @@ def attend_in_chunks(q: Tensor, k: Tensor, v: Tensor, key_counts: Tensor | None,
     if not (batch and tokens and heads and reach):
         return q.new_zeros(q.shape)
 
-    # Once for all chunks, and only the keys in reach. On a CPU a float32 cache is not copied.
-    k, v = (_cut(x, reach.start, len(reach)).to(_working_dtype(q)).flatten(0, 1) for x in (k, v))
+    # Once for all chunks, and only the keys in reach. On a CPU a long float32 cache is not copied.
+    k, v = (_cut(x, reach.start, len(reach)) for x in (k, v))
+    dtype = _working_dtype(q, k)
+    k, v = (x.to(dtype).flatten(0, 1) for x in (k, v))
     step = max(1, min(CHUNK_TOKENS, CHUNK_SCORES // (batch * heads * len(reach))))
     if tokens <= step:
         return _attend_band(q, k, v, range(tokens), reach, lengths, options).contiguous().to(q.dtype)
@@ -57,9 +61,10 @@ def attend_in_chunks(q: Tensor, k: Tensor, v: Tensor, key_counts: Tensor | None,
     return context
 
 
-def _working_dtype(q: Tensor) -> torch.dtype:
-    # For one float32 token cuBLAS sums a group's rows term by term, and so errs more than it would head by head.
-    return torch.float64 if q.is_cuda and q.dtype is torch.float32 and q.shape[1] == 1 else torch.float32
+def _working_dtype(q: Tensor, k: Tensor) -> torch.dtype:
+    """A BLAS sums a group's few rows term by term, and errs more than head by head: float64, where that is cheap."""
+    is_cheap = q.shape[1] <= _FEW_TOKENS and (q.is_cuda or (q.is_cpu and k.numel() <= _CHEAP_COPY))
+    return torch.float64 if q.dtype is torch.float32 and is_cheap else torch.float32
 
 
 def _cut(x: Tensor, first_key: int, key_count: int) -> Tensor:
