@@ -54,11 +54,15 @@ _SUBPACKAGES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _import(name: str) -> Any:
     if name not in _SUBPACKAGES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_SUBPACKAGES[name]}"), name)
     return value
+
+
+if not TYPE_CHECKING:  # a checker that saw it would accept any misspelt name
+    __getattr__ = _import
 
 
 def __dir__() -> list[str]:

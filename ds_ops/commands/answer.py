@@ -20,6 +20,8 @@ def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any])
     config = pretrained.config(arguments.model)
     if config.is_encoder_decoder:  # transformers would load its decoder alone
         raise ValueError(f"{arguments.model} is an encoder-decoder model: give a causal language model")
+    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True):
+        raise ValueError(f"{arguments.model} is an encoder, which only fills in masks: give a causal language model")
     on_gpu = torch.cuda.is_available()
     dtype = getattr(torch, arguments.dtype) if arguments.dtype else pretrained.usual_dtype(config, on_gpu)
     tokenizer = pretrained.tokenizer(arguments.model)

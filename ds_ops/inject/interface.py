@@ -12,13 +12,13 @@ from ds_ops.inject.attention import LayerTally, adopt, attend
 from ds_ops.inject.callers import branches_on_the_name, callers, eager_function, has_sinks
 from ds_ops.inject.masks import make_mask
 from ds_ops.inject.wrapping import wrap
+from ds_ops.models.compat import CALLERS_IN_5_27
 from ds_ops.models.families import FAMILIES
 from ds_ops.models.inspection import OWN_ATTENTION
 from ds_ops.models.patches import is_stock
 
 # By our name for it, the implementation whose masks a model keeps, and which takes the calls that we do not serve.
 _ORIGINALS = {f"{OWN_ATTENTION}_{original}": original for original in ("sdpa", "eager")}
-_CALLERS_IN_5_27 = ("codegen", "falcon", "gptj")  # and not in 5.17
 
 # At import, so that an unpickled model finds them.
 for _ours, _theirs in _ORIGINALS.items():
@@ -47,7 +47,7 @@ def obstacle(model: Any) -> str | None:
     """Names what keeps a model from the attention tier, with the cure."""
     layers = callers(model)
     if not layers:
-        cure = ": upgrade to transformers 5.27" if model.config.model_type in _CALLERS_IN_5_27 else ""
+        cure = ": upgrade to transformers 5.27" if model.config.model_type in CALLERS_IN_5_27 else ""
         return f"its layers do not call the attention interface of transformers {transformers.__version__}{cure}"
     for layer in layers:
         name = _original(layer)

@@ -13,3 +13,5 @@ CACHE_NAME = next(field.name for field in fields(BaseModelOutputWithPast) if fie
 _HAS_ROTARY = hasattr(modeling_gptj, "GPTJRotaryEmbedding")
 GPTJ_SCALE = "attn.scaling" if _HAS_ROTARY else None
 GPTJ_SINES = "rotary_emb.embed_positions" if _HAS_ROTARY else "h.0.attn.embed_positions"
+
+CALLERS_IN_5_27 = ("codegen", "falcon", "gptj")  # of the attention interface, which they do not call in 5.17

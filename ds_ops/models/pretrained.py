@@ -44,7 +44,7 @@ def model(name: str, dtype: torch.dtype, model_class: Any = transformers.AutoMod
 def _load(auto_class: Any, part: str, name: str, **options: Any) -> Any:
     name, cure = os.path.expanduser(name), "give the name or the folder of a causal language model"
     is_folder = os.path.isdir(name)
-    if not is_folder and (not name or name.startswith((".", "/")) or os.path.exists(name)):
+    if not is_folder and (not name or name.startswith((".", "/")) or name.endswith("/") or os.path.exists(name)):
         raise ValueError(f"{name!r} is no folder: {cure}")
     if is_folder and not os.path.isfile(os.path.join(name, "config.json")):
         raise ValueError(f"{name} has no config.json: {cure}")

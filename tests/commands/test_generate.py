@@ -45,6 +45,7 @@ def files(tmp_path_factory):
     save_tokenizer(folder / "mamba")
     random_model("llama", vocab_size=50).save_pretrained(folder / "small-vocabulary")
     AutoConfig.for_model("bart").save_pretrained(folder / "bart")
+    AutoConfig.for_model("bert").save_pretrained(folder / "bert")
     (folder / "empty").mkdir()
 
     sizes = {"hidden_size": 64, "intermediate_size": 48, "num_attention_heads": 1, "vocab_size": VOCABULARY}
@@ -113,6 +114,7 @@ def test_the_demos_options_add_the_report_and_both_speeds(generate):
     ("arguments", "message"),
     [
         ("./absent", "is no folder"),
+        ("absent/", "is no folder"),
         ("plain/config.json", "is no folder"),
         ("nobody/nothing", "check the name and the network"),
         ("empty", "has no config.json"),
@@ -124,6 +126,7 @@ def test_the_demos_options_add_the_report_and_both_speeds(generate):
         ("other-tokenizer", "give it its own tokenizer"),
         ("bad-template", "(no users): try --no-chat-template"),
         ("bart", "is an encoder-decoder model"),
+        ("bert", "is an encoder, which only fills in masks"),
         ("mamba", "cannot inject this MambaForCausalLM"),
         (f"gpt2 --prompt {'a' * 129}", "shorten the prompt"),
         ("plain --drafter empty", "has no config.json"),

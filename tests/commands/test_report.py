@@ -44,8 +44,9 @@ def test_with_no_gpu_it_gives_each_cure_and_passes(sandbox, no_gpu, report, monk
     sandbox.cache.mkdir()
     sandbox.cache.chmod(0o777)
     monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setenv("MAX_JOBS", "x")
     status, lines = report()
-    assert status == 0
+    assert status == 0 and "MAX_JOBS is 'x': set it" in lines["ninja"]
     assert "set CUDA_HOME" in lines["nvcc"] and "set CXX" in lines["c++"] and "set DS_OPS_CACHE" in lines["cache"]
     assert lines["path"].strip().startswith("fallback: ")
 
