@@ -71,7 +71,7 @@ class Decoder:
     def check_tokens(self, ids: Tensor) -> None:
         """One outside the table would be a CUDA fault, which no later call survives. This waits for the device."""
         size = len(self._embedding.weight)
-        for token in torch.stack(ids.aminmax()).tolist():
+        for token in torch.stack((ids.amin(), ids.amax())).tolist():  # aminmax would copy an expanded batch
             if not 0 <= token < size:
                 raise ValueError(
                     f"input_ids holds {token}, and the model has tokens 0 to {size - 1}: "
