@@ -24,6 +24,7 @@ constexpr int kTileRows = 16, kMostTokens = 8;     // the shape of an mma
 constexpr int kChunk = 64;                         // a cache line of each row
 constexpr int kMostStages = 5, kFewestStages = 3;  // of a ring: more do not help, and fewer starve the memory
 constexpr int kMostStreamedTiles = 4;              // a block reads streamed tokens again for each of its tiles
+constexpr int kSharedUnit = 128;                   // the bytes by which an SM hands out shared memory
 
 // A chunk of one row. A stage of a ring has those of a tile's weights, and then those of the tokens if they stream.
 struct alignas(128) Line {
@@ -222,16 +223,24 @@ __global__ void __launch_bounds__(kThreads, 3) project(const __grid_constant__ P
 }
 
 // With the deepest rings that leave half of the SM to the next kernel's block, or else with the deepest that fit.
+//
+// When a block that left no room ends, two blocks of the next kernel could take its place. Half of the SMs would then
+// read all the weights, and later kernels would inherit the pairs. In a layer, what follows such a block is the output
+// projection of attention or of the MLP. So those take just over half of an SM, and the others just under.
 template <bool kStreams>
 void launch_fitting(const ProjectParams& p, int blocks) {
   const int64_t rows = kStreams ? 0 : p.tokens + (p.norm.weight != nullptr) + (p.norm.bias != nullptr);
   const int whole = shared_room<project<kStreams>>(p.device);
   const int half = whole - device_attribute<cudaDevAttrMaxSharedMemoryPerMultiprocessor>(p.device) / 2;
-  for (const int room : {kIsHopperOrLater ? half : whole, whole}) {
+  const bool is_output = !p.norm.exists && p.outputs < 2 * int64_t(p.inputs);  // by its looks: only speed depends on it
+  const int share = kIsHopperOrLater ? half + (is_output ? kSharedUnit : -kSharedUnit) : 0;
+  for (const int room : {share, whole}) {
     for (Plan plan{kMostStages, kTileRows + (kStreams ? p.tokens : 0)}; plan.stages >= kFewestStages; --plan.stages) {
       const int64_t bytes =
           kWarps * plan.ring_lines() * sizeof(Line) + rows * Plan::row_length(p.inputs) * sizeof(Element);
-      if (bytes <= room) return launch<project<kStreams>>({blocks, kThreads, int(bytes), /*shares_sm=*/true}, p, plan);
+      if (bytes > room) continue;
+      const Grid grid{blocks, kThreads, std::max(int(bytes), is_output ? share : 0), /*shares_sm=*/true};
+      return launch<project<kStreams>>(grid, p, plan);
     }
   }
   throw Declined();

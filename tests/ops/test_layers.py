@@ -1,17 +1,21 @@
 """Norms and projections against float64 arithmetic."""
 
+import json
 import math
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.profiler import ProfilerActivity, profile
 
 from ds_ops import ops
 from ds_ops.ops import kernels
 from ds_ops.options import Norm, Projection
 from tests.oracle import assert_accurate
 
+ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+RESERVED_BYTES = 1024  # of shared memory, which CUDA adds to each block's
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 NORMS = {  # centred, has a weight, has a bias, offset
     "layer": (True, True, True, 0.0),
@@ -112,6 +116,25 @@ def test_extreme_sizes_are_accurate_and_those_that_do_not_fit_go_to_cublas(devic
 def test_tokens_of_any_width_need_no_cublas_without_a_norm(device, tokens, inputs, outputs):
     ran = check_projection((device, torch.bfloat16), (tokens, 1), inputs, outputs, adds=True)
     assert ran == ({"project"} if device.type == "cuda" else set())
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs a GPU on which kernels overlap")
+@pytest.mark.parametrize("tokens", [1, 5, 8])
+@pytest.mark.parametrize("normed", [False, True])
+def test_an_output_projection_shares_an_sm_with_an_input_one_and_never_with_itself(
+    tokens, normed, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("DS_OPS_BACKEND", "cuda")
+    like, trace = ("cuda", torch.bfloat16), tmp_path / "trace.json"
+    up, down = (Projection(randn(*shape, like=like), None) for shape in ((8192, 2048), (2048, 8192)))
+    x, norm = randn(tokens, 1, 2048, like=like), random_norm("rms", 2048, like) if normed else None
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        ops.project(ops.project(x, up, norm=norm), down)
+        torch.cuda.synchronize()
+    profiler.export_chrome_trace(str(trace))
+    events = sorted(json.loads(trace.read_text())["traceEvents"], key=lambda event: event.get("ts", 0))
+    first, second = (each["args"]["shared memory"] + RESERVED_BYTES for each in events if each.get("cat") == "kernel")
+    assert first + second <= torch.cuda.get_device_properties().shared_memory_per_multiprocessor < 2 * second
 
 
 def test_a_norm_whose_vectors_are_strided_is_applied(device):
