@@ -66,18 +66,19 @@ class Layer:
         `look` is the cross-attention, from queries [B, S, H x D].
         """
         qkv, hidden = self._branch_off(hidden, self.attention)
-        context = attend(*self._split(qkv)).flatten(2)
         if last_only:
-            hidden, context = hidden[:, -1:].contiguous(), context[:, -1:].contiguous()
-        if self._parallel_residual:
-            inner, hidden = self._branch_off(hidden, self.mlp)
-            hidden = self._rejoin(hidden, context, self.attention)
-        else:
-            hidden = self._rejoin(hidden, context, self.attention)
-            if self._cross is not None and look is not None:
-                queries, hidden = self._branch_off(hidden, self._cross)
-                hidden = self._rejoin(hidden, look(queries), self._cross)
-            inner, hidden = self._branch_off(hidden, self.mlp)
+            hidden = hidden[:, -1:].contiguous()
+        if self._parallel_residual:  # first, since two output projections in a row could not share an SM
+            hidden = self._through_mlp(hidden)
+        context = attend(*self._split(qkv)).flatten(2)
+        hidden = self._rejoin(hidden, context[:, -1:].contiguous() if last_only else context, self.attention)
+        if self._cross is not None and look is not None:
+            queries, hidden = self._branch_off(hidden, self._cross)
+            hidden = self._rejoin(hidden, look(queries), self._cross)
+        return hidden if self._parallel_residual else self._through_mlp(hidden)
+
+    def _through_mlp(self, hidden: Tensor) -> Tensor:
+        inner, hidden = self._branch_off(hidden, self.mlp)
         return self._rejoin(hidden, inner, self.mlp)
 
     def _branch_off(self, hidden: Tensor, branch: Branch) -> tuple[Tensor, Tensor]:
