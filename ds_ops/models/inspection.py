@@ -112,7 +112,10 @@ def _unknown_layer(model: nn.Module, family: Family) -> str | None:
     if family.sine_table:
         for name, table in model.named_buffers():
             if name.endswith(family.sine_table.rpartition(".")[2]) and not is_stock_table(table):
-                return f"{name} holds other angles than transformers gives it: leave it as it was built"
+                return (
+                    f"{name} holds other angles than a loaded model's: leave it unedited, "
+                    "and give from_config no half-precision dtype, in which it rounds the frequencies"
+                )
     return None
 
 

@@ -3,10 +3,14 @@
 import functools
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama import modeling_llama
 
 import ds_ops
+from ds_ops.models.families import FAMILIES
+from ds_ops.models.inspection import stock_parts, unknown_part
 from ds_ops.models.patches import patched_code
 from tests.models.twins import assert_same_logits, inject, random_model, stepwise_logits, token_ids, twins
 
@@ -92,3 +96,14 @@ def test_blooms_sliced_products_are_refused_whatever_the_config_says_later(devic
     model.config.slow_but_exact = False
     with pytest.raises(ValueError, match="slow_but_exact is set"):
         inject(model, device)
+
+
+def test_angles_that_from_config_has_rounded_are_named_and_a_loaded_model_has_none(tmp_path):
+    def obstacle(model):
+        return unknown_part(model.base_model, FAMILIES["gptj"], stock_parts(model.base_model))
+
+    model = random_model("gptj")
+    model.save_pretrained(tmp_path)
+    assert obstacle(AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)) is None
+    built = AutoModelForCausalLM.from_config(model.config, dtype=torch.bfloat16).eval()
+    assert "give from_config no half-precision dtype" in obstacle(built)
