@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ds_ops.cache import InferenceContext
     from ds_ops.inject import install, report, uninstall
-    from ds_ops.inject.sequence_parallel import SequenceParallelAttention
+    from ds_ops.inject.parallel.sequence_parallel import SequenceParallelAttention
     from ds_ops.models.glide import GlideInput, GlideLlamaConfig, GlideLlamaForCausalLM
     from ds_ops.models.megatron import from_megatron
     from ds_ops.models.vision import VisionAttention
@@ -40,7 +40,7 @@ _SUBPACKAGES = {
     "GlideLlamaForCausalLM": "models.glide",
     "InferenceContext": "cache",
     "Rotary": "ops",
-    "SequenceParallelAttention": "inject.sequence_parallel",
+    "SequenceParallelAttention": "inject.parallel.sequence_parallel",
     "SoftmaxContextOp": "op_binding",
     "SoftmaxOp": "op_binding",
     "VisionAttention": "models.vision",

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from ds_ops import inject
-from ds_ops.models import pretrained
+from ds_ops.loading import pretrained
 
 _TIMED_ROUNDS = 2
 

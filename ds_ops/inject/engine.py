@@ -9,18 +9,20 @@ from deepspeed.inference.config import DeepSpeedInferenceConfig, DeepSpeedTPConf
 from deepspeed.inference.engine import InferenceEngine
 
 from ds_ops import ops
-from ds_ops.inject import interface, tensor_parallel, whisper_steps
-from ds_ops.inject.callers import callers, stated_head_size
-from ds_ops.inject.checkpoint import read_weights
-from ds_ops.inject.forward import FusedForward
-from ds_ops.inject.generate import FusedGenerate
+from ds_ops.inject.attention import interface
+from ds_ops.inject.attention.callers import callers, stated_head_size
+from ds_ops.inject.fused.forward import FusedForward
+from ds_ops.inject.fused.generate import FusedGenerate
 from ds_ops.inject.injected_engine import InjectedEngine, latest_engines
-from ds_ops.inject.precision import cast, check_cast
+from ds_ops.inject.parallel import tensor_parallel
 from ds_ops.inject.settings import check_settings
 from ds_ops.inject.tiers import transformers_models, why_no_fused_forward
+from ds_ops.inject.whisper import steps as whisper_steps
 from ds_ops.inject.wrapping import restore
-from ds_ops.models.families import family_of
-from ds_ops.models.inspection import parts, stock_parts, unknown_part
+from ds_ops.loading.checkpoint.reader import read_weights
+from ds_ops.loading.families import family_of
+from ds_ops.loading.inspection import parts, stock_parts, unknown_part
+from ds_ops.loading.precision import cast, check_cast
 
 _stock_init = InferenceEngine.__init__
 

@@ -7,13 +7,13 @@ from typing import Any, Literal
 import torch
 
 from ds_ops import jit, ops
-from ds_ops.inject import whisper_steps
-from ds_ops.inject.attention import TALLY
-from ds_ops.inject.callers import callers, has_sinks, stated_head_size
-from ds_ops.inject.forward import FusedForward
-from ds_ops.inject.generate import last_call
-from ds_ops.inject.interface import is_switched
+from ds_ops.inject.attention.callers import callers, has_sinks, stated_head_size
+from ds_ops.inject.attention.interface import is_switched
+from ds_ops.inject.attention.layers import TALLY
+from ds_ops.inject.fused.forward import FusedForward
+from ds_ops.inject.fused.generate import last_call
 from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
+from ds_ops.inject.whisper import steps as whisper_steps
 from ds_ops.models.decoder import Decoder
 
 

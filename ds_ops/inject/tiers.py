@@ -5,8 +5,8 @@ from typing import Any
 import transformers
 from torch import nn
 
-from ds_ops.inject.forward import FusedForward
-from ds_ops.models.families import FAMILIES, family_of
+from ds_ops.inject.fused.forward import FusedForward
+from ds_ops.loading.families import FAMILIES, family_of
 
 
 def transformers_models(wrapper: Any) -> list[Any]:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ds_ops.loading.family import Family, part
+from ds_ops.loading.weights import read_norm, read_projection
 from ds_ops.models import alibi
-from ds_ops.models.family import Family, part
 from ds_ops.models.layer import Layer
 from ds_ops.models.rotary import read_rope
-from ds_ops.models.weights import read_norm, read_projection
 from ds_ops.ops import normalize, project
 from ds_ops.ops.rotary import rotation_on
 from ds_ops.options import Options, Rotation

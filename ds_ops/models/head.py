@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from deepspeed.module_inject.layers import LmHeadLinearAllreduce
 from torch import Tensor, nn
 
+from ds_ops.loading.family import Family, part
+from ds_ops.loading.patches import interception
+from ds_ops.loading.weights import read_projection
 from ds_ops.models import shards
 from ds_ops.models.decoder import Decoder
-from ds_ops.models.family import Family, part
-from ds_ops.models.patches import interception
-from ds_ops.models.weights import read_projection
 from ds_ops.options import Projection
 
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ds_ops.loading.family import Family, part
+from ds_ops.loading.weights import read_activation, read_norm, read_projection
 from ds_ops.models import shards
-from ds_ops.models.family import Family, part
-from ds_ops.models.weights import read_activation, read_norm, read_projection
 from ds_ops.ops import normalize, project
 from ds_ops.options import Norm, Projection
 

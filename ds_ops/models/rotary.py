@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ds_ops.models.family import Family, part
+from ds_ops.loading.family import Family, part
 from ds_ops.options import Rotation
 
 # A rope type that follows the length rewrites its module's frequencies, which threads share.

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ds_ops.generation.defaults import DRAFTS
 from ds_ops.models.glide import GlideLlamaForCausalLM
+from ds_ops.runtime.defaults import DRAFTS
 from ds_ops.training.blocks import drafter_states
 from ds_ops.training.corpus import Rows
 from ds_ops.training.loss import chunks, working_dtype

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ds_ops.fallback import turn
-from ds_ops.generation.defaults import DRAFTS
 from ds_ops.models.glide import GlideLlamaForCausalLM
 from ds_ops.options import Rotation
+from ds_ops.runtime.defaults import DRAFTS
 from ds_ops.training.loss import working_dtype
 from ds_ops.training.target import Reading
 

@@ -8,7 +8,7 @@ from dataclasses import fields
 
 import torch
 
-from ds_ops.generation.defaults import DRAFTS
+from ds_ops.runtime.defaults import DRAFTS
 from ds_ops.training import signals
 from ds_ops.training.settings import DEFAULT_MINUTES, SAVE_EVERY, Settings
 

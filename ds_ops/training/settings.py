@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ds_ops.generation.defaults import DRAFTS
+from ds_ops.runtime.defaults import DRAFTS
 
 SHORTEST = DRAFTS + 3  # sequence: a key to see, a whole block, and its end
 DEFAULT_MINUTES = 10.0

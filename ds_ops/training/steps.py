@@ -5,7 +5,7 @@ import time
 
 from tqdm import tqdm
 
-from ds_ops.generation.defaults import DRAFTS
+from ds_ops.runtime.defaults import DRAFTS
 from ds_ops.training import loss, signals
 from ds_ops.training.acceptance import Judge
 from ds_ops.training.blocks import drafter_states

@@ -12,9 +12,10 @@ from torch import Tensor
 from ds_ops.cache import Workspace
 from ds_ops.inject import install
 from ds_ops.inject.tiers import fused_forward, why_no_fused_forward
-from ds_ops.models import passes, pretrained
+from ds_ops.loading import pretrained
+from ds_ops.loading.families import FAMILIES
+from ds_ops.models import passes
 from ds_ops.models.decoder import Inputs
-from ds_ops.models.families import FAMILIES
 from ds_ops.models.head import Head
 from ds_ops.options import Rotation
 

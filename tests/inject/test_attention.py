@@ -9,7 +9,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM,
 from transformers.models.starcoder2 import modeling_starcoder2
 
 import ds_ops
-from ds_ops.inject import masks
+from ds_ops.inject.attention import masks
 from scripts.small_models import WINDOW, small_model
 from tests.inject.both_tiers import both_originals
 from tests.models.twins import assert_ran_on_ds_ops, assert_same_logits, inject, left_padded, token_ids
@@ -157,7 +157,7 @@ def test_an_unknown_argument_that_it_reads_goes_to_the_original_attention(device
     def eager_attention_forward(module, query, key, value, mask, scaling, named=1, **others):
         return stock(module, query, key, value, mask, scaling * named * others.get("quoted", 1))
 
-    monkeypatch.setattr("ds_ops.inject.interface.is_stock", bool)  # as if a later transformers had written it
+    monkeypatch.setattr("ds_ops.inject.attention.interface.is_stock", bool)  # as if a later transformers had written it
     monkeypatch.setattr(modeling_starcoder2, "eager_attention_forward", eager_attention_forward)
     engine, untouched = pair(device, "eager")
     inputs = {"input_ids": token_ids(2, 8, device), option: 3}

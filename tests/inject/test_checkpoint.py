@@ -11,7 +11,7 @@ from deepspeed.inference.config import DeepSpeedInferenceConfig
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ds_ops.inject.checkpoint import read_weights
+from ds_ops.loading.checkpoint.reader import read_weights
 from tests.models.twins import VOCABULARY, assert_ran_on_ds_ops, assert_same_logits, inject, random_model, token_ids
 
 CPU = torch.device("cpu")

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import ds_ops
-from ds_ops.inject import masks
+from ds_ops.inject.attention import masks
 from scripts.comparison import Outcome
 from scripts.encoder_comparison import compare_encoder
 from scripts.small_models import sharpened

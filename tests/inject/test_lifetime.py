@@ -13,9 +13,9 @@ from transformers import DynamicCache
 
 import ds_ops
 from ds_ops.cache import Workspace
-from ds_ops.generation import graphs
-from ds_ops.generation.step import Step
 from ds_ops.models.compat import CACHE_NAME
+from ds_ops.runtime import graphs
+from ds_ops.runtime.step import Step
 from tests.inject.both_tiers import model_of, twins_of
 from tests.inject.whispers import clips, whispers
 from tests.models.twins import inject, left_padded, token_ids

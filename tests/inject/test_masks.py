@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import masking_utils
 
-from ds_ops.inject.masks import LazyMask, make_mask
+from ds_ops.inject.attention.masks import LazyMask, make_mask
 
 PATTERNS = {
     "causal": masking_utils.causal_mask_function,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ds_ops import ops
-from ds_ops.models.families import FAMILIES
+from ds_ops.loading.families import FAMILIES
 from scripts import comparison, sweep_models
 from scripts.comparison import Outcome
 

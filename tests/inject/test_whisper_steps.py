@@ -9,9 +9,9 @@ import torch
 from transformers.models.whisper.modeling_whisper import WhisperDecoderLayer
 
 import ds_ops
-from ds_ops.generation import graphs
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.ops import kernels
+from ds_ops.runtime import graphs
 from tests.inject.whispers import MELS, clips, whispers
 from tests.models.twins import assert_same_logits, inject, left_padded, with_weights_in
 

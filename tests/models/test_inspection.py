@@ -9,9 +9,9 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama import modeling_llama
 
 import ds_ops
-from ds_ops.models.families import FAMILIES
-from ds_ops.models.inspection import stock_parts, unknown_part
-from ds_ops.models.patches import patched_code
+from ds_ops.loading.families import FAMILIES
+from ds_ops.loading.inspection import stock_parts, unknown_part
+from ds_ops.loading.patches import patched_code
 from tests.models.twins import assert_same_logits, inject, random_model, stepwise_logits, token_ids, twins
 
 

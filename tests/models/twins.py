@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import ds_ops
-from ds_ops.models import families
+from ds_ops.loading import families
 from ds_ops.models.compat import CACHE_NAME
 
 CHECKPOINT = os.environ.get("DS_OPS_TEST_MODEL", "EleutherAI/pythia-14m")

@@ -24,8 +24,8 @@ from ds_ops.training.run import train
 from ds_ops.training.samples import SampleCorpus
 from ds_ops.training.settings import Settings, flag
 from ds_ops.training.target import load_target
-from tests.generation.test_speculation import speculated
 from tests.models.twins import inject, left_padded, random_model
+from tests.runtime.test_speculation import speculated
 
 TEXT = "".join(f"{number} times {number} is {number * number}.\n" for number in range(60))
 TEMPLATE = (

@@ -1,0 +1,1 @@
+"""The fused tier: `forward` and `generate` on ds_ops' decoder."""

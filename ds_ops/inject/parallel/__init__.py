@@ -1,0 +1,1 @@
+"""A model or a sequence split over several ranks."""

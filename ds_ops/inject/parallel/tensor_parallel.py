@@ -1,0 +1,127 @@
+"""Tensor parallelism: what comes before and after DeepSpeed's AutoTP splits a model.
+
+Every rank makes each refusal, so that none is left waiting for another.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.inference.config import DeepSpeedTPConfig
+from deepspeed.module_inject.auto_tp import AutoTP
+
+from ds_ops.loading.family import Family, part
+
+
+def rank_count(settings: DeepSpeedTPConfig) -> int:
+    if settings.tp_size < 1:
+        raise ValueError(f"ds_ops cannot honour tp_size={settings.tp_size}: it must be at least 1")
+    if settings.tp_size > 1 and not settings.enabled:
+        raise ValueError(f"tensor_parallel has enabled=False and tp_size={settings.tp_size}: leave out one of them")
+    if (group := _given_group(settings)) is None:
+        return settings.tp_size
+    if settings.tp_size not in (1, ranks := dist.get_world_size(group)):
+        raise ValueError(
+            f"tp_size is {settings.tp_size}, and the group that is given has {ranks} ranks: make them agree"
+        )
+    return ranks
+
+
+def plan(model: Any, family: Family | None, not_fused: str | None, settings: DeepSpeedTPConfig) -> DeepSpeedTPConfig:
+    """The settings for AutoTP, with the process group up and this rank's device current. The model is unchanged."""
+    ranks = rank_count(settings)
+    refusal = f"ds_ops cannot split this {type(model).__name__} over {ranks} ranks"
+    if family is None or not_fused:
+        raise ValueError(
+            f"{refusal}: only the fused tier runs on several, and {not_fused}. "
+            "For DeepSpeed's AutoTP alone, leave out replace_with_kernel_inject"
+        )
+    if not AutoTP.supported(model):
+        raise ValueError(f"{refusal}: DeepSpeed's AutoTP has no rule for {family.name}. Run it on one rank")
+    kv_heads = getattr(model.config, "num_key_value_heads", None) or model.config.num_attention_heads
+    if ranks > kv_heads:
+        raise ValueError(f"{refusal}: each needs a KV head, and the model has {kv_heads}. Use at most that many")
+
+    grain = _grain(model, family, ranks, settings.tp_grain_size, refusal)
+    if (group := _given_group(settings)) is None:
+        _join(ranks, refusal)
+        return DeepSpeedTPConfig(tp_size=ranks, tp_grain_size=grain)
+    # DeepSpeed replaces a `tp_group` unless there is an `mpu`, and AutoTP reads only the former.
+    mpu = SimpleNamespace(get_model_parallel_group=lambda: group)
+    return DeepSpeedTPConfig(tp_size=ranks, tp_grain_size=grain, tp_group=group, mpu=mpu)
+
+
+@contextmanager
+def together(settings: DeepSpeedTPConfig) -> Iterator[None]:
+    """For work that may fail on one rank alone, such as reading a file. The others then raise too."""
+    if settings.tp_size == 1:
+        yield
+        return
+    faults: list[str | None] = [None] * settings.tp_size
+    try:
+        yield
+    except Exception as error:
+        dist.all_gather_object(faults, f"{type(error).__name__}: {error}", settings.tp_group)
+        raise
+    dist.all_gather_object(faults, None, settings.tp_group)
+    for rank, fault in enumerate(faults):
+        if fault:
+            raise RuntimeError(f"ds_ops cannot split the model, because rank {rank} failed with {fault}")
+
+
+def settle(model: Any) -> None:
+    """Frees what a split model holds of the other ranks' weights, and freezes it, as AutoTP has frozen its shares."""
+    # DeepSpeed's patch for BLOOM's original forward, which does not run split even so. It would pass for the user's.
+    vars(model.base_model).pop("build_alibi_tensor", None)
+    for parameter in model.parameters():
+        parameter.requires_grad_(False)
+        if parameter.untyped_storage().nbytes() > parameter.nbytes:
+            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+
+
+def share_random_state(group: Any, device: torch.device) -> None:
+    """Gives every rank the first one's generator, so that they sample the same tokens."""
+    generators = torch.cuda if device.type == "cuda" else torch
+    where = [device] if device.type == "cuda" else []
+    state = generators.get_rng_state(*where).to(device)
+    dist.broadcast(state, dist.get_global_rank(group, 0), group)
+    generators.set_rng_state(state.cpu(), *where)
+
+
+def _given_group(settings: DeepSpeedTPConfig) -> Any:
+    return settings.mpu.get_model_parallel_group() if settings.mpu else settings.tp_group
+
+
+def _grain(model: Any, family: Family, ranks: int, grain: int, refusal: str) -> int:
+    """AutoTP splits the MLP and the head in multiples of the grain, which may leave a small model's rank nothing."""
+    linears = part(part(family.body_of(model), family.layers)[0], family.mlp_output), model.get_output_embeddings()
+    narrowest = min(linear.weight.shape[1] for linear in linears if linear is not None)
+    if grain == DeepSpeedTPConfig().tp_grain_size:
+        while grain > max(narrowest // ranks, 1):
+            grain //= 2
+    if not 1 <= grain <= narrowest // ranks:
+        raise ValueError(
+            f"{refusal}: a layer has {narrowest} inputs, and tp_grain_size is {grain}. "
+            f"Choose one from 1 to {narrowest // ranks}"
+        )
+    return grain
+
+
+def _join(ranks: int, refusal: str) -> None:
+    started = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+    if started != ranks:
+        raise ValueError(
+            f"{refusal}: {started} {'is' if started == 1 else 'are'} running. Start the script with "
+            f"`deepspeed --num_gpus {ranks}` or `torchrun --nproc-per-node {ranks}`, or pass each rank its tp_group"
+        )
+    get_accelerator().set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    if get_accelerator().device_name() == "cpu" and not deepspeed.comm.is_initialized():
+        # It would build its shared-memory all-reduce, in silence and for minutes, and that has crashed under torchrun.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed()

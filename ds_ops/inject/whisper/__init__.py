@@ -1,0 +1,1 @@
+"""What Whisper needs beside the attention tier."""

@@ -1,0 +1,1 @@
+"""The `checkpoint=` setting of `init_inference`."""

@@ -1,0 +1,117 @@
+"""Loads the weights that `init_inference` is told of.
+
+transformers loads them into a second model, the donor: it renames and merges keys, ties weights, and computes the
+buffers that no checkpoint holds. Only a donor that proves complete hands its tensors to the user's model.
+"""
+
+import copy
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.inference.config import DeepSpeedInferenceConfig
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ds_ops.loading.checkpoint.files import weight_files
+from ds_ops.loading.checkpoint.tensors import read_tensors
+from ds_ops.loading.weights import named_tensors
+
+_NAMES_SHOWN = 3
+_CPU = torch.device("cpu")
+
+
+def read_weights(model: nn.Module, config: DeepSpeedInferenceConfig) -> Callable[[], None]:
+    """Raises unless the model will have all its weights. Only the function that it returns changes the model."""
+    if config.checkpoint is None:
+        if on_meta := [name for name, tensor in named_tensors(model).items() if tensor.is_meta]:
+            raise ValueError(
+                f"ds_ops cannot inject this {type(model).__name__}: it has {_some(on_meta)} on the meta device: "
+                "pass checkpoint=, or load the model with from_pretrained and no device_map"
+            )
+        return lambda: None
+
+    try:
+        _check_loadable(model)
+        with torch.device(_CPU), torch.random.fork_rng(devices=[]):
+            saved = read_tensors(weight_files(config.checkpoint, config.base_dir))
+            donor = _donor(model, saved, config.dtype)
+        _check_same_parts(model, donor)
+    except (ValueError, OSError) as error:
+        source = f"checkpoint={config.checkpoint!r}" if isinstance(config.checkpoint, str) else "the checkpoint"
+        raise ValueError(f"ds_ops cannot load {source} into this {type(model).__name__}: {error}") from error.__cause__
+
+    # Weights that stay on the host must not change with their file. Those bound for a GPU go there straight from it.
+    stays_on_host = config.keep_module_on_host or get_accelerator().device_name() == "cpu"
+    return partial(_take_tensors, model, donor, set(map(_address, saved.values())) if stays_on_host else set())
+
+
+def _check_loadable(model: nn.Module) -> None:
+    if not isinstance(model, PreTrainedModel) or getattr(model.config, "quantization_config", None):
+        raise ValueError("it is wrapped or quantised: load it with from_pretrained, and leave out checkpoint")
+
+
+def _donor(model: Any, saved: dict[str, Tensor], dtype: torch.dtype) -> nn.Module:
+    cure = "build the model from the checkpoint's own class and config, and list all its files"
+    try:
+        donor, found = type(model).from_pretrained(
+            None,
+            config=copy.deepcopy(model.config),
+            state_dict=dict(saved),
+            dtype=dtype,
+            use_kernels=False,
+            ignore_mismatched_sizes=True,  # so that they are reported below, by name
+            output_loading_info=True,
+        )
+    except TypeError as error:
+        raise ValueError(f"its config alone does not build it ({error}): load the weights yourself") from error
+    except RuntimeError as error:
+        raise ValueError(f"transformers cannot convert the weights ({error}): {cure}") from error
+
+    misshapen = [f"{name} as {list(has)} for {list(needs)}" for name, has, needs in found["mismatched_keys"]]
+    # Earlier releases of transformers saved the masks and frequencies that are now computed.
+    computed = ("masked_bias", *(name.removeprefix(f"{donor.base_model_prefix}.") for name, _ in donor.named_buffers()))
+    surplus = [name for name in found["unexpected_keys"] if not name.endswith(computed)]
+    faults = {"lacks {}": found["missing_keys"], "has {}": misshapen, "has {}, which the model lacks": surplus}
+    if said := [form.format(_some(names)) for form, names in faults.items() if names]:
+        raise ValueError(f"the checkpoint {'; '.join(said)}: {cure}")
+    return donor
+
+
+def _check_same_parts(model: nn.Module, donor: nn.Module) -> None:
+    own, given = named_tensors(model), named_tensors(donor)
+    shapes = [{(name, tensor.shape) for name, tensor in tensors.items()} for tensors in (own, given)]
+    if changed := {name for name, _ in shapes[0] ^ shapes[1]}:
+        raise ValueError(
+            f"the model differs from what its config describes, in {_some(changed)}: "
+            "load the weights before you change the model, and leave out checkpoint"
+        )
+    first_names: dict[int, str] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if given[first := first_names.setdefault(id(parameter), name)] is not given[name]:
+            raise ValueError(
+                f"the model ties {name} to {first}, and the checkpoint does not: "
+                "build the model untied, with tie_word_embeddings=False"
+            )
+
+
+def _take_tensors(model: nn.Module, donor: nn.Module, copied: set[int]) -> None:
+    """Each tensor stays on its device, or leaves meta for the host. Those at the addresses `copied` are copied."""
+    for name, tensor in named_tensors(donor).items():
+        path, _, attribute = name.rpartition(".")
+        owner = model.get_submodule(path)
+        old = getattr(owner, attribute)
+        tensor.data = tensor.data.to(_CPU if old.is_meta else old.device, copy=_address(tensor) in copied)
+        setattr(owner, attribute, tensor.requires_grad_(old.requires_grad))
+    model.eval()  # as from_pretrained does; a model built from a config would apply dropout
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _some(names: Collection[str]) -> str:
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(sorted(names)[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

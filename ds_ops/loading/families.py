@@ -1,0 +1,218 @@
+"""The model families that the decoder runs."""
+
+from dataclasses import replace
+
+import transformers
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
+
+from ds_ops.loading.family import Family
+from ds_ops.models.compat import GPTJ_SCALE, GPTJ_SINES
+
+_QWEN2 = Family(
+    name="Qwen2",
+    model_class="Qwen2Model",
+    generating_class="Qwen2ForCausalLM",
+    window="sliding_window",
+    layer_types="layer_types",
+)
+_GEMMA2 = Family(
+    name="Gemma 2",
+    model_class="Gemma2Model",
+    generating_class="Gemma2ForCausalLM",
+    norm="rms_from_one",
+    window="sliding_window",
+    layer_types="layer_types",
+    logit_softcap="final_logit_softcapping",
+    softcap="self_attn.attn_logit_softcapping",
+    attention_output_norm="post_attention_layernorm",
+    mlp_norm="pre_feedforward_layernorm",
+    mlp_output_norm="post_feedforward_layernorm",
+)
+_GPT2 = Family(
+    name="GPT-2",
+    model_class="GPT2Model",
+    generating_class="GPT2LMHeadModel",
+    output=BaseModelOutputWithPastAndCrossAttentions,
+    norm="layer",
+    gated=False,
+    embedding="wte",
+    position_table="wpe",
+    rotary=None,
+    layers="h",
+    final_norm="ln_f",
+    attention_norm="ln_1",
+    attention="attn",
+    head_size="attn.head_dim",
+    qkv=("attn.c_attn",),
+    scale="attn.scaling",
+    attention_output="attn.c_proj",
+    mlp_norm="ln_2",
+    mlp_input=("mlp.c_fc",),
+    activation="mlp.act",
+    mlp_output="mlp.c_proj",
+)
+
+# By `config.model_type`.
+FAMILIES = {
+    "llama": Family(name="Llama", model_class="LlamaModel", generating_class="LlamaForCausalLM"),
+    "mistral": Family(
+        name="Mistral", model_class="MistralModel", generating_class="MistralForCausalLM", window="sliding_window"
+    ),
+    "qwen2": _QWEN2,
+    "qwen3": replace(
+        _QWEN2,
+        name="Qwen3",
+        model_class="Qwen3Model",
+        generating_class="Qwen3ForCausalLM",
+        query_norm="self_attn.q_norm",
+        key_norm="self_attn.k_norm",
+    ),
+    "gemma": Family(name="Gemma", model_class="GemmaModel", generating_class="GemmaForCausalLM", norm="rms_from_one"),
+    "gemma2": _GEMMA2,
+    "gemma3_text": replace(
+        _GEMMA2,
+        name="Gemma 3",
+        model_class="Gemma3TextModel",
+        generating_class="Gemma3ForCausalLM",
+        query_norm="self_attn.q_norm",
+        key_norm="self_attn.k_norm",
+        softcap=None,  # its config has the field, and transformers applies none
+    ),
+    "phi3": Family(
+        name="Phi-3",
+        model_class="Phi3Model",
+        generating_class="Phi3ForCausalLM",
+        window="sliding_window",
+        runs_split=False,
+        restart_length="original_max_position_embeddings",
+        qkv=("self_attn.qkv_proj",),
+        mlp_input=("mlp.gate_up_proj",),
+        activation="mlp.activation_fn",
+    ),
+    "gpt2": _GPT2,
+    "gpt_neo": replace(
+        _GPT2,
+        name="GPT-Neo",
+        model_class="GPTNeoModel",
+        generating_class="GPTNeoForCausalLM",
+        output=Family.output,
+        attention="attn.attention",
+        head_size="attn.attention.head_dim",
+        qkv=("attn.attention.q_proj", "attn.attention.k_proj", "attn.attention.v_proj"),
+        scale=1.0,
+        window_mask="attn.attention.bias",
+        attention_output="attn.attention.out_proj",
+    ),
+    "gptj": replace(
+        _GPT2,
+        name="GPT-J",
+        model_class="GPTJModel",
+        generating_class="GPTJForCausalLM",
+        output=Family.output,
+        position_table=None,
+        sine_table=GPTJ_SINES,
+        qkv=("attn.q_proj", "attn.k_proj", "attn.v_proj"),
+        scale=GPTJ_SCALE,
+        attention_output="attn.out_proj",
+        mlp_norm="ln_1",
+        mlp_input=("mlp.fc_in",),
+        mlp_output="mlp.fc_out",
+        parallel_residual=True,
+    ),
+    "gpt_neox": Family(
+        name="GPT-NeoX",
+        model_class="GPTNeoXModel",
+        generating_class="GPTNeoXForCausalLM",
+        norm="layer",
+        qkv_by_head=True,
+        gated=False,
+        embedding="embed_in",
+        final_norm="final_layer_norm",
+        attention="attention",
+        head_size="attention.head_size",
+        qkv=("attention.query_key_value",),
+        scale="attention.scaling",
+        attention_output="attention.dense",
+        mlp_input=("mlp.dense_h_to_4h",),
+        activation="mlp.act",
+        mlp_output="mlp.dense_4h_to_h",
+        parallel_residual="use_parallel_residual",
+    ),
+    "opt": Family(
+        name="OPT",
+        model_class="OPTModel",
+        generating_class="OPTForCausalLM",
+        norm="layer",
+        gated=False,
+        position_offset=2,
+        positions_skip_padding=True,
+        body="decoder",
+        input_projection="project_in",
+        position_table="embed_positions",
+        rotary=None,
+        final_norm="final_layer_norm",
+        output_projection="project_out",
+        attention_norm="self_attn_layer_norm",
+        attention_output="self_attn.out_proj",
+        mlp_norm="final_layer_norm",
+        mlp_input=("fc1",),
+        activation="activation_fn",
+        mlp_output="fc2",
+        norm_first="do_layer_norm_before",
+    ),
+    "bloom": Family(
+        name="BLOOM",
+        model_class="BloomModel",
+        generating_class="BloomForCausalLM",
+        output=BaseModelOutputWithPastAndCrossAttentions,
+        norm="layer",
+        qkv_by_head=True,
+        gated=False,
+        alibi=True,
+        runs_split=False,
+        embedding="word_embeddings",
+        embedding_norm="word_embeddings_layernorm",
+        rotary=None,
+        layers="h",
+        final_norm="ln_f",
+        attention="self_attention",
+        head_size="self_attention.head_dim",
+        qkv=("self_attention.query_key_value",),
+        scale="self_attention.inv_norm_factor",
+        attention_output="self_attention.dense",
+        mlp_input=("mlp.dense_h_to_4h",),
+        activation="mlp.gelu_impl",
+        mlp_output="mlp.dense_4h_to_h",
+        normed_residual="apply_residual_connection_post_layernorm",
+    ),
+}
+
+# These two run on the decoder too, though not as the whole of an injected model.
+GLIDE_DRAFTER = replace(FAMILIES["llama"], name="GLIDE", cross_attention="cross_attn", glimpse="glimpse")
+WHISPER_DECODER = Family(
+    name="Whisper",
+    model_class="WhisperModel",
+    generating_class="WhisperForConditionalGeneration",
+    output=BaseModelOutputWithPastAndCrossAttentions,
+    norm="layer",
+    gated=False,
+    position_table="embed_positions",
+    rotary=None,
+    final_norm="layer_norm",
+    layer_count="decoder_layers",
+    attention_norm="self_attn_layer_norm",
+    attention_output="self_attn.out_proj",
+    cross_attention="encoder_attn",
+    cross_attention_norm="encoder_attn_layer_norm",
+    cross_attention_output="out_proj",
+    mlp_norm="final_layer_norm",
+    mlp_input=("fc1",),
+    activation="activation_fn",
+    mlp_output="fc2",
+)
+
+
+def family_of(model: transformers.PreTrainedModel) -> Family | None:
+    """The family of a model that is built on transformers' own base class, with any head or none."""
+    family = FAMILIES.get(model.config.model_type)
+    return family if family and type(model.base_model) is getattr(transformers, family.model_class) else None

@@ -1,0 +1,129 @@
+"""Finds what in a model would make the decoder's result differ from the model's own."""
+
+import copy
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+from ds_ops.loading.family import Family, part
+from ds_ops.loading.patches import interception, patched_code
+from ds_ops.models.rotary import is_stock_table
+from ds_ops.ops import DTYPES
+
+_PLAIN_ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
+OWN_ATTENTION = "ds_ops"  # how the attention tier's names in transformers' interface begin
+
+
+def parts(model: nn.Module) -> dict[str, type]:
+    """The class of each module and parameter, by name."""
+    named = [*model.named_modules(remove_duplicate=False), *model.named_parameters(remove_duplicate=False)]
+    return {name: type(value) for name, value in named}
+
+
+def stock_parts(model: Any) -> dict[str, type]:
+    """The `parts` of the model as transformers builds it from its config."""
+    with torch.device("meta"):
+        return parts(type(model)(copy.deepcopy(model.config)))
+
+
+def unknown_part(model: Any, family: Family, stock: dict[str, type]) -> str | None:
+    """Names a part or a setting that the decoder does not compute, with the cure."""
+    return (
+        _unknown_setting(model, family)
+        or _replaced_part(model, stock)
+        or _unknown_layer(model, family)
+        or _patched_part(model)
+    )
+
+
+def unfit_state(model: nn.Module) -> str | None:
+    """Names what keeps the decoder from a model whose parts it knows, with the cure."""
+    if _global_forward_hooks or _global_forward_pre_hooks:
+        return "a forward hook is registered for all modules: remove it"
+    for module in model.modules():
+        if module.training and _has_dropout(module):
+            return "the model is in training mode, with dropout: call model.eval()"
+    kinds = {(parameter.dtype, parameter.device) for parameter in model.parameters()}
+    if len(kinds) > 1 or any(dtype not in DTYPES or device.type == "meta" for dtype, device in kinds):
+        found = " and ".join(sorted(f"{dtype} on {device}" for dtype, device in kinds))
+        return f"the weights are {found}: give them all one device, and one of float16, bfloat16 and float32"
+    return None
+
+
+def _has_dropout(module: nn.Module) -> bool:
+    if isinstance(module, nn.Dropout):
+        return module.p > 0
+    names = "attention_dropout", "activation_dropout", "hidden_dropout", "dropout", "layerdrop"
+    return any(map(vars(module).get, names))
+
+
+def _unknown_setting(model: Any, family: Family) -> str | None:
+    config, layers = model.config, part(model, family.layers)
+    if getattr(config, "add_cross_attention", False):
+        return "config.add_cross_attention is set, and the decoder has no cross-attention: use a model without it"
+    if not getattr(config, "is_causal", True):
+        return "config.is_causal is False, and the decoder is causal: leave it unset"
+    if getattr(config, "use_bidirectional_attention", False):
+        return "config.use_bidirectional_attention is set, and the decoder is causal: leave it unset"
+    implementation = config._attn_implementation
+    if implementation not in _PLAIN_ATTENTION and not implementation.startswith(OWN_ATTENTION):
+        return f"attn_implementation is {implementation!r}, which may compute anything: choose 'sdpa'"
+    if (count := part(config, family.layer_count)) != len(layers):
+        return f"config.{family.layer_count} is {count} for {len(layers)} layers: make them agree"
+    if (types := part(config, family.layer_types)) is not None and len(types) < count:
+        return f"config.{family.layer_types} has {len(types)} entries for {count} layers: make them agree"
+    return None
+
+
+def _replaced_part(model: nn.Module, stock: dict[str, type]) -> str | None:
+    found = parts(model)
+    for name in found | stock:
+        if found.get(name) is not stock.get(name):
+            return (
+                f"{name} is {_class_name(found.get(name))} where transformers has {_class_name(stock.get(name))}: "
+                "merge adapters into the weights, and use the model's stock parts"
+            )
+    return None
+
+
+def _unknown_layer(model: nn.Module, family: Family) -> str | None:
+    """Modules copy settings from the config when they are built, and from then on follow their copies."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    layers = part(model, family.layers)
+    shapes = [[part(layer, path).weight.shape for path in family.qkv] for layer in layers]
+    for index, layer in enumerate(layers):
+        place, settings = f"{family.layers}.{index}", vars(part(layer, family.attention))
+        if (stated := settings.get("layer_idx", settings.get("layer_id"))) != index:
+            return f"{place} has layer_idx {stated}: number the layers in order"
+        if not settings.get("is_causal", True):
+            return f"{place}.{family.attention}.is_causal is False, and the decoder is causal: leave it True"
+        if settings.get("slow_but_exact") and settings["pretraining_tp"] > 1:
+            return "config.slow_but_exact is set, under which transformers leaves out two biases: load it without"
+        if family.alibi and settings.get("beta", 1) != 1:
+            return f"{place}.{family.attention}.beta scales ALiBi, and the decoder does not: leave it 1"
+        if shapes[index] != shapes[0]:
+            return f"{place} has other heads than {family.layers}.0, and the decoder needs the same in each layer"
+        for name, parameter in layer.named_parameters():
+            if uses[id(parameter)] > 1:
+                return f"{place}.{name} is tied to another parameter: give each its own copy"
+    if family.sine_table:
+        for name, table in model.named_buffers():
+            if name.endswith(family.sine_table.rpartition(".")[2]) and not is_stock_table(table):
+                return (
+                    f"{name} holds other angles than a loaded model's: leave it unedited, "
+                    "and give from_config no half-precision dtype, in which it rounds the frequencies"
+                )
+    return None
+
+
+def _patched_part(model: nn.Module) -> str | None:
+    # The model's own hooks still run, and its own `forward` is the way into the decoder.
+    found = (interception(name, module) for name, module in model.named_modules() if module is not model)
+    return patched_code(model) or next(filter(None, found), None)
+
+
+def _class_name(kind: type | None) -> str:
+    return "nothing" if kind is None else f"{kind.__module__}.{kind.__qualname__}"

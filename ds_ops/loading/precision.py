@@ -1,0 +1,51 @@
+"""Casts a model as `from_pretrained(dtype=...)` would have loaded it. A plain cast also rounds what must stay exact."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ds_ops.loading.weights import named_tensors
+
+
+def check_cast(model: Any, dtype: torch.dtype) -> None:
+    if getattr(model, "is_quantized", False) and model.dtype != dtype:
+        raise ValueError(
+            f"ds_ops cannot cast this {type(model).__name__} from {model.dtype} to {dtype}, because it is quantised: "
+            f"pass dtype={model.dtype}, or load it in {dtype}"
+        )
+
+
+def cast(wrapper: nn.Module, model: Any, dtype: torch.dtype) -> None:
+    """Casts `wrapper`, which is or holds the transformers model `model`."""
+    if getattr(model, "is_quantized", False):
+        return  # its scales have the dtypes that its kernels need
+    stock = {} if dtype is torch.float32 else _stock_dtypes(model, dtype)
+    kept = [re.compile(pattern.replace("*", ".*")) for pattern in model._get_dtype_plan(dtype)]
+    loaded = model.state_dict(keep_vars=True) if kept else {}
+    exact = set()
+    for name, tensor in named_tensors(model).items():
+        is_kept = name in loaded and any(pattern.search(name) for pattern in kept)
+        if is_kept or stock.get(name, torch.float32 if name.endswith("inv_freq") else dtype) is torch.float32:
+            exact |= {id(tensor), id(tensor.grad)}
+
+    def convert(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point() or tensor.itemsize == 1:  # 8-bit floats are quantised weights
+            return tensor
+        return tensor.to(torch.float32 if id(tensor) in exact else dtype)
+
+    wrapper._apply(convert)
+
+
+def _stock_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """The dtype of each tensor when transformers builds the model in `dtype`."""
+    # A user's subclass may take other arguments, so its nearest stock class is built.
+    kind: Any
+    for kind in type(model).__mro__:
+        if kind.__module__.startswith(("transformers.models.", "transformers_modules.")):
+            with torch.device("meta"):
+                twin = kind._from_config(copy.deepcopy(model.config), dtype=dtype)
+            return {name: tensor.dtype for name, tensor in named_tensors(twin).items()}
+    return {}

@@ -1,0 +1,53 @@
+"""Tells whether a model has changed, cheaply enough to ask for every token."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+from ds_ops.loading.patches import helpers
+
+
+class Snapshot:
+    """A model's modules, hooks, settings, and where its weights lie. The weights' values may change freely."""
+
+    def __init__(self, model: Any) -> None:
+        self._modules = list(model.modules())
+        self._classes = list({type(module) for module in self._modules})
+        self._helpers = [helper for kind in self._classes for helper in helpers(kind)]
+        self._tensor_tables: list[dict[str, Any]] = [
+            module._parameters for module in self._modules if module._parameters
+        ]
+        # A rotary module rewrites its own attributes as it runs, and the decoder reads them afresh.
+        self._rotaries = [module for module in self._modules if hasattr(module, "rope_type")]
+        self._tensor_tables += [each._buffers for each in self._modules if each._buffers and each not in self._rotaries]
+        self._tables: list[dict[Any, Any]] = [vars(model.config), _global_forward_hooks, _global_forward_pre_hooks]
+        self._tables += [vars(module) for module in self._modules if module not in self._rotaries]
+        for module in self._modules:
+            self._tables += [module._modules, module._forward_hooks, module._forward_pre_hooks]
+        self._copies = [dict(table) for table in self._tables]
+        # Of the config's lists only this one is read at each call, so that an edit in place counts.
+        if isinstance(types := vars(model.config).get("layer_types"), list):
+            self._copies[0]["layer_types"] = types.copy()
+        self._identities = self._identify()
+        self._weights = [parameter for parameter in model.parameters() if type(parameter) is Parameter]
+        self._places = [weight.detach() for weight in self._weights]
+
+    def is_current(self) -> bool:
+        try:
+            return (
+                self._tables == self._copies  # one loop in C, which passes over values that are the same object
+                and self._identify() == self._identities
+                and all(map(Tensor.is_set_to, self._weights, self._places))
+            )
+        except (RuntimeError, ValueError):  # an attribute holds another tensor or array, and `==` gave no one answer
+            return False
+
+    def _identify(self) -> tuple[list[Any], ...]:
+        return (
+            [id(tensor) for table in self._tensor_tables for tensor in table.values()],
+            list(map(type, self._modules)),
+            [owner.forward for owner in self._classes + self._rotaries],
+            [namespace.get(name) for namespace, name in self._helpers],
+        )

@@ -1,0 +1,49 @@
+"""The state in which `ops.choose` follows sequences."""
+
+import torch
+from torch import Tensor
+
+from ds_ops.options import ENDS, SEEN, Choice, Progress
+from ds_ops.runtime import graphs
+from ds_ops.runtime.settings import Settings
+
+
+def new_progress(rows: int, vocabulary: int, device: torch.device) -> Progress:
+    """Its log holds the last choice, on the device."""
+
+    def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+    return Progress(
+        choice=zeros(torch.float64, len(Choice._fields)),
+        tokens=zeros(torch.int64, rows, 1),
+        positions=zeros(torch.int64, rows, 1),
+        lengths=zeros(torch.int32, rows),
+        finished=zeros(torch.bool, rows),
+        marks=zeros(torch.uint8, rows, vocabulary),
+        log=zeros(torch.int64, 1, rows),
+    )
+
+
+def branched(progress: Progress, branches: int) -> Progress:
+    """With several rows for each sequence, which share its settings and its noise."""
+    rows = new_progress(len(progress.tokens) * branches, progress.marks.shape[1], progress.marks.device)
+    streams = torch.arange(len(rows.tokens), dtype=torch.int32, device=progress.marks.device) // branches
+    return rows._replace(choice=progress.choice, streams=streams)
+
+
+def start(progress: Progress, settings: Settings) -> None:
+    """Begins new sequences."""
+    choice, seen, device = settings.choice, settings.seen, progress.marks.device
+    progress.choice.copy_(torch.tensor(choice, dtype=torch.float64, device="cpu"))
+    if choice.samples and (device.type == "cuda" or progress.streams is not None):
+        with graphs.no_capture:
+            progress.choice[Choice._fields.index("seed")] = torch.randint(2**52, (), device=device)
+    progress.finished.zero_()
+    marks = progress.marks.zero_()
+    if choice.penalty != 1:
+        rows, columns = ((seen >= 0) & (seen < marks.shape[1])).nonzero(as_tuple=True)
+        marks[rows, seen[rows, columns]] = SEEN
+    for token in settings.end_tokens:
+        if 0 <= token < marks.shape[1]:
+            marks[:, token] |= ENDS
