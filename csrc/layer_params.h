@@ -31,16 +31,33 @@ struct ActivateParams : Queue {
   bool gated;
 };
 
+constexpr int kMostWeightParts = 3;
+
+// Some rows of a projection's weights, which together are [outputs, inputs], or with `gated` [2 * outputs, inputs].
+struct WeightPart {
+  const void *weight, *bias;  // the bias may be null
+  int first_row;              // past the last row, for a part that is not used
+};
+
 struct ProjectParams : Queue {
-  const void* x;       // [tokens, inputs]
-  const void* weight;  // [outputs, inputs], or with `gated` [2 * outputs, inputs]
-  const void* bias;
+  const void* x;  // [tokens, inputs]
+  WeightPart parts[kMostWeightParts];
+  bool transposed;  // there is one part, and it lies in memory as [inputs, rows]
   void* out;
   bool adds;
   int tokens, inputs, outputs;
   Norm norm;
   Activation activation;
-  bool gated;
+  bool gated, is_output;
+};
+
+struct EmbedParams : Queue {
+  Table<int64_t> ids;  // [B, S]
+  const void* table;   // [rows, width]
+  void* out;
+  bool adds;
+  int batch, tokens, width;
+  int64_t rows, offset;  // an id's row is id + offset
 };
 
 // ds_ops.options.Choice, as float64 in device memory, so that one graph serves any settings.

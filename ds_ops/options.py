@@ -61,12 +61,17 @@ Activation = Literal["relu", "silu", "gelu", "gelu_tanh"] | Callable[[Tensor], T
 
 
 class Projection(NamedTuple):
-    """A linear layer and its activation. With `gated`, the first half of the outputs, activated, scales the second."""
+    """Linear layers of one input, with their outputs side by side, and an activation.
 
-    weight: Tensor  # [outputs, inputs]
-    bias: Tensor | None
+    The weights are read where they lie, so they may be a model's own parameters. One that stands alone may also be
+    the `t()` of a dense tensor, at the same speed.
+    """
+
+    weights: tuple[Tensor, ...]  # each [its outputs, inputs]
+    biases: tuple[Tensor | None, ...]
     activation: Activation | None = None
-    gated: bool = False
+    gated: bool = False  # the first half of the outputs, activated, scales the second
+    is_output: bool = False  # it ends an attention or an MLP, by which the kernel plans its share of an SM
 
 
 class Choice(NamedTuple):

@@ -1,6 +1,8 @@
 // From tensors and options to the parameters of the kernels in csrc/layers.
 #pragma once
 
+#include <climits>
+
 #include "bindings/library.h"
 #include "layer_params.h"
 
@@ -64,22 +66,59 @@ inline void activate(const Library& library, py::handle out_object, py::handle x
   library.launch(p, out);
 }
 
-inline bool project(const Library& library, py::handle out_object, bool adds, py::handle x_object, py::handle norm,
-                    py::handle weight, py::handle bias, int activation, bool gated) {
-  const Tensor x(x_object), out(out_object);
+enum ProjectionField { kWeights, kBiases, kActivation, kGated, kIsOutput };
+
+// False if the kernel cannot read the weights where they lie.
+inline bool read_weights(const py::tuple& projection, const Tensor& x, ProjectParams& p) {
+  const auto weights = projection[kWeights].cast<py::tuple>(), biases = projection[kBiases].cast<py::tuple>();
+  if (weights.size() > kMostWeightParts) return false;
+  for (WeightPart& part : p.parts) part.first_row = INT_MAX;
+  int64_t first_row = 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const Tensor weight(weights[i]), bias(biases[i]);
+    const int64_t rows = weight.size(0);
+    p.parts[i] = {checked("a projection's weight", weights[i], {rows, p.inputs}, x),
+                  checked("a projection's bias", biases[i], {rows}, x), int(first_row)};
+    first_row += rows;
+    p.transposed = weights.size() == 1 && weight.stride(0) == 1 && weight.stride(1) == rows;
+    const bool is_dense = weight.stride(1) == 1 && (rows == 1 || weight.stride(0) == p.inputs);
+    if (!(is_dense || p.transposed) || bias.stride(0) > 1 || (bias.size(0) > 1 && bias.stride(0) == 0)) return false;
+  }
+  p.outputs = first_row >> p.gated;
+  return p.outputs > 0 && int64_t(p.outputs) << p.gated == first_row;
+}
+
+inline bool project(const Library& library, py::handle out, bool adds, py::handle x_object, py::handle norm,
+                    const py::tuple& projection, int activation) {
+  const Tensor x(x_object);
   ProjectParams p{};
   p.x = x.data();
-  p.weight = checked("a projection's weight", weight, {out.size(2) << gated, x.size(2)}, x);
-  p.bias = checked("a projection's bias", bias, {out.size(2) << gated}, x);
-  p.out = out.data();
-  p.adds = adds;
   p.tokens = x.size(0) * x.size(1);
   p.inputs = x.size(2);
-  p.outputs = out.size(2);
+  p.gated = projection[kGated].cast<bool>();
+  if (!read_weights(projection, x, p)) return false;
+  p.out = checked("the residual", out, {x.size(0), x.size(1), p.outputs}, x);
+  p.adds = adds;
   p.norm = read_norm(norm, x);
   p.activation = Activation(activation);
-  p.gated = gated;
+  p.is_output = projection[kIsOutput].cast<bool>();
   return library.launch(p, x);
+}
+
+inline void embed(const Library& library, py::handle out_object, bool adds, py::handle ids_object,
+                  py::handle table_object, int64_t offset) {
+  const Tensor out(out_object), ids(ids_object), table(table_object);
+  EmbedParams p{};
+  p.ids = {static_cast<const int64_t*>(ids.data()), ids.stride(0), ids.stride(1)};
+  p.table = checked("an embedding table", table_object, {table.size(0), out.size(2)}, out);
+  p.out = out.data();
+  p.adds = adds;
+  p.batch = out.size(0);
+  p.tokens = out.size(1);
+  p.width = out.size(2);
+  p.rows = table.size(0);
+  p.offset = offset;
+  library.launch(p, out);
 }
 
 inline void choose(const Library& library, py::handle logits_object, py::handle scratch, const py::tuple& progress) {

@@ -1,9 +1,10 @@
 // A projection of up to 8 tokens, with the norm before it and the bias, activation, gate and residual after it.
 // Its time is that of reading the weights, so all that matters is that their stream never stops.
 //
-// One block runs on each SM and takes an equal run of the outputs, a tile of 16 weight rows at a time. The warps take
-// turns at a tile's chunks of 64 columns, each through a ring of its own, and sum their results at the tile's end. A
-// gated tile holds 8 rows of the gate and the 8 rows that they scale.
+// One block runs on each SM and takes its share of the outputs, a tile at a time. The warps take turns at a tile's
+// chunks of inputs, each through a ring of its own, and sum their results at the tile's end. A gated tile is half gate,
+// and half the outputs that those scale. The weights are read where the model has them: in up to three matrices
+// [outputs, inputs], or in one that is transposed.
 //
 // The weights do not depend on earlier kernels. So a block starts as soon as one of the kernel before the last has
 // left its SM, and fills its rings in just the gap in which that last kernel fetches its tokens.
@@ -20,83 +21,140 @@
 namespace ds_ops {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
-constexpr int kTileRows = 16, kMostTokens = 8;     // the shape of an mma
-constexpr int kChunk = 64;                         // a cache line of each row
-constexpr int kMostStages = 5, kFewestStages = 3;  // of a ring: more do not help, and fewer starve the memory
-constexpr int kMostStreamedTiles = 4;              // a block reads streamed tokens again for each of its tiles
-constexpr int kSharedUnit = 128;                   // the bytes by which an SM hands out shared memory
+constexpr int kMmaRows = 16, kMmaDepth = 16, kMostTokens = 8;  // the shape of an mma
+constexpr int kLinePieces = 8, kLine = kLinePieces * kPiece;   // a cache line
+constexpr int kWeightLines = 16;                               // of a stage
+constexpr int kMostStages = 5, kFewestStages = 3;              // more do not help, and fewer starve the memory
+constexpr int kMostStreamedTiles = 4;  // a block reads streamed tokens again for each of its tiles
+constexpr int kSharedUnit = 128;       // the bytes by which an SM hands out shared memory
 
-// A chunk of one row. A stage of a ring has those of a tile's weights, and then those of the tokens if they stream.
+#ifndef TROWS
+#define TROWS 32
+#endif
+// A stage holds kChunk inputs of kOutputs outputs. Transposed, a tile is as wide as one access of the memory.
+template <bool kTransposed>
+struct Tile {
+  static constexpr int kOutputs = kTransposed ? TROWS : kMmaRows;
+  static constexpr int kChunk = kWeightLines * kLine / kOutputs;
+  static constexpr int kRowPieces = (kTransposed ? kOutputs : kChunk) / kPiece;  // that are adjacent in memory
+  using Sums = float[kWarps][kMostTokens][kOutputs];
+};
+
+// A stage of a ring has the lines of a tile's weights, and then one for each token if they stream.
 struct alignas(128) Line {
-  uint4 pieces[kChunk / kPiece];
+  uint4 pieces[kLinePieces];
 };
 
 // Permuted against bank conflicts.
-__device__ void* piece_at(Line* lines, int row, int piece) { return &lines[row].pieces[piece ^ row % 8]; }
-
-using Sums = float[kWarps][kMostTokens][kTileRows];
+__device__ void* piece_at(Line* lines, unsigned index) {
+  const unsigned line = index / kLinePieces;
+  return &lines[line].pieces[index % kLinePieces ^ line % 8];
+}
 
 struct Plan {
   int stages, stage_lines;
 
-  // Of a staged row: whole chunks, and one piece more against bank conflicts.
-  __host__ __device__ static int row_length(int inputs) { return ceil_div(inputs, kChunk) * kChunk + kPiece; }
+  // Of a staged row: whole lines, and one piece more against bank conflicts.
+  __host__ __device__ static int row_length(int inputs) { return ceil_div(inputs, kLine) * kLine + kPiece; }
   __host__ __device__ int ring_lines() const { return stages * stage_lines; }
 };
 
-// A block's outputs.
+// A block's outputs. Transposed tiles are dealt out in turn, so that all blocks read one stretch of memory together.
+template <bool kTransposed>
 struct Run {
   int begin, end;
-  int step;  // the outputs of a tile
+  int width, step;  // the outputs of a tile, and the distance to the next
 
-  __device__ explicit Run(const ProjectParams& p) : step(p.gated ? kTileRows / 2 : kTileRows) {
-    const int share = p.outputs / gridDim.x, longer = p.outputs % gridDim.x, block = blockIdx.x;
-    begin = block * share + min(block, longer);
-    end = begin + share + (block < longer);
+  __device__ explicit Run(const ProjectParams& p) : width(Tile<kTransposed>::kOutputs >> p.gated) {
+    const int block = blockIdx.x;
+    if constexpr (kTransposed) {
+      begin = block * width, end = p.outputs, step = gridDim.x * width;
+    } else {
+      const int share = p.outputs / gridDim.x, longer = p.outputs % gridDim.x;
+      begin = block * share + min(block, longer), end = begin + share + (block < longer), step = width;
+    }
   }
 };
 
+// The part that holds a row of the joined weights. Selects, because an index would put the parameters on the stack.
+__device__ WeightPart part_of(const ProjectParams& p, int row) {
+  WeightPart part = p.parts[0];
+#pragma unroll
+  for (int i = 1; i < kMostWeightParts; ++i) {
+    if (row >= p.parts[i].first_row) part = p.parts[i];
+  }
+  return part;
+}
+
 // Copies a warp's chunks of the weights or of the tokens, tile after tile.
+template <bool kTransposed>
 class Stream {
+  using Shape = Tile<kTransposed>;
+
  public:
-  __device__ Stream(const ProjectParams& p, const Run& run, int first_column)
-      : p_(p), run_(run), first_column_(first_column), output_(run.begin), column_(first_column) {}
+  __device__ Stream(const ProjectParams& p, const Run<kTransposed>& run, int first_column)
+      : p_(p), run_(run), first_column_(first_column), output_(run.begin), column_(first_column) {
+    find_sources();
+  }
 
   __device__ void copy_weights(Line* stage) const {
 #pragma unroll
-    for (int row = lane() / 8, i = 0; i < kTileRows / 4; ++i, row += 4) {
-      const bool is_scaled = p_.gated && i >= 2;
-      const int output = output_ + row - (is_scaled ? 8 : 0);
-      copy(output < run_.end, stage, row, p_.weight, output + (is_scaled ? p_.outputs : 0));
+    for (int i = 0; i < kCopies; ++i) {
+      const int column = column_ + own_column(i);
+      const bool inside = column < p_.inputs;
+      const int64_t step = kTransposed ? p_.outputs << p_.gated : 1;
+      const Element* source = sources_[kTransposed ? 0 : i];
+      ptx::copy_async(source && column_ < p_.inputs, piece_at(stage, i * kWarp + lane()),
+                      source + (inside ? column * step : 0), inside);
     }
   }
 
   __device__ void copy_tokens(Line* stage) const {
+    const int offset = lane() % kLinePieces * kPiece, column = column_ + offset;
+    const bool wanted = output_ < run_.end && column_ < p_.inputs && offset < Shape::kChunk,
+               inside = column < p_.inputs;
 #pragma unroll
-    for (int token = lane() / 8, i = 0; i < kMostTokens / 4; ++i, token += 4) {
-      copy(output_ < run_.end && token < p_.tokens, stage + kTileRows, token, p_.x, token);
+    for (int i = 0; i < kMostTokens * kLinePieces / kWarp; ++i) {
+      const int index = i * kWarp + lane(), token = index / kLinePieces;
+      const Element* source = static_cast<const Element*>(p_.x) + token * p_.inputs + (inside ? column : 0);
+      ptx::copy_async(wanted && token < p_.tokens, piece_at(stage + kWeightLines, index), source, inside);
     }
   }
 
   // Always ends one group of copies, so that a warp can wait for a chunk by count.
   __device__ void advance() {
     ptx::end_group_of_copies();
-    column_ += kWarps * kChunk;
-    if (column_ >= p_.inputs) column_ = first_column_, output_ += run_.step;
+    column_ += kWarps * Shape::kChunk;
+    if (column_ >= p_.inputs) column_ = first_column_, output_ += run_.step, find_sources();
   }
 
  private:
-  __device__ void copy(bool wanted, Line* lines, int line, const void* matrix, int row) const {
-    const int piece = lane() % 8, column = column_ + piece * kPiece;
-    const bool inside = column < p_.inputs;
-    const Element* source = static_cast<const Element*>(matrix) + int64_t(row) * p_.inputs + (inside ? column : 0);
-    ptx::copy_async(wanted && column_ < p_.inputs, piece_at(lines, line, piece), source, inside);
+  static constexpr int kCopies = kWeightLines * kLinePieces / kWarp;  // of a lane, for one stage
+  static constexpr int kSources = kTransposed ? 1 : kCopies;
+
+  // Where a lane's copy number i begins within the chunk, and within the tile.
+  __device__ static int own_column(int i) { return kTransposed ? own_row(i) : own_piece() * kPiece; }
+  __device__ static int own_output(int i) { return kTransposed ? own_piece() * kPiece : own_row(i); }
+  __device__ static int own_row(int i) { return (i * kWarp + lane()) / Shape::kRowPieces; }
+  __device__ static int own_piece() { return lane() % Shape::kRowPieces; }
+
+  __device__ void find_sources() {
+#pragma unroll
+    for (int i = 0; i < kSources; ++i) {
+      const bool is_scaled = own_output(i) >= run_.width;
+      const int output = output_ + own_output(i) - (is_scaled ? run_.width : 0);
+      const int row = output + (is_scaled ? p_.outputs : 0);
+      const WeightPart part = kTransposed ? p_.parts[0] : part_of(p_, row);
+      const int64_t offset = kTransposed ? row : int64_t(row - part.first_row) * p_.inputs;
+      sources_[i] = output < run_.end ? static_cast<const Element*>(part.weight) + offset : nullptr;
+    }
   }
 
   const ProjectParams& p_;
-  const Run& run_;
+  const Run<kTransposed>& run_;
   const int first_column_;
   int output_, column_;
+  const Element* sources_[kSources];  // the weights of the first input; null past the block's last output
 };
 
 // The count is part of the instruction.
@@ -108,9 +166,9 @@ __device__ void wait_for_oldest_stage(int stages) {
   ptx::wait_for_groups_of_copies<kStages - 1>();
 }
 
-// Zeros fill the last chunk.
+// Zeros fill the last line.
 __device__ void copy_row(Element* to, const void* from, int inputs) {
-  Crew<true>{kThreads, int(threadIdx.x)}.for_own_pieces(ceil_div(inputs, kChunk) * kChunk, [&](int start) {
+  Crew<true>{kThreads, int(threadIdx.x)}.for_own_pieces(ceil_div(inputs, kLine) * kLine, [&](int start) {
     ptx::copy_async(true, to + start, static_cast<const Element*>(from) + (start < inputs ? start : 0), start < inputs);
   });
 }
@@ -136,28 +194,37 @@ __device__ void stage_tokens(const ProjectParams& p, Element* rows) {
 }
 
 // One output of one token. It asks for its inputs at the tile's start, since loads queue behind the weights.
+template <bool kTransposed>
 class Result {
+  using Shape = Tile<kTransposed>;
+
  public:
-  __device__ Result(const ProjectParams& p, const Run& run, int first_output)
-      : p_(p), row_(threadIdx.x % kTileRows), token_(threadIdx.x / kTileRows) {
+  __device__ Result(const ProjectParams& p, const Run<kTransposed>& run, int first_output)
+      : p_(p), row_(threadIdx.x % Shape::kOutputs), token_(threadIdx.x / Shape::kOutputs) {
     const int output = first_output + row_;
-    const Element* bias = static_cast<const Element*>(p.bias);
-    exists_ = row_ < run.step && output < run.end && token_ < p.tokens;
+    exists_ = row_ < run.width && output < run.end && token_ < p.tokens;
     out_ = static_cast<Element*>(p.out) + int64_t(token_) * p.outputs + output;
-    if (exists_ && bias) bias_ = bias[output];
-    if (exists_ && bias && p.gated) scaled_bias_ = bias[p.outputs + output];
+    if (exists_) bias_ = bias_of(output);
+    if (exists_ && p.gated) scaled_bias_ = bias_of(p.outputs + output);
     if (exists_ && p.adds) residual_ = *out_;
   }
 
-  __device__ void store(const Sums& sums) const {
+  __device__ void store(const typename Shape::Sums& sums) const {
     if (!exists_) return;
     float value = bias_, scaled = scaled_bias_;
 #pragma unroll
-    for (int i = 0; i < kWarps; ++i) value += sums[i][token_][row_], scaled += sums[i][token_][row_ ^ 8];
+    for (int i = 0; i < kWarps; ++i) {
+      value += sums[i][token_][row_], scaled += sums[i][token_][row_ ^ Shape::kOutputs / 2];
+    }
     *out_ = fmaf(activated(p_.activation, value), p_.gated ? scaled : 1, float(residual_));
   }
 
  private:
+  __device__ Element bias_of(int row) const {
+    const WeightPart part = part_of(p_, row);
+    return part.bias ? static_cast<const Element*>(part.bias)[row - part.first_row] : Element(0.f);
+  }
+
   const ProjectParams& p_;
   const int row_, token_;
   bool exists_;
@@ -165,17 +232,31 @@ class Result {
   Element bias_ = 0.f, scaled_bias_ = 0.f, residual_ = 0.f;
 };
 
+// The weights of one mma, from a stage.
+template <bool kTransposed>
+__device__ void load_weights(uint32_t (&weights)[4], Line* stage, int output, int column) {
+  constexpr int kRowPieces = Tile<kTransposed>::kRowPieces;
+  if constexpr (kTransposed) {
+    const int row = column + lane() / 16 * 8 + lane() % 8;
+    ptx::load_matrices_transposed(weights, piece_at(stage, row * kRowPieces + output / kPiece + lane() / 8 % 2));
+  } else {
+    ptx::load_matrices(weights, piece_at(stage, (output + lane() % 16) * kRowPieces + column / kPiece + lane() / 16));
+  }
+}
+
 // Three blocks' worth of registers: so one fits beside a block of the decode kernel.
-template <bool kStreams>
+template <bool kTransposed, bool kStreams>
 __global__ void __launch_bounds__(kThreads, 3) project(const __grid_constant__ ProjectParams p, Plan plan) {
-  __shared__ Sums tile_sums[2];
+  using Shape = Tile<kTransposed>;
+  constexpr int kChunk = Shape::kChunk, kHeight = Shape::kOutputs / kMmaRows, kDepth = kChunk / kMmaDepth;  // in mmas
+  __shared__ typename Shape::Sums tile_sums[2];
   extern __shared__ Line lines[];
   ptx::let_next_kernel_start();
   const int own_warp = warp(), first_column = own_warp * kChunk;
-  const Run run(p);
+  const Run<kTransposed> run(p);
   Line *const ring = lines + own_warp * plan.ring_lines(), *const ring_end = ring + plan.ring_lines();
   Element* const rows = reinterpret_cast<Element*>(lines + kWarps * plan.ring_lines());
-  Stream stream(p, run, first_column), first_tokens = stream;
+  Stream<kTransposed> stream(p, run, first_column), first_tokens = stream;
 #pragma unroll 1
   for (Line* stage = ring; stage != ring_end; stage += plan.stage_lines) stream.copy_weights(stage), stream.advance();
   if constexpr (kStreams) {
@@ -192,21 +273,27 @@ __global__ void __launch_bounds__(kThreads, 3) project(const __grid_constant__ P
   const Element* const staged = rows + token * Plan::row_length(p.inputs) + lane() / 8 * kPiece;
   Line* stage = ring;
   for (int output = run.begin, tile = 0; output < run.end; output += run.step, ++tile) {
-    const Result result(p, run, output);
-    float sum[4] = {};
+    const Result<kTransposed> result(p, run, output);
+    float sum[kHeight][4] = {};
     for (int column = first_column; column < p.inputs; column += kWarps * kChunk) {
-      uint32_t tokens[2][4], weights[4][4];
-      for (int i = 0; i < 2 && !kStreams; ++i) ptx::load_matrices(tokens[i], staged + column + i * kChunk / 2);
+      uint32_t tokens[kDepth / 2][4], weights[kDepth * kHeight][4];
+      for (int i = 0; i < kDepth / 2 && !kStreams; ++i) {
+        ptx::load_matrices(tokens[i], staged + column + 2 * i * kMmaDepth);
+      }
       wait_for_oldest_stage(plan.stages);
       __syncwarp();
-      for (int i = 0; i < 2 && kStreams; ++i) {
-        ptx::load_matrices(tokens[i], piece_at(stage + kTileRows, token, 4 * i + lane() / 8));
+      for (int i = 0; i < kDepth / 2 && kStreams; ++i) {
+        ptx::load_matrices(tokens[i], piece_at(stage + kWeightLines, token * kLinePieces + 4 * i + lane() / 8));
       }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) ptx::load_matrices(weights[i], piece_at(stage, lane() % 16, 2 * i + lane() / 16));
+      for (int i = 0; i < kDepth * kHeight; ++i) {
+        load_weights<kTransposed>(weights[i], stage, i % kHeight * kMmaRows, i / kHeight * kMmaDepth);
+      }
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        ptx::mma<Element>(sum, weights[i], tokens[i / 2][i % 2 * 2], tokens[i / 2][i % 2 * 2 + 1]);
+      for (int i = 0; i < kDepth * kHeight; ++i) {
+        const uint32_t* pair = tokens[i / kHeight / 2] + i / kHeight % 2 * 2;
+        ptx::mma<Element>(sum[i % kHeight], weights[i], pair[0], pair[1]);
+      }
       __syncwarp();
       if constexpr (kStreams) stream.copy_tokens(stage);
       stream.copy_weights(stage);
@@ -214,9 +301,11 @@ __global__ void __launch_bounds__(kThreads, 3) project(const __grid_constant__ P
       stage += plan.stage_lines;
       if (stage == ring_end) stage = ring;
     }
-    Sums& sums = tile_sums[tile % 2];
+    auto& sums = tile_sums[tile % 2];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[own_warp][lane() % 4 * 2 + i % 2][lane() / 4 + i / 2 * 8] = sum[i];
+    for (int i = 0; i < 4 * kHeight; ++i) {
+      sums[own_warp][lane() % 4 * 2 + i % 2][lane() / 4 + i / 2 * 8] = sum[i / 4][i % 4];
+    }
     __syncthreads();
     result.store(sums);
   }
@@ -227,32 +316,41 @@ __global__ void __launch_bounds__(kThreads, 3) project(const __grid_constant__ P
 // When a block that left no room ends, two blocks of the next kernel could take its place. Half of the SMs would then
 // read all the weights, and later kernels would inherit the pairs. In a layer, what follows such a block is the output
 // projection of attention or of the MLP. So those take just over half of an SM, and the others just under.
-template <bool kStreams>
+template <bool kTransposed, bool kStreams>
 void launch_fitting(const ProjectParams& p, int blocks) {
+  constexpr auto kKernel = project<kTransposed, kStreams>;
   const int64_t rows = kStreams ? 0 : p.tokens + (p.norm.weight != nullptr) + (p.norm.bias != nullptr);
-  const int whole = shared_room<project<kStreams>>(p.device);
+  const int whole = shared_room<kKernel>(p.device);
   const int half = whole - device_attribute<cudaDevAttrMaxSharedMemoryPerMultiprocessor>(p.device) / 2;
-  const bool is_output = !p.norm.exists && p.outputs < 2 * int64_t(p.inputs);  // by its looks: only speed depends on it
-  const int share = kIsHopperOrLater ? half + (is_output ? kSharedUnit : -kSharedUnit) : 0;
+  const int share = kIsHopperOrLater ? half + (p.is_output ? kSharedUnit : -kSharedUnit) : 0;
   for (const int room : {share, whole}) {
-    for (Plan plan{kMostStages, kTileRows + (kStreams ? p.tokens : 0)}; plan.stages >= kFewestStages; --plan.stages) {
+    for (Plan plan{kMostStages, kWeightLines + (kStreams ? p.tokens : 0)}; plan.stages >= kFewestStages;
+         --plan.stages) {
       const int64_t bytes =
           kWarps * plan.ring_lines() * sizeof(Line) + rows * Plan::row_length(p.inputs) * sizeof(Element);
       if (bytes > room) continue;
-      const Grid grid{blocks, kThreads, std::max(int(bytes), is_output ? share : 0), /*shares_sm=*/true};
-      return launch<project<kStreams>>(grid, p, plan);
+      const Grid grid{blocks, kThreads, std::max(int(bytes), p.is_output ? share : 0), /*shares_sm=*/true};
+      return launch<kKernel>(grid, p, plan);
     }
   }
   throw Declined();
 }
 
+template <bool kTransposed>
+void launch_tiles(const ProjectParams& p) {
+  const int tiles = ceil_div(p.outputs, Tile<kTransposed>::kOutputs >> p.gated);
+  const int blocks =
+      std::min(device_attribute<cudaDevAttrMultiProcessorCount>(p.device), kTransposed ? tiles : p.outputs);
+  const bool streams = !p.norm.exists && tiles <= blocks * kMostStreamedTiles;
+  streams ? launch_fitting<kTransposed, true>(p, blocks) : launch_fitting<kTransposed, false>(p, blocks);
+}
+
 void launch_project(const ProjectParams& p) {
-  uintptr_t offsets = p.inputs * sizeof(Element);
-  for (const void* data : {p.x, p.weight, p.norm.weight, p.norm.bias}) offsets |= reinterpret_cast<uintptr_t>(data);
+  uintptr_t offsets = (p.inputs | (p.transposed ? p.outputs : 0)) * sizeof(Element);
+  for (const void* data : {p.x, p.norm.weight, p.norm.bias}) offsets |= reinterpret_cast<uintptr_t>(data);
+  for (const WeightPart& part : p.parts) offsets |= reinterpret_cast<uintptr_t>(part.weight);
   if (offsets % 16 || p.tokens > kMostTokens) throw Declined();
-  const int blocks = std::min(device_attribute<cudaDevAttrMultiProcessorCount>(p.device), p.outputs);
-  const bool streams = !p.norm.exists && (p.outputs << p.gated) <= blocks * kMostStreamedTiles * kTileRows;
-  streams ? launch_fitting<true>(p, blocks) : launch_fitting<false>(p, blocks);
+  p.transposed ? launch_tiles<true>(p) : launch_tiles<false>(p);
 }
 
 }  // namespace ds_ops

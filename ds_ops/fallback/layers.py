@@ -35,8 +35,17 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 
 
 def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor | None) -> Tensor:
-    weight, bias, activation, gated = projection
-    x = F.linear(x if norm is None else normalize(x, norm, None), weight, bias)
+    weights, biases, activation, gated, _ = projection
+    x = x if norm is None else normalize(x, norm, None)
+    parts = [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+    x = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
     if activation is not None:
         x = activate(x, activation, gated)
     return x if add_to is None else add_to.add_(x)
+
+
+def embed(table: Tensor, ids: Tensor, offset: int, add_to: Tensor | None) -> Tensor:
+    rows = ids + offset if offset else ids
+    known = rows.clamp(0, len(table) - 1)
+    found = torch.embedding(table, known).masked_fill_((known != rows)[..., None], torch.nan)
+    return found if add_to is None else add_to.add_(found)

@@ -7,7 +7,7 @@ HOPPER = (9, 0)
 DTYPES = ("float16", "bfloat16", "float32")
 FEATURES = ("softcap", "alibi", "tree", "paged")  # what a build ahead of time can add to the plain kernels
 
-_STEP_KERNELS = ("normalize", "activate", "choose", "project")
+_STEP_KERNELS = ("embed", "normalize", "activate", "choose", "project")
 _LAYER_KERNELS = (*_STEP_KERNELS, "move")
 _C_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16", "float32": "float", "bool": "bool", None: "void"}
 

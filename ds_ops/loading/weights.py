@@ -1,9 +1,7 @@
 """Norms and projections in the form that the ops take. They share the memory of the model's own parameters."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -44,49 +42,7 @@ def read_activation(activation: nn.Module) -> Activation:
 
 
 def read_projection(owner: nn.Module, *paths: str) -> Projection:
-    """Linear layers of one input as one projection. Their weights are fused if they are not yet.
-
-    With no path, the owner is the one linear layer.
-    """
+    """Linear layers of one input as one projection. With no path, the owner is the one linear layer."""
     linears = [part(owner, path) for path in paths] or [owner]
-    if isinstance(linears[0], Conv1D):
-        weight = _by_output(linears[0].weight)
-    else:
-        weight = _fuse([linear.weight for linear in linears])
-    if all(linear.bias is None for linear in linears):
-        return Projection(weight, None)
-    biases = [weight.new_zeros(len(linear.weight)) if linear.bias is None else linear.bias for linear in linears]
-    return Projection(weight, _fuse(biases))
-
-
-def _by_output(parameter: Tensor) -> Tensor:
-    """A parameter [inputs, outputs] as [outputs, inputs] with dense rows, of which it is a view from now on."""
-    if not parameter.t().is_contiguous():
-        with torch.inference_mode(parameter.is_inference()):
-            parameter.data = parameter.detach().t().contiguous().t()
-    return parameter.detach().t()
-
-
-def _fuse(parameters: Sequence[Tensor]) -> Tensor:
-    """The parameters' rows as one tensor, of which each parameter is a view from now on."""
-    first = parameters[0]
-    if len(parameters) == 1:
-        return first.detach()
-    rows = [len(parameter) for parameter in parameters]
-    # Whichever mode the caller is in, a parameter that could be trained must stay so.
-    with torch.inference_mode(first.is_inference()):
-        if _lie_in_a_row(parameters):
-            return first.detach().as_strided((sum(rows), *first.shape[1:]), first.stride())
-        fused = torch.cat([parameter.detach() for parameter in parameters])
-        for parameter, view in zip(parameters, fused.split(rows), strict=True):
-            parameter.data = view
-    return fused
-
-
-def _lie_in_a_row(tensors: Sequence[Tensor]) -> bool:
-    storage, address = tensors[0].untyped_storage().data_ptr(), tensors[0].data_ptr()
-    for tensor in tensors:
-        if (tensor.untyped_storage().data_ptr(), tensor.data_ptr()) != (storage, address) or not tensor.is_contiguous():
-            return False
-        address += tensor.nbytes
-    return True
+    weights = (each.weight.detach().t() if isinstance(each, Conv1D) else each.weight.detach() for each in linears)
+    return Projection(tuple(weights), tuple(None if each.bias is None else each.bias.detach() for each in linears))

@@ -41,7 +41,7 @@ class Decoder:
         types = part(config, family.layer_types) or [None] * len(modules)
         self.family = family
         self.layers = [Layer(module, kind, config, family) for module, kind in zip(modules, types, strict=False)]
-        weight = self.layers[0].attention.input.weight
+        weight = self.layers[0].attention.input.weights[0]
         self.device, self.dtype = weight.device, weight.dtype
         ropes = {kind: read_rope(model, family, kind, self.device) for kind in dict.fromkeys(types)}
         self.ropes = {kind: rope for kind, rope in ropes.items() if rope is not None}

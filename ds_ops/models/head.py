@@ -26,10 +26,10 @@ class Head(NamedTuple):
 
     @property
     def vocabulary(self) -> int:
-        return len(self.projection.weight)
+        return len(self.projection.weights[0])
 
     def identity(self) -> Hashable:
-        tensors = [tensor for tensor in (self.projection.weight, self.projection.bias) if tensor is not None]
+        tensors = [tensor for tensor in (*self.projection.weights, *self.projection.biases) if tensor is not None]
         return self.softcap, *((tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors)
 
     def __call__(self, hidden: Tensor) -> Tensor:

@@ -29,14 +29,14 @@ class Layer:
         self.attention = Branch(
             norm(family.attention_norm),
             read_projection(layer, *family.qkv),
-            read_projection(layer, family.attention_output),
+            read_projection(layer, family.attention_output)._replace(is_output=True),
             norm(family.attention_output_norm),
         )
         activation = read_activation(part(layer, family.activation))
         self.mlp = Branch(
             norm(family.mlp_norm),
             read_projection(layer, *family.mlp_input)._replace(activation=activation, gated=family.gated),
-            read_projection(layer, family.mlp_output),
+            read_projection(layer, family.mlp_output)._replace(is_output=True),
             norm(family.mlp_output_norm),
         )
         self._cross = None
@@ -45,8 +45,8 @@ class Layer:
             self._cross = Branch(norm(family.cross_attention_norm), *projections, None)
         self.shard = shards.shard_of(part(layer, family.attention_output))  # the MLP's has the same group
         self.head_size: int = part(layer, family.head_size)
-        self.heads = self.attention.output.weight.shape[1] // self.head_size
-        self.kv_heads = (self.attention.input.weight.shape[0] // self.head_size - self.heads) // 2
+        self.heads = self.attention.output.weights[0].shape[1] // self.head_size
+        self.kv_heads = (sum(map(len, self.attention.input.weights)) // self.head_size - self.heads) // 2
         self.layer_type = layer_type
         self.scale: float = part(layer, family.scale) or self.head_size**-0.5
         self.softcap: float | None = part(layer, family.softcap)

@@ -32,7 +32,7 @@ def project(x: Tensor, projection: Projection, shard: Shard | None, add_to: Tens
     if shard is None:
         return ops.project(x, projection, add_to=add_to)
     if shard.rank:
-        projection, add_to = projection._replace(bias=None), None
+        projection, add_to = projection._replace(biases=(None,)), None
     result = ops.project(x, projection, add_to=add_to)
     comm.inference_all_reduce(result, group=shard.group)
     return result

@@ -23,26 +23,35 @@ def normalize(x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
     return out
 
 
+def embed(table: Tensor, ids: Tensor, offset: int, add_to: Tensor | None) -> Tensor:
+    if not table.is_contiguous():
+        return fallback.embed(table, ids, offset, add_to)
+    binding = _binding("embed", table)
+    out = table.new_empty(*ids.shape, table.shape[1]) if add_to is None else add_to
+    binding.embed(out, add_to is not None, ids.long(), table, offset)
+    launches["embed"] += 1
+    return out
+
+
 def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor | None) -> Tensor:
-    weight, bias, activation, gated = projection
+    weights, biases, activation, gated, _ = projection
     batch, tokens, inputs = x.shape
     x = x.contiguous()
     is_small = batch * tokens <= MAX_PROJECTED_TOKENS and x.dtype is not torch.float32
-    # The kernel reads the weights while earlier kernels still run, so it cannot take a copy that one of them makes.
-    if is_small and activation in ACTIVATIONS and weight.is_contiguous() and (norm is None or _dense(norm) is norm):
+    # The kernel reads the norm while earlier kernels still run, so it cannot take a copy that one of them makes.
+    if is_small and activation in ACTIVATIONS and (norm is None or _dense(norm) is norm):
         binding = _binding("project", x)
-        out = x.new_empty(batch, tokens, weight.shape[0] >> gated) if add_to is None else add_to
-        bias = None if bias is None else bias.contiguous()
-        if binding.project(out, add_to is not None, x, norm, weight, bias, ACTIVATIONS.index(activation), gated):
+        out = x.new_empty(batch, tokens, _row_count(weights) >> gated) if add_to is None else add_to
+        if binding.project(out, add_to is not None, x, norm, projection, ACTIVATIONS.index(activation)):
             launches["project"] += 1
             return out
 
     if norm is not None:
         x = normalize(x, norm, None)
-    if add_to is not None and bias is None and activation is None:
-        add_to.view(batch * tokens, -1).addmm_(x.view(-1, inputs), weight.t())
+    if add_to is not None and len(weights) == 1 and biases[0] is None and activation is None:
+        add_to.view(batch * tokens, -1).addmm_(x.view(-1, inputs), weights[0].t())
         return add_to
-    x = linear(x, weight, bias)
+    x = linear(x, weights[0], biases[0]) if len(weights) == 1 else _side_by_side(x, weights, biases)
     if activation is not None:
         x = _activate(x, activation, gated)
     return x if add_to is None else add_to.add_(x)
@@ -59,6 +68,22 @@ def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor)
     _, kv_heads, _, head_size = caches[0].shape
     _binding("move", caches[0]).move(places, sources.contiguous(), targets.contiguous(), kv_heads, head_size)
     launches["move"] += 1
+
+
+def _row_count(weights: tuple[Tensor, ...]) -> int:
+    return sum([weight.shape[0] for weight in weights])
+
+
+def _side_by_side(x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Tensor | None, ...]) -> Tensor:
+    """Has cuBLAS write each product straight to its columns of the result."""
+    out, rows = x.new_empty(*x.shape[:2], _row_count(weights)), x.flatten(0, 1)
+    columns = out.flatten(0, 1).split_with_sizes([weight.shape[0] for weight in weights], 1)
+    for weight, bias, part in zip(weights, biases, columns, strict=True):
+        if bias is None:
+            torch.mm(rows, weight.t(), out=part)
+        else:
+            torch.addmm(bias, rows, weight.t(), out=part)
+    return out
 
 
 def _activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:

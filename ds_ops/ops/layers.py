@@ -13,6 +13,14 @@ from ds_ops.options import Norm, Progress, Projection
 _Result = TypeVar("_Result")
 
 
+def embed(table: Tensor, ids: Tensor, *, offset: int = 0, add_to: Tensor | None = None) -> Tensor:
+    """The table's rows `ids + offset`, for integers [B, S], and NaN for a row that it lacks.
+
+    They are added to `add_to`, a dense tensor, in place; `ids` may then be [1, S].
+    """
+    return _run(layer_kernels.embed, fallback.embed, table, ids, offset, add_to)
+
+
 def normalize(x: Tensor, norm: Norm, *, add_to: Tensor | None = None) -> Tensor:
     """The norm of x [B, S, width] or [B, S, H, width]. It is added to `add_to`, a dense tensor, in place."""
     return _run(layer_kernels.normalize, fallback.normalize, x, norm, add_to)

@@ -34,7 +34,8 @@ class Judge:
             reading = target.read(ids)
             hidden = reading.hidden.flatten(0, 1)
             best = [
-                target.logits(hidden[chunk]).argmax(1) for chunk in chunks(len(hidden), target.head.projection.weight)
+                target.logits(hidden[chunk]).argmax(1)
+                for chunk in chunks(len(hidden), target.head.projection.weights[0])
             ]
             self._batches.append((ids, reading, torch.cat(best).view_as(ids)))
 

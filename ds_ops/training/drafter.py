@@ -83,7 +83,7 @@ def _start_vocabulary(drafter: GlideLlamaForCausalLM, target: Target, hidden: Te
     model.embed_tokens.weight[:, :-1], model.embed_tokens.weight[:, -1] = embedding, constant
 
     prior = target.logits(hidden.mean(0, keepdim=True))[0].float()
-    head = target.head.projection.weight.float() * hidden.float().std(0, correction=0)
+    head = target.head.projection.weights[0].float() * hidden.float().std(0, correction=0)
     # What all logits share changes no probability, and would cost bfloat16 its digits.
     head, prior = (each - prior.softmax(0) @ each for each in (head, prior))
     head = _principal(head, width - 1)

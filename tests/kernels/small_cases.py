@@ -49,7 +49,7 @@ def packed():
 def project(tokens, inputs, outputs, gated, normed=True):
     x, (weight, bias) = target.randn(tokens, 1, inputs, dtype=BF16), target.randn(2, inputs, dtype=BF16)
     rows = target.randn(outputs * (1 + gated), inputs, dtype=BF16)
-    projection = Projection(rows, rows[:, 0].clone(), "silu", gated)
+    projection = Projection((rows,), (rows[:, 0].clone(),), "silu", gated)
     add_to = x.new_zeros(tokens, 1, outputs)
     return ops.project(x, projection, norm=Norm(True, weight, bias, 1e-5) if normed else None, add_to=add_to)
 

@@ -17,6 +17,7 @@ from tests.oracle import assert_accurate
 ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 RESERVED_BYTES = 1024  # of shared memory, which CUDA adds to each block's
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+LAYOUTS = ["whole", "transposed", (0.5,), (0.62, 0.81)]
 NORMS = {  # centred, has a weight, has a bias, offset
     "layer": (True, True, True, 0.0),
     "bare layer": (True, False, False, 0.0),
@@ -52,7 +53,24 @@ def normalized(x, norm):
     return x if norm.bias is None else x + norm.bias.to(x.dtype)
 
 
-def check_projection(like, tokens, inputs, outputs, norm=None, bias=False, activation=None, gated=False, adds=False):
+def plain(weight, is_output=False):
+    return Projection((weight,), (None,), is_output=is_output)
+
+
+def stored_as(layout, weight, bias):
+    """A model's parameters: "whole", "transposed", or the parts between some shares of the rows."""
+    if layout in ("whole", "transposed"):
+        return (weight.t().contiguous().t() if layout == "transposed" else weight,), (bias,)
+    cuts = [int(share * len(weight)) for share in layout]
+    biases = [None] * (len(cuts) + 1) if bias is None else [part.clone() for part in bias.tensor_split(cuts)]
+    if bias is not None and len(cuts) == 2:  # as in Whisper, whose keys have no bias
+        bias[cuts[0] : cuts[1]], biases[1] = 0, None
+    return tuple(part.clone() for part in weight.tensor_split(cuts)), tuple(biases)
+
+
+def check_projection(
+    like, tokens, inputs, outputs, norm=None, bias=False, activation=None, gated=False, adds=False, layout="whole"
+):
     """Returns the kernels that ran."""
     torch.manual_seed(0)
     x, rows = randn(*tokens, inputs, like=like) + 0.5, outputs * (1 + gated)
@@ -67,7 +85,7 @@ def check_projection(like, tokens, inputs, outputs, norm=None, bias=False, activ
         return y + residual.to(dtype) if adds else y
 
     before, add_to = kernels.launches.copy(), residual.clone() if adds else None
-    result = ops.project(x, Projection(weight, bias, activation, gated), norm=norm, add_to=add_to)
+    result = ops.project(x, Projection(*stored_as(layout, weight, bias), activation, gated), norm=norm, add_to=add_to)
     assert_accurate(result, reference)
     assert not adds or result is add_to
     return set(kernels.launches - before)
@@ -126,7 +144,7 @@ def test_an_output_projection_shares_an_sm_with_an_input_one_and_never_with_itse
 ):
     monkeypatch.setenv("DS_OPS_BACKEND", "cuda")
     like, trace = ("cuda", torch.bfloat16), tmp_path / "trace.json"
-    up, down = (Projection(randn(*shape, like=like), None) for shape in ((8192, 2048), (2048, 8192)))
+    up, down = plain(randn(8192, 2048, like=like)), plain(randn(2048, 8192, like=like), is_output=True)
     x, norm = randn(tokens, 1, 2048, like=like), random_norm("rms", 2048, like) if normed else None
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         ops.project(ops.project(x, up, norm=norm), down)
@@ -141,7 +159,7 @@ def test_a_norm_whose_vectors_are_strided_is_applied(device):
     like = device, torch.bfloat16
     x, weight, vectors = randn(2, 1, 64, like=like), randn(90, 64, like=like), randn(64, 2, like=like)
     norm = Norm(True, *vectors.unbind(1), 0.01)
-    result = ops.project(x, Projection(weight, None), norm=norm)
+    result = ops.project(x, plain(weight), norm=norm)
     assert_accurate(result, lambda dtype: normalized(x.to(dtype), norm) @ weight.to(dtype).T)
 
 
@@ -156,16 +174,40 @@ def test_any_projection_is_accurate(device, dtype):
         st.booleans(),
         st.sampled_from([(None, False), ("silu", True), ("gelu", False)]),
         st.booleans(),
+        st.sampled_from(LAYOUTS),
     )
-    def check(tokens, inputs, outputs, norm, bias, activation, adds):
-        check_projection((device, dtype), tokens, inputs, outputs, norm, bias, *activation, adds)
+    def check(tokens, inputs, outputs, norm, bias, activation, adds, layout):
+        check_projection((device, dtype), tokens, inputs, outputs, norm, bias, *activation, adds, layout)
 
     check()
 
 
+@pytest.mark.parametrize("layout", LAYOUTS[1:], ids=str)
+@pytest.mark.parametrize("tokens", [1, 8, 40])
+@pytest.mark.parametrize(("inputs", "outputs"), [(8, 104), (768, 2304), (3080, 776), (200, 20008)])
+@pytest.mark.parametrize("options", [("layer", True, "silu", True, False), (None, True, None, False, True)], ids=str)
+def test_weights_in_parts_or_transposed_are_read_where_they_lie(device, layout, tokens, inputs, outputs, options):
+    ran = check_projection((device, torch.bfloat16), (tokens, 1), inputs, outputs, *options, layout)
+    assert ("project" in ran) == (device.type == "cuda" and tokens <= 8)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("width", [75, 768, 9000])
+@pytest.mark.parametrize("offset", [0, 2])
+def test_an_embedding_gives_the_tables_rows_and_nan_for_an_id_outside_it(device, dtype, width, offset):
+    table, before = randn(20, width, like=(device, dtype)), kernels.launches["embed"]
+    rows = torch.tensor([[0, 19, 7], [20, -1, 3], [2**40, -(2**62), 5]], device=device)
+    known = (rows >= 0) & (rows < 20)
+    found = ops.embed(table, (rows - offset).t(), offset=offset).transpose(0, 1)
+    assert torch.equal(found[known], table[rows[known]]) and found[~known].isnan().all()
+    held = randn(2, 3, width, like=(device, dtype))
+    assert torch.equal(ops.embed(table, rows[:1].int(), add_to=held.clone()), held + table[rows[:1]])
+    assert kernels.launches["embed"] - before == 2 * (device.type == "cuda")
+
+
 def test_a_nan_token_spoils_no_other_and_the_same_input_gives_the_same_bits(device):
     like = device, torch.bfloat16
-    x, projection = randn(3, 1, 1096, like=like), Projection(randn(700, 1096, like=like), None)
+    x, projection = randn(3, 1, 1096, like=like), plain(randn(700, 1096, like=like))
     norm = random_norm("layer", 1096, like)
     clean = ops.project(x, projection, norm=norm)
     x[1] = torch.nan
