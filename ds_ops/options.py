@@ -13,6 +13,26 @@ HIDING_TERM = -65504.0
 MAX_TREE_TOKENS = 64  # the bits of `Options.ancestors`
 
 
+class Operands(NamedTuple):
+    """The tensors of a call that attends to a KV cache.
+
+    `cache_lengths` counts the tokens before this call. None means that the caches are exactly T long, and that the new
+    tokens go to their last S slots.
+    """
+
+    q: Tensor  # [B, S, H, D]
+    k_cache: Tensor  # [B, Hkv, capacity, D]
+    v_cache: Tensor
+    k: Tensor | None = None  # [B, S, Hkv, D]: appended to the cache
+    v: Tensor | None = None
+    cache_lengths: Tensor | None = None  # int32 [B]
+    # int32 [B + 1], for a ragged batch: q, k and v are [1, total, heads, D], and each sequence has the tokens between
+    # two of these bounds.
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None  # the same for keys that are packed, not cached; only `attend` sets it
+    place: Tensor | None = None  # int64 [2, 4]: `place_of` each cache; only `attend_placed` takes it
+
+
 class Options(NamedTuple):
     """How scores become weights: scaled, softcapped, given ALiBi, `key_bias` and `mask`, then cut to the band.
 

@@ -4,13 +4,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "bindings/fields.h"
 #include "bindings/library.h"
 
 namespace ds_ops::attention {
-
-// The fields of ds_ops.options.Options and Rotation, in order.
-enum OptionField { kScale, kCausal, kWindow, kSoftcap, kAlibiSlopes, kMask, kKeyBias, kAncestors, kBlockTable };
-enum RotationField { kInvFreq, kInterleaved, kRotaryScale, kPositions };
 
 // [B, tokens, heads, D]
 inline Vectors tokens_first(const Tensor& t) { return {t.data(), t.stride(0), t.stride(2), t.stride(1)}; }
@@ -46,20 +43,21 @@ inline ScoreTerm score_term(const Tensor& t, int capacity) {
 
 inline void read_options(const py::tuple& options, Params& p) {
   p.before = p.capacity;
-  p.after = options[kCausal].cast<bool>() ? 0 : p.queries;
-  if (!options[kWindow].is_none()) {
+  p.after = options[OptionsField::kCausal].cast<bool>() ? 0 : p.queries;
+  if (!options[OptionsField::kWindow].is_none()) {
     // As a double, since a window may be any Python integer.
-    const double reach = options[kWindow].cast<double>() - 1;
+    const double reach = options[OptionsField::kWindow].cast<double>() - 1;
     p.before = std::min<double>(p.before, reach);
     p.after = std::min<double>(p.after, reach);
   }
-  const double scale = options[kScale].cast<double>();
-  const double unit = options[kSoftcap].is_none() ? scale : options[kSoftcap].cast<double>();
+  const double scale = options[OptionsField::kScale].cast<double>();
+  const double unit =
+      options[OptionsField::kSoftcap].is_none() ? scale : options[OptionsField::kSoftcap].cast<double>();
   p.scoring = {float(unit * M_LOG2E), float(1 / unit), float(scale / unit)};
-  p.slopes = table<float>(Tensor(options[kAlibiSlopes]));
-  p.mask = score_term(Tensor(options[kMask]), p.capacity);
-  p.key_bias = score_term(Tensor(options[kKeyBias]), p.capacity);
-  p.ancestors = table<int64_t>(Tensor(options[kAncestors]));
+  p.slopes = table<float>(Tensor(options[OptionsField::kAlibiSlopes]));
+  p.mask = score_term(Tensor(options[OptionsField::kMask]), p.capacity);
+  p.key_bias = score_term(Tensor(options[OptionsField::kKeyBias]), p.capacity);
+  p.ancestors = table<int64_t>(Tensor(options[OptionsField::kAncestors]));
 }
 
 inline void read_pages(const Tensor& block_table, const Tensor& k, Params& p) {
@@ -71,10 +69,13 @@ inline void read_pages(const Tensor& block_table, const Tensor& k, Params& p) {
 }
 
 inline Rotary read_rotation(const py::tuple& rotation) {
-  const Tensor inv_freq(rotation[kInvFreq]);
-  return {static_cast<const float*>(inv_freq.data()),   int(inv_freq.size(0)),
-          rotation[kInterleaved].cast<bool>(),          rotation[kRotaryScale].cast<float>(),
-          table<int64_t>(Tensor(rotation[kPositions])), {}};
+  const Tensor inv_freq(rotation[RotationField::kInvFreq]);
+  return {static_cast<const float*>(inv_freq.data()),
+          int(inv_freq.size(0)),
+          rotation[RotationField::kInterleaved].cast<bool>(),
+          rotation[RotationField::kScale].cast<float>(),
+          table<int64_t>(Tensor(rotation[RotationField::kPositions])),
+          {}};
 }
 
 // All but where the queries, the new keys and values, and the result lie.
@@ -90,32 +91,32 @@ inline Params common_params(int batch, int queries, int heads, const Tensor& k, 
   p.group = heads / p.kv_heads;
   p.capacity = k.size(2);
   p.head_size = k.size(3);
-  if (!options[kBlockTable].is_none()) read_pages(Tensor(options[kBlockTable]), k, p);
+  if (!options[OptionsField::kBlockTable].is_none()) read_pages(Tensor(options[OptionsField::kBlockTable]), k, p);
   read_options(options, p);
   if (!rotation.is_none()) p.rotary = read_rotation(rotation.cast<py::tuple>());
   p.scratch = Tensor(scratch).data();
   return p;
 }
 
-inline bool attend(const Library& library, py::handle out, py::handle q_object, py::handle k_object,
-                   py::handle v_object, const py::tuple& options, py::handle new_k_object, py::handle new_v_object,
-                   py::handle lengths, py::handle rotation, py::handle cu_queries_object, py::handle cu_keys,
-                   py::handle place, py::handle scratch) {
-  const Tensor q(q_object), k(k_object), v(v_object), new_k(new_k_object), new_v(new_v_object);
+inline bool attend(const Library& library, py::handle out, const py::tuple& operands, py::handle rotation,
+                   const py::tuple& options, py::handle scratch) {
+  using Field = OperandsField;
+  const Tensor q(operands[Field::kQ]), k(operands[Field::kKCache]), v(operands[Field::kVCache]);
+  const Tensor new_k(operands[Field::kK]), new_v(operands[Field::kV]);
   for (const Tensor* t : {&q, &k, &v, &new_k, &new_v}) {
     if (!has_aligned_vectors(*t)) return false;
   }
-  const Tensor cu_queries(cu_queries_object);
+  const Tensor cu_queries(operands[Field::kCuSeqlensQ]);
   const int batch = cu_queries.data() ? cu_queries.size(0) - 1 : q.size(0);
   Params p = common_params(batch, q.size(1), q.size(2), k, v, options, rotation, scratch);
   p.q = tokens_first(q);
   p.out = tokens_first(Tensor(out));
   p.new_k = tokens_first(new_k);
   p.new_v = tokens_first(new_v);
-  p.lengths = table<int>(Tensor(lengths));
+  p.lengths = table<int>(Tensor(operands[Field::kCacheLengths]));
   p.cu_queries = table<int>(cu_queries);
-  p.cu_keys = table<int>(Tensor(cu_keys));
-  p.place = static_cast<const Vectors*>(Tensor(place).data());
+  p.cu_keys = table<int>(Tensor(operands[Field::kCuSeqlensK]));
+  p.place = static_cast<const Vectors*>(Tensor(operands[Field::kPlace]).data());
   return library.launch(p, q);
 }
 

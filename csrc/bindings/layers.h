@@ -1,6 +1,7 @@
 // From tensors and options to the parameters of the kernels in csrc/layers.
 #pragma once
 
+#include "bindings/fields.h"
 #include "bindings/library.h"
 #include "layer_params.h"
 
@@ -23,16 +24,15 @@ inline void* checked(const char* name, py::handle object, std::initializer_list<
 }
 
 inline Norm read_norm(py::handle object, const Tensor& x) {
-  enum Field { kCentred, kWeight, kBias, kEps, kOffset };
   if (object.is_none()) return {};
   const auto norm = object.cast<py::tuple>();
   const int64_t width = x.size(x.axes() - 1);
   return {true,
-          norm[kCentred].cast<bool>(),
-          checked("a norm's weight", norm[kWeight], {width}, x),
-          checked("a norm's bias", norm[kBias], {width}, x),
-          norm[kEps].cast<float>(),
-          norm[kOffset].cast<float>()};
+          norm[NormField::kCentred].cast<bool>(),
+          checked("a norm's weight", norm[NormField::kWeight], {width}, x),
+          checked("a norm's bias", norm[NormField::kBias], {width}, x),
+          norm[NormField::kEps].cast<float>(),
+          norm[NormField::kOffset].cast<float>()};
 }
 
 // x is [B, S, width] or [B, S, H, width].
@@ -83,19 +83,18 @@ inline bool project(const Library& library, py::handle out_object, bool adds, py
 }
 
 inline void choose(const Library& library, py::handle logits_object, py::handle scratch, const py::tuple& progress) {
-  enum Field { kChoice, kTokens, kPositions, kLengths, kFinished, kMarks, kLog, kStreams };
-  const Tensor logits(logits_object), log(progress[kLog]);
+  const Tensor logits(logits_object), log(progress[ProgressField::kLog]);
   ChooseParams p{};
   p.logits = logits.data();
   p.scratch = Tensor(scratch).data();
-  p.choice = static_cast<const Choice*>(Tensor(progress[kChoice]).data());
-  p.tokens = static_cast<int64_t*>(Tensor(progress[kTokens]).data());
-  p.positions = static_cast<int64_t*>(Tensor(progress[kPositions]).data());
-  p.lengths = static_cast<int*>(Tensor(progress[kLengths]).data());
-  p.finished = static_cast<bool*>(Tensor(progress[kFinished]).data());
-  p.marks = static_cast<uint8_t*>(Tensor(progress[kMarks]).data());
+  p.choice = static_cast<const Choice*>(Tensor(progress[ProgressField::kChoice]).data());
+  p.tokens = static_cast<int64_t*>(Tensor(progress[ProgressField::kTokens]).data());
+  p.positions = static_cast<int64_t*>(Tensor(progress[ProgressField::kPositions]).data());
+  p.lengths = static_cast<int*>(Tensor(progress[ProgressField::kLengths]).data());
+  p.finished = static_cast<bool*>(Tensor(progress[ProgressField::kFinished]).data());
+  p.marks = static_cast<uint8_t*>(Tensor(progress[ProgressField::kMarks]).data());
   p.log = static_cast<int64_t*>(log.data());
-  p.streams = static_cast<const int*>(Tensor(progress[kStreams]).data());
+  p.streams = static_cast<const int*>(Tensor(progress[ProgressField::kStreams]).data());
   p.batch = logits.size(0);
   p.vocabulary = logits.size(1);
   p.log_length = log.size(0);

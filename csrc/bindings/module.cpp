@@ -10,8 +10,8 @@ PYBIND11_MODULE(ds_ops_binding, module) {
       .def(py::init<const std::string&>())
       .def("scratch_bytes", &Library::scratch_bytes, "The scratch memory that a launch needs, given the SM count.")
       .def("attend", attention::attend,
-           "attend(out, q, k, v, options, new_k, new_v, lengths, rotation, cu_queries, cu_keys, place, scratch), with "
-           "k and v as [B, Hkv, T, D]. False, and no launch, unless every head vector is dense and 16-byte aligned.")
+           "attend(out, operands, rotation, options, scratch). False, and no launch, unless every head vector is dense "
+           "and 16-byte aligned.")
       .def(
           "attend_fused", attention::attend_fused,
           "attend_fused(out, qkv, k, v, options, rotation, mask, key_bias, positions, token_idx, scratch), with qkv as "

@@ -7,20 +7,12 @@ from ds_ops.fallback import pages
 from ds_ops.fallback.attention import attend_in_chunks
 from ds_ops.fallback.rotary import rotate
 from ds_ops.fallback.transforms import transform_0213
-from ds_ops.options import Options, Rotation
+from ds_ops.options import Operands, Options, Rotation
 
 
-def attend_cached(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    cache_lengths: Tensor | None,
-    rotation: Rotation | None,
-    options: Options,
-) -> Tensor:
+def attend_cached(operands: Operands, rotation: Rotation | None, options: Options) -> Tensor:
     """Appends k and v [B, S, Hkv, D] to the caches [B, Hkv, capacity, D], and attends q [B, S, H, D] to them."""
+    q, k_cache, v_cache, k, v, cache_lengths, _, _, _ = operands
     if cache_lengths is None:
         return _attend_full(q, k_cache, v_cache, k, v, rotation, options)
     key_counts = cache_lengths.long() + (0 if k is None else q.shape[1])

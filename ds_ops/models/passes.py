@@ -10,7 +10,7 @@ from ds_ops import ops
 from ds_ops.cache import Workspace
 from ds_ops.cache.workspace import KeysAndValues
 from ds_ops.models.decoder import Decoder, Inputs, Rotations
-from ds_ops.options import Options, Rotation
+from ds_ops.options import Operands, Options, Rotation
 
 # Tokens of all sequences in one pass: enough for the matrix products to run at full speed, and a bound on their memory.
 CHUNK_TOKENS = 8192
@@ -66,8 +66,8 @@ def _attend(
     k: Tensor,
     v: Tensor,
 ) -> Tensor:
-    return ops.attend_cached(q, *workspace.views(layer, length, k), k, v, None, rotation, options)
+    return ops.attend_cached(Operands(q, *workspace.views(layer, length, k), k, v), rotation, options)
 
 
 def _look(pairs: Sequence[KeysAndValues], layer: int, rotation: Rotation | None, options: Options, q: Tensor) -> Tensor:
-    return ops.attend_cached(q, *pairs[layer], None, None, None, rotation, options)
+    return ops.attend_cached(Operands(q, *pairs[layer]), rotation, options)

@@ -10,7 +10,7 @@ from ds_ops import fallback, ops
 from ds_ops.cache import InferenceContext, static_shapes
 from ds_ops.op_binding import arguments, decode
 from ds_ops.op_binding.base import ContextOp, activation_dtype, check_config, has_kernels
-from ds_ops.options import Options
+from ds_ops.options import Operands, Options
 
 if TYPE_CHECKING:
     from deepspeed.ops.transformer.inference.config import DeepSpeedInferenceConfig
@@ -80,7 +80,7 @@ def _entry_point(name: str, kernel_dtype: torch.dtype | None) -> Callable[..., C
         keys, values = workspace.views(layer_id, slots, k)
         try:
             output = ops.attend_cached(
-                q, keys, values, k, v, lengths, rotation, options, force_fallback=kernel_dtype is None
+                Operands(q, keys, values, k, v, lengths), rotation, options, force_fallback=kernel_dtype is None
             )
         except BaseException:
             # A refused call must not settle the layer's heads, dtype or device.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ds_ops.fallback import lacking_pages
-from ds_ops.options import MAX_TREE_TOKENS, Options, Rotation
+from ds_ops.options import MAX_TREE_TOKENS, Operands, Options, Rotation
 
 # The kernels count in int32: sums and differences of two token counts must fit, and so must the rows of a call.
 TOKEN_LIMIT = 2**30
@@ -51,17 +51,11 @@ def check_packed(q: Tensor, k: Tensor, v: Tensor, options: Options, cu_seqlens_q
     _check_options(options, len(cu_seqlens_q) - 1, heads, tokens, device)
 
 
-def check_cached(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    cache_lengths: Tensor | None,
-    rotation: Rotation | None,
-    options: Options,
-) -> None:
+def check_cached(operands: Operands, rotation: Rotation | None, options: Options) -> None:
     """Checks q [B, S, H, D] against the caches [B, Hkv, capacity, D], and that k and v [B, S, Hkv, D] fit in them."""
+    q, k_cache, v_cache, k, v, cache_lengths, _, cu_seqlens_k, place = operands
+    if cu_seqlens_k is not None or place is not None:
+        raise ValueError("attend_cached takes neither cu_seqlens_k nor place: call attend or attend_placed")
     device, dtype = q.device, q.dtype
     batch, tokens, heads, head_size = _check_queries(q)
     cache_shape = _check_pair("k_cache", k_cache, "v_cache", v_cache, "B, Hkv, capacity, D", 4, dtype, device)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ds_ops import fallback
 from ds_ops.ops import checks, choice, kernels
-from ds_ops.options import Options, Rotation
+from ds_ops.options import Operands, Options, Rotation
 
 # A call with no query goes to the fallback unannounced: it computes nothing, and a kernel's grid cannot be empty.
 
@@ -28,19 +28,10 @@ def attend(
     return choice.run(kernels.attend, fallback.attend, q.device, q.shape[-1], *arguments)
 
 
-def attend_cached(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    cache_lengths: Tensor | None,
-    rotation: Rotation | None,
-    options: Options,
-    force_fallback: bool,
-) -> Tensor:
-    checks.check_cached(q, k_cache, v_cache, k, v, cache_lengths, rotation, options)
-    arguments = q, k_cache, v_cache, k, v, cache_lengths, rotation, without_endless_window(options)
+def attend_cached(operands: Operands, rotation: Rotation | None, options: Options, force_fallback: bool) -> Tensor:
+    q = operands.q
+    checks.check_cached(operands, rotation, options)
+    arguments = operands, rotation, without_endless_window(options)
     if force_fallback or not q.numel():
         return fallback.attend_cached(*arguments)
     return choice.run(kernels.attend_cached, fallback.attend_cached, q.device, q.shape[3], *arguments)

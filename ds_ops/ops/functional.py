@@ -7,7 +7,7 @@ from ds_ops.ops import routing
 from ds_ops.ops.checks import check_is_tensor, check_rank, refuse_packed_mask
 from ds_ops.ops.masks import broadcast_mask
 from ds_ops.ops.rotary import Rotary, rotation_on
-from ds_ops.options import Options
+from ds_ops.options import Operands, Options
 
 
 def attention(
@@ -106,7 +106,7 @@ def attention_with_cache(
     if mask is not None:
         mask = broadcast_mask(mask, capacity, may_be_short=True)
     options = Options(_scale(scale, q), causal, window, softcap, _slopes(alibi_slopes), mask, block_table=block_table)
-    return routing.attend_cached(q, k_cache, v_cache, k, v, cache_lengths, rotation, options)
+    return routing.attend_cached(Operands(q, k_cache, v_cache, k, v, cache_lengths), rotation, options)
 
 
 def _check_optional_tensors(**arguments: Tensor | None) -> None:

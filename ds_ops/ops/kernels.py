@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ds_ops import jit
 from ds_ops.jit import variants
-from ds_ops.options import Options, Rotation
+from ds_ops.options import Operands, Options, Rotation
 
 MAX_DECODE_TOKENS = 16
 DECODE_ROW_LIMIT = 2**20  # of S x H
@@ -99,67 +99,49 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, options: Options, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None
 ) -> Tensor:
     if cu_seqlens_q is None:
-        return attend_cached(q, k.transpose(1, 2), v.transpose(1, 2), None, None, None, None, options)
+        return attend_cached(Operands(q, k.transpose(1, 2), v.transpose(1, 2)), None, options)
     q, k, v = _aligned(q)[None], _aligned(k).transpose(0, 1)[None], _aligned(v).transpose(0, 1)[None]
-    out, bounds = q.new_empty(q.shape), (cu_seqlens_q, cu_seqlens_k)
-    _launch(_prefill(q, k, v, options), out, q, k, v, options, None, None, None, None, *bounds, None)
+    out, operands = q.new_empty(q.shape), Operands(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    _launch(_prefill(operands, options), out, operands, None, options)
     return out.squeeze_(0)
 
 
-def attend_cached(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    cache_lengths: Tensor | None,
-    rotation: Rotation | None,
-    options: Options,
-    place: Tensor | None = None,
-) -> Tensor:
+def attend_cached(operands: Operands, rotation: Rotation | None, options: Options) -> Tensor:
+    q, k_cache, v_cache, k, v, _, _, _, _ = operands
     _, tokens, heads, size = shape = q.shape
     out = _empty(q, tuple(shape), (tokens * heads * size, heads * size, size, 1))
-    rest = k_cache, v_cache, options, k, v, cache_lengths, rotation, None, None, place
     if decode := _decode(q, k_cache.shape[1], options):
-        launched = _launch(decode, out, q, *rest)
+        launched = _launch(decode, out, operands, rotation, options)
     else:
         # The append kernel leaves the rotated queries in `out`, and the prefill works on them in place.
-        queries = q if rotation is None else out
-        prefill = _prefill(queries, k_cache, v_cache, options)
+        rotated = operands if rotation is None else Operands(out, *operands[1:])
+        prefill = _prefill(rotated, options)
         launched = k is None and rotation is None
         launched = launched or _launch(
-            load("append", q.device, q.dtype, paged=options.block_table is not None), out, q, *rest
+            load("append", q.device, q.dtype, paged=options.block_table is not None), out, operands, rotation, options
         )
-        launched = launched and _launch(prefill, out, queries, *rest)
+        launched = launched and _launch(prefill, out, rotated, rotation, options)
     if launched:
         return out
 
     # The binding has declined a layout. Asking it is cheaper than looking at every stride here first.
     k_copy, v_copy = _aligned(k_cache), _aligned(v_cache)
-    out = attend_cached(_aligned(q), k_copy, v_copy, _aligned(k), _aligned(v), cache_lengths, rotation, options, place)
+    copies = operands._replace(q=_aligned(q), k_cache=k_copy, v_cache=v_copy, k=_aligned(k), v=_aligned(v))
+    out = attend_cached(copies, rotation, options)
     for cache, copy in ((k_cache, k_copy), (v_cache, v_copy)):
         if k is not None and copy is not cache:
             cache.copy_(copy)
     return out
 
 
-def attend_placed(
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    place: Tensor,
-    cache_shape: tuple[int, int, int, int],
-    lengths: Tensor | None,
-    rotation: Rotation | None,
-    options: Options,
-) -> Tensor:
-    """`attend_cached` of a decode step, for a CUDA graph that must follow caches as they move. It checks nothing.
+def attend_placed(operands: Operands, rotation: Rotation | None, options: Options) -> Tensor:
+    """`attend_cached` for a CUDA graph that must follow caches as they move. It checks nothing.
 
-    `place`, int64 [2, 4] on the device, holds `place_of` the K and the V cache. They must have room for each of
-    `lengths` and the new tokens. So must `cache_shape`, whose capacity need not be theirs.
+    `operands.place`, int64 [2, 4] on the device, holds `place_of` the K and the V cache. Of `k_cache` and `v_cache`
+    only the shape is read, so `q.as_strided(shape, (0, 0, 0, 1))` serves for both. That shape and the real caches must
+    have room for each of `cache_lengths` and the new tokens, but their capacities need not be equal.
     """
-    shape_only = q.as_strided(cache_shape, (0, 0, 0, 1))
-    return attend_cached(q, shape_only, shape_only, k, v, lengths, rotation, options, place)
+    return attend_cached(operands, rotation, options)
 
 
 def place_of(cache: Tensor) -> tuple[int, ...]:
@@ -224,17 +206,19 @@ def _decode(q: Tensor, kv_heads: int, options: Options) -> _Kernel | None:
     return _kernel("decode", q, head_size, heads // kv_heads * tokens, options)
 
 
-def _prefill(q: Tensor, k: Tensor, v: Tensor, options: Options) -> _Kernel:
+def _prefill(operands: Operands, options: Options) -> _Kernel:
     """The Hopper kernel where it serves: TMA cannot describe an empty or expanded tensor; it takes key masks only.
 
     A page must fill whole runs of the eight rows that TMA swizzles together.
     """
+    q, k, v = operands[:3]
     mask, table = options.mask, options.block_table
     on_hopper = (
         _arch(q.device) == variants.HOPPER
         and q.dtype != torch.float32
         and not _portable_only.get()
         and options.ancestors is None
+        and operands.place is None
         and (mask is None or mask.shape[2] == 1 or mask.stride(2) == 0)
         and k.shape[2] > 0
         and (table is None or (k.shape[2] % 8 == 0 and table.shape[1] > 0))
@@ -243,10 +227,10 @@ def _prefill(q: Tensor, k: Tensor, v: Tensor, options: Options) -> _Kernel:
     return _kernel("prefill_hopper" if on_hopper else "prefill_portable", q, q.shape[3], 0, options)
 
 
-def _launch(kernel: _Kernel, out: Tensor, *arguments: object) -> bool:
+def _launch(kernel: _Kernel, out: Tensor, operands: Operands, rotation: Rotation | None, options: Options) -> bool:
     """False, with nothing launched, if a tensor's head vectors are not dense and aligned."""
     scratch = _empty(out, (kernel.scratch_bytes // out.itemsize,), (1,)) if kernel.scratch_bytes else None
-    launched: bool = kernel.binding.attend(out, *arguments, scratch)
+    launched: bool = kernel.binding.attend(out, operands, rotation, options, scratch)
     launches[kernel.name] += launched
     return launched
 

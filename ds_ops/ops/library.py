@@ -1,4 +1,4 @@
-"""The ops as torch.library knows them. A schema holds no tuple, so `Options` and `Rotation` arrive field by field.
+"""The ops as torch.library knows them. A schema holds no tuple, so the named tuples arrive field by field.
 
 They check their inputs when they run, not when they are traced, so compiled code raises the errors of eager code.
 """
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ds_ops.ops import eager
-from ds_ops.options import Options, Rotation
+from ds_ops.options import Operands, Options, Rotation
 
 _OPTIONS = (
     "float scale, bool causal, SymInt? window, float? softcap, Tensor? alibi_slopes, Tensor? mask, Tensor? key_bias, "
@@ -42,7 +42,7 @@ def _attend_cached(
 ) -> Tensor:
     rotation = None if fields[0] is None else Rotation(*fields[: len(NO_ROTATION)])
     options = Options(*fields[len(NO_ROTATION) :])
-    return eager.attend_cached(q, k_cache, v_cache, k, v, cache_lengths, rotation, options, force_fallback)
+    return eager.attend_cached(Operands(q, k_cache, v_cache, k, v, cache_lengths), rotation, options, force_fallback)
 
 
 _AFTER_CACHES = f"Tensor? k, Tensor? v, Tensor? cache_lengths, bool force_fallback, {_ROTATION}, {_OPTIONS}"

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ds_ops.ops import eager, library, no_backward
-from ds_ops.options import Options, Rotation
+from ds_ops.options import Operands, Options, Rotation
 
 
 def attend(
@@ -25,7 +25,7 @@ def attend(
     if heads_first:
         q = q.transpose(1, 2)
         if is_direct:
-            return eager.attend_cached(q, k, v, None, None, None, None, options, False)
+            return eager.attend_cached(Operands(q, k, v), None, options, False)
         k, v = k.transpose(1, 2), v.transpose(1, 2)
     if is_direct:
         return eager.attend(q, k, v, options, cu_seqlens_q, cu_seqlens_k)
@@ -33,29 +33,16 @@ def attend(
 
 
 def attend_cached(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
-    cache_lengths: Tensor | None,
-    rotation: Rotation | None,
-    options: Options,
-    *,
-    force_fallback: bool = False,
+    operands: Operands, rotation: Rotation | None, options: Options, *, force_fallback: bool = False
 ) -> Tensor:
-    """Rotates q [B, S, H, D] and k, appends k and v [B, S, Hkv, D] to the caches [B, Hkv, capacity, D], and attends.
-
-    `cache_lengths`, int32 [B], counts the tokens before this call. None means that the caches are exactly T long,
-    and that the new tokens go to their last S slots.
-    """
+    """Rotates q [B, S, H, D] and k, appends k and v [B, S, Hkv, D] to the caches, and attends to them."""
     inv_freq, _, _, positions = rotation_fields = rotation or library.NO_ROTATION
     terms = options.alibi_slopes, options.mask, options.key_bias, options.block_table
-    if unwatched(q, k_cache, v_cache, k, v, cache_lengths, inv_freq, positions, *terms):
-        return eager.attend_cached(q, k_cache, v_cache, k, v, cache_lengths, rotation, options, force_fallback)
+    if unwatched(*operands, inv_freq, positions, *terms):
+        return eager.attend_cached(operands, rotation, options, force_fallback)
     options = eager.without_endless_window(options)
-    op = library.attend_stored if k is None else library.attend_cached
-    return no_backward.call(op, q, k_cache, v_cache, k, v, cache_lengths, force_fallback, *rotation_fields, *options)
+    op = library.attend_stored if operands.k is None else library.attend_cached
+    return no_backward.call(op, *operands[:6], force_fallback, *rotation_fields, *options)
 
 
 def rotate(x: Tensor, angles: Tensor, *, interleaved: bool = False) -> Tensor:

@@ -10,7 +10,7 @@ from ds_ops import ops
 from ds_ops.cache import Workspace
 from ds_ops.cache.workspace import KeysAndValues
 from ds_ops.models.decoder import Decoder
-from ds_ops.options import Options, Rotation
+from ds_ops.options import Operands, Options, Rotation
 
 
 class Caches:
@@ -44,9 +44,11 @@ class Caches:
         v: Tensor | None = None,
     ) -> Tensor:
         if q.is_cuda and torch.cuda.is_current_stream_capturing():
-            return ops.attend_placed(q, k, v, self._places[layer], self._shape, lengths, turn, options)
+            shape_only = q.as_strided(self._shape, (0, 0, 0, 1))
+            placed = Operands(q, shape_only, shape_only, k, v, lengths, place=self._places[layer])
+            return ops.attend_placed(placed, turn, options)
         keys, values = self.stored[layer]
-        return ops.attend_cached(q, keys, values, k, v, lengths, turn, options)
+        return ops.attend_cached(Operands(q, keys, values, k, v, lengths), turn, options)
 
     def move(self, sources: Tensor, targets: Tensor) -> None:
         """Copies one slot of each sequence to another, in every layer."""

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ds_ops import fallback
-from ds_ops.options import Options, Rotation
+from ds_ops.options import Operands, Options, Rotation
 
 MB = 2**20
 
@@ -52,7 +52,7 @@ def test_a_decode_step_neither_copies_nor_repeats_the_cache():
     q, new = empty(2, 1, 8, 64), empty(2, 1, 2, 64)
     k_cache, v_cache = (empty(2, 2, 4096, 64)[:, :, :3000] for _ in "kv")
     with Costs() as costs:
-        fallback.attend_cached(q, k_cache, v_cache, new, new, None, Rotation(empty(32)), Options(1.0, causal=True))
+        fallback.attend_cached(Operands(q, k_cache, v_cache, new, new), Rotation(empty(32)), Options(1.0, causal=True))
     assert costs.largest_bytes == empty(2, 8, 1, 3000).nbytes
 
 
@@ -61,4 +61,6 @@ def test_lengths_on_another_device_are_never_read_by_the_host():
     q, new, lengths = empty(2, 3, 8, 64), empty(2, 3, 2, 64), empty(2, dtype=torch.int32)
     options = Options(1.0, True, 9, 30.0, empty(2, 8), empty(2, 1, 1, 50, dtype=torch.bool), empty(2, 8, 1, 50))
     caches = empty(2, 2, 50, 64), empty(2, 2, 50, 64)
-    assert fallback.attend_cached(q, *caches, new, new, lengths, Rotation(empty(32)), options).shape == q.shape
+    assert (
+        fallback.attend_cached(Operands(q, *caches, new, new, lengths), Rotation(empty(32)), options).shape == q.shape
+    )

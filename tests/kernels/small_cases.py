@@ -5,7 +5,7 @@ import torch
 import ds_ops
 from ds_ops import ops
 from ds_ops.ops import kernels
-from ds_ops.options import Choice, Norm, Options, Projection
+from ds_ops.options import Choice, Norm, Operands, Options, Projection
 from tests.ops.harness import BF16, FP32, Target, frequencies
 from tests.ops.paging import scatter
 from tests.ops.test_choose import progress_of
@@ -37,7 +37,7 @@ def paged(tokens, lengths, block_size):
 def tree(tokens):
     ancestors = ancestors_of([[token // 3 - 1 if token > 2 else token - 1 for token in range(tokens)]], target.device)
     options = Options(0.1, True, ancestors=ancestors)
-    return ops.attend_cached(*target.step(tokens, [300]), target.ints([300]), None, options)
+    return ops.attend_cached(Operands(*target.step(tokens, [300]), target.ints([300])), None, options)
 
 
 def packed():

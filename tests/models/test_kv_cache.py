@@ -150,7 +150,7 @@ def test_a_long_prompt_goes_through_in_chunks_with_the_same_logits(device, famil
     ids, mask = left_padded([25, 70], device).values()
     mask[1, 30:33] = 0
     attend, sizes = ops.attend_cached, []
-    monkeypatch.setattr(ops, "attend_cached", lambda q, *rest: sizes.append(q.shape[1]) or attend(q, *rest))
+    monkeypatch.setattr(ops, "attend_cached", lambda call, *rest: sizes.append(call.q.shape[1]) or attend(call, *rest))
     ours = stepwise_logits(engine, ids, [5, 65], mask)
     assert max(sizes) == 20
     assert_same_logits(ours[mask.bool()], stepwise_logits(untouched, ids, [70], mask)[mask.bool()])

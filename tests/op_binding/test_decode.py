@@ -10,6 +10,7 @@ import torch
 from ds_ops import fallback, jit, ops
 from ds_ops.op_binding import decode
 from ds_ops.ops import choice, kernels
+from ds_ops.options import Operands
 from tests.op_binding.bad_calls import NAMES, assert_refused
 from tests.op_binding.rig import LAYERS, Rig
 
@@ -27,7 +28,7 @@ class PretendBinding:
         options = options._replace(mask=mask, key_bias=key_bias)
         rotation = rotation and rotation._replace(positions=positions)
         lengths = None if token_idx is None else (token_idx - q.shape[1]).int().reshape(1).expand(len(q))
-        out.copy_(fallback.attend_cached(q, k_cache, v_cache, k, v, lengths, rotation, options).flatten(2))
+        out.copy_(fallback.attend_cached(Operands(q, k_cache, v_cache, k, v, lengths), rotation, options).flatten(2))
         return True
 
     def __reduce__(self):

@@ -14,7 +14,7 @@ import torch
 
 from ds_ops import ops
 from ds_ops.ops import kernels
-from ds_ops.options import Options, Rotation
+from ds_ops.options import Operands, Options, Rotation
 from tests import oracle
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -128,7 +128,9 @@ def check_cached(target, q, k_cache, v_cache, k, v, lengths, rotation=None, **op
     old_k, old_v = k_cache.clone(), v_cache.clone()
     cache_lengths = None if lengths is None else target.ints(lengths)
     with target.launching(target.kernels_for(q, k_cache, v_cache, mask=options.get("mask"))):
-        context = ops.attend_cached(q, k_cache, v_cache, k, v, cache_lengths, rotation, options_for(q, **options))
+        context = ops.attend_cached(
+            Operands(q, k_cache, v_cache, k, v, cache_lengths), rotation, options_for(q, **options)
+        )
 
     if lengths is None:
         lengths = [k_cache.shape[2] - (0 if k is None else k.shape[1])] * len(q)

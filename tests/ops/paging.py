@@ -3,6 +3,7 @@
 import torch
 
 from ds_ops import ops
+from ds_ops.options import Operands
 from tests import oracle
 from tests.ops.harness import assert_appended, cached_attention, options_for
 
@@ -40,7 +41,7 @@ def check_paged(target, q, k_cache, v_cache, k, v, lengths, block_size, rotation
     allowed = target.kernels_for(q, *pools, mask=options.get("mask"))
     with target.launching(allowed if block_size % 8 == 0 or "decode" in allowed else {"prefill_portable"}):
         paging = options_for(q, block_table=table, **options)
-        context = ops.attend_cached(q, *pools, k, v, target.ints(lengths), rotation, paging)
+        context = ops.attend_cached(Operands(q, *pools, k, v, target.ints(lengths)), rotation, paging)
 
     assert_appended(
         *(gathered(pool, table, counts, k_cache) for pool in pools), k_cache, v_cache, k, v, lengths, rotation

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ds_ops import ops
+from ds_ops.options import Operands
 from tests import oracle
 from tests.ops.harness import (
     BF16,
@@ -80,7 +81,9 @@ def test_without_k_and_v_nothing_is_written(target, tokens, lengths, channels):
 def test_a_cache_of_no_slots_gives_zeros(target, tokens):
     q = target.randn(2, tokens, 4, 64)
     caches, lengths = target.caches([0, 0], 0), target.ints([0, 0])
-    assert torch.equal(ops.attend_cached(q, *caches, None, None, lengths, None, options_for(q)), torch.zeros_like(q))
+    assert torch.equal(
+        ops.attend_cached(Operands(q, *caches, None, None, lengths), None, options_for(q)), torch.zeros_like(q)
+    )
 
 
 @pytest.mark.parametrize("tokens", [1, 9, 16, 150])
@@ -116,12 +119,12 @@ def test_a_length_that_does_not_fit_raises_on_a_cpu_and_gives_nan_on_a_gpu(targe
 
     if target.device.type == "cpu":
         with pytest.raises(ValueError, match=r"cache_lengths\[1\]"):
-            ops.attend_cached(q, *caches, k, v, lengths, rotation, options)
+            ops.attend_cached(Operands(q, *caches, k, v, lengths), rotation, options)
         assert all(map(same_bits, buffers, old_buffers))
         return
 
     with target.launching(target.kernels_for(q)):
-        context = ops.attend_cached(q, *caches, k, v, lengths, rotation, options)
+        context = ops.attend_cached(Operands(q, *caches, k, v, lengths), rotation, options)
     assert context[1].isnan().all()
     for buffer, old in zip(buffers, old_buffers, strict=True):
         assert same_bits(buffer[1], old[1])

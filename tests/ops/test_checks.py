@@ -7,7 +7,7 @@ import torch
 
 import ds_ops
 from ds_ops import ops
-from ds_ops.options import Options, Rotation
+from ds_ops.options import Operands, Options, Rotation
 from tests.ops.harness import BF16, FP32, frequencies, same_bits
 
 
@@ -213,7 +213,7 @@ def test_caches_that_share_memory_are_not_written(device):
 def test_the_internal_op_checks_what_only_it_takes(device, changes, error, message):
     def attend(inv_freq, rotary_scale=1.0, key_bias=None, **tensors):
         rotation, options = Rotation(inv_freq, scale=rotary_scale), Options(1.0, key_bias=key_bias)
-        return ops.attend_cached(**tensors, rotation=rotation, options=options)
+        return ops.attend_cached(Operands(**tensors), rotation, options)
 
     assert_refused(device, attend, {**good_cached_call(), "inv_freq": frequencies(64)}, changes, error, message)
 

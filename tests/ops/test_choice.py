@@ -9,7 +9,7 @@ import torch
 import ds_ops
 from ds_ops import jit, ops
 from ds_ops.ops import choice, kernels
-from ds_ops.options import Options
+from ds_ops.options import Operands, Options
 from tests import oracle
 from tests.ops.harness import Target, options_for
 
@@ -141,7 +141,7 @@ def test_a_forced_fallback_is_allowed_under_the_cuda_backend(device, monkeypatch
     q, k, v = target.qkv(2, 9)
     with target.launching(set()):
         context = ops.attend_cached(
-            q, k.transpose(1, 2), v.transpose(1, 2), None, None, None, None, options_for(q), force_fallback=True
+            Operands(q, k.transpose(1, 2), v.transpose(1, 2)), None, options_for(q), force_fallback=True
         )
         weights = ops.softmax(q, Options(1.0), force_fallback=True)
     oracle.assert_accurate(context, lambda dtype: oracle.attention(q.to(dtype), k, v))

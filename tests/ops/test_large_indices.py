@@ -7,6 +7,7 @@ import torch
 
 import ds_ops
 from ds_ops import ops
+from ds_ops.options import Operands
 from tests import oracle
 from tests.ops.harness import BF16, assert_appended, both_phases, cached_attention, check_cached, options_for, same_bits
 from tests.ops.paging import gathered, scatter
@@ -77,7 +78,7 @@ def test_blocks_past_2_to_the_31_elements_of_a_paged_cache_do_not_wrap(roomy, to
 
     options = options_for(q, causal=True, block_table=table + first)
     with roomy.launching(roomy.kernels_for(q, *pools)):
-        context = ops.attend_cached(q, *pools, k, v, roomy.ints(lengths), rotation, options)
+        context = ops.attend_cached(Operands(q, *pools, k, v, roomy.ints(lengths)), rotation, options)
 
     assert_appended(
         *(gathered(pool[first:], table, counts, caches[0]) for pool in pools), *caches, k, v, lengths, rotation
@@ -111,7 +112,7 @@ def test_queries_and_a_result_of_more_than_2_to_the_31_elements_do_not_wrap(room
     q, k, v = (torch.randn(1, tokens, heads, 128, dtype=BF16, device=target.device) for heads in (32, 1, 1))
     caches, rotation = k.new_empty(2, 1, 1, tokens, 128), target.rotation(128)
     with target.launching(target.kernels_for(q, *caches)):
-        context = ops.attend_cached(q, *caches, k, v, None, rotation, options_for(q, causal=True, window=window))
+        context = ops.attend_cached(Operands(q, *caches, k, v), rotation, options_for(q, causal=True, window=window))
 
     def last_rows(dtype):
         positions = torch.arange(tokens - 700, tokens)[None]

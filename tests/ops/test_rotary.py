@@ -8,6 +8,7 @@ import torch
 import ds_ops
 from ds_ops import ops
 from ds_ops.ops.rotary import rotation_on
+from ds_ops.options import Operands
 from tests.ops.harness import BF16, FP16, FP32, both_phases, check_cached, frequencies, options_for, same_bits
 
 both_forms = pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "neighbours"])
@@ -54,7 +55,7 @@ def test_q_and_k_are_left_as_they_were(target, tokens):
         q, *caches, k, v = target.step(tokens, [4, 9], dtype=dtype)
         before = q.clone(), k.clone()
         for new in ((k, v), (None, None)):
-            ops.attend_cached(q, *caches, *new, target.ints([4, 9]), target.rotation(64), options_for(q))
+            ops.attend_cached(Operands(q, *caches, *new, target.ints([4, 9])), target.rotation(64), options_for(q))
         assert all(map(same_bits, (q, k), before))
 
 

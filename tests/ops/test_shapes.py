@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ds_ops import ops
+from ds_ops.options import Operands
 from tests.ops.harness import BF16, FP16, FP32, both_phases, check_attend, check_cached, options_for, same_bits
 
 HEAD_SIZES = [
@@ -133,7 +134,7 @@ def test_no_queries_give_an_empty_result(target, shape):
     caches = target.caches([2] * len(q), 9, kv_heads=k.shape[2])
     lengths, options = target.ints([2] * len(q)), options_for(q, causal=True)
     assert ops.attend(q, k, v, options).shape == q.shape
-    assert ops.attend_cached(q, *caches, k, v, lengths, target.rotation(64), options).shape == q.shape
+    assert ops.attend_cached(Operands(q, *caches, k, v, lengths), target.rotation(64), options).shape == q.shape
 
 
 @pytest.mark.parametrize("tokens", [1, 17])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ds_ops import ops
+from ds_ops.options import Operands
 from tests.ops.harness import BF16, FP32, both_phases, check_attend, check_cached, check_packed, options_for, same_bits
 from tests.ops.layouts import LAYOUTS
 
@@ -95,7 +96,7 @@ def test_lengths_positions_and_slopes_may_be_strided_or_expanded(target, tokens)
 
     def attend(lengths, positions, slopes):
         rotation, options = target.rotation(64, positions=positions), options_for(step[0], alibi_slopes=slopes)
-        return ops.attend_cached(*step, lengths, rotation, options)
+        return ops.attend_cached(Operands(*step, lengths), rotation, options)
 
     rotation = target.rotation(64, positions=positions.contiguous())
     expected = check_cached(target, *step, [60, 60], rotation, alibi_slopes=slopes.contiguous())

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from ds_ops import ops
+from ds_ops.options import Operands
 from tests import oracle
 from tests.ops.harness import BF16, FP32, assert_appended, cached_attention, options_for
 from tests.ops.paging import scatter
@@ -64,7 +65,7 @@ def test_a_token_sees_its_own_branch_alone(target, tokens, dtype, size, feature)
     tree = options_for(q, causal=True, ancestors=ancestors_of(forest, target.device), **options)
 
     with target.launching({"prefill_portable" if dtype is FP32 else "decode"}):
-        context = ops.attend_cached(q, k_cache, v_cache, k, v, target.ints(lengths), placed, tree)
+        context = ops.attend_cached(Operands(q, k_cache, v_cache, k, v, target.ints(lengths)), placed, tree)
 
     assert_appended(k_cache, v_cache, *old, k, v, lengths, placed)
     oracle.assert_accurate(
@@ -78,7 +79,7 @@ def test_a_tree_lies_across_page_edges(target):
     table, pools = scatter(caches, [71, 50], 16)
     tree = options_for(q, causal=True, window=20, ancestors=ancestors_of(forest, target.device), block_table=table)
     with target.launching({"decode"}):
-        context = ops.attend_cached(q, *pools, k, v, target.ints(lengths), None, tree)
+        context = ops.attend_cached(Operands(q, *pools, k, v, target.ints(lengths)), None, tree)
     oracle.assert_accurate(
         context, lambda dtype: by_branch(q.to(dtype), *caches, k, v, lengths, None, forest, window=20)
     )
@@ -87,7 +88,9 @@ def test_a_tree_lies_across_page_edges(target):
 def test_a_tree_of_more_tokens_than_a_mask_has_bits_is_refused(target):
     step, ancestors = target.step(65, [0]), torch.ones(1, 65, dtype=torch.int64, device=target.device)
     with pytest.raises(ValueError, match="up to 64 tokens"):
-        ops.attend_cached(*step, target.ints([0]), None, options_for(step[0], causal=True, ancestors=ancestors))
+        ops.attend_cached(
+            Operands(*step, target.ints([0])), None, options_for(step[0], causal=True, ancestors=ancestors)
+        )
 
 
 def moved_in_place(caches, sources, targets):

@@ -12,7 +12,7 @@ from ds_ops import fallback, ops
 from ds_ops.models.vision import trainable
 from ds_ops.models.vision.inputs import read_angles, read_bounds
 from ds_ops.ops.checks import check_rank
-from ds_ops.options import Options
+from ds_ops.options import Operands, Options
 
 _logger = logging.getLogger("ds_ops")
 
@@ -125,7 +125,7 @@ class VisionAttention(nn.Module):
             packed = (each.flatten(0, 1) for each in (q, k, v))
             return ops.attention(*packed, cu_seqlens_q=bounds, cu_seqlens_k=bounds).view(q.shape)
         keys, values, options = k.transpose(1, 2), v.transpose(1, 2), Options(self.head_size**-0.5)
-        return ops.attend_cached(q, keys, values, None, None, bounds.diff(), None, options)
+        return ops.attend_cached(Operands(q, keys, values, None, None, bounds.diff()), None, options)
 
     def _note_training(self) -> None:
         if self.process_group is not None:

@@ -1,0 +1,27 @@
+// Where each field lies in the named tuples of ds_ops/options.py. tests/ops/test_fields.py holds every struct here
+// against the tuple of its name.
+#pragma once
+
+namespace ds_ops {
+
+struct OperandsField {
+  enum { kQ, kKCache, kVCache, kK, kV, kCacheLengths, kCuSeqlensQ, kCuSeqlensK, kPlace };
+};
+
+struct OptionsField {
+  enum { kScale, kCausal, kWindow, kSoftcap, kAlibiSlopes, kMask, kKeyBias, kAncestors, kBlockTable };
+};
+
+struct RotationField {
+  enum { kInvFreq, kInterleaved, kScale, kPositions };
+};
+
+struct NormField {
+  enum { kCentred, kWeight, kBias, kEps, kOffset };
+};
+
+struct ProgressField {
+  enum { kChoice, kTokens, kPositions, kLengths, kFinished, kMarks, kLog, kStreams };
+};
+
+}  // namespace ds_ops
