@@ -3,6 +3,7 @@
 
 #include <climits>
 
+#include "bindings/fields.h"
 #include "bindings/library.h"
 #include "layer_params.h"
 
@@ -25,16 +26,15 @@ inline void* checked(const char* name, py::handle object, std::initializer_list<
 }
 
 inline Norm read_norm(py::handle object, const Tensor& x) {
-  enum Field { kCentred, kWeight, kBias, kEps, kOffset };
   if (object.is_none()) return {};
   const auto norm = object.cast<py::tuple>();
   const int64_t width = x.size(x.axes() - 1);
   return {true,
-          norm[kCentred].cast<bool>(),
-          checked("a norm's weight", norm[kWeight], {width}, x),
-          checked("a norm's bias", norm[kBias], {width}, x),
-          norm[kEps].cast<float>(),
-          norm[kOffset].cast<float>()};
+          norm[NormField::kCentred].cast<bool>(),
+          checked("a norm's weight", norm[NormField::kWeight], {width}, x),
+          checked("a norm's bias", norm[NormField::kBias], {width}, x),
+          norm[NormField::kEps].cast<float>(),
+          norm[NormField::kOffset].cast<float>()};
 }
 
 // x is [B, S, width] or [B, S, H, width].
@@ -66,11 +66,10 @@ inline void activate(const Library& library, py::handle out_object, py::handle x
   library.launch(p, out);
 }
 
-enum ProjectionField { kWeights, kBiases, kActivation, kGated, kIsOutput };
-
 // False if the kernel cannot read the weights where they lie.
 inline bool read_weights(const py::tuple& projection, const Tensor& x, ProjectParams& p) {
-  const auto weights = projection[kWeights].cast<py::tuple>(), biases = projection[kBiases].cast<py::tuple>();
+  const auto weights = projection[ProjectionField::kWeights].cast<py::tuple>(),
+             biases = projection[ProjectionField::kBiases].cast<py::tuple>();
   if (weights.size() > kMostWeightParts) return false;
   for (WeightPart& part : p.parts) part.first_row = INT_MAX;
   int64_t first_row = 0;
@@ -95,13 +94,13 @@ inline bool project(const Library& library, py::handle out, bool adds, py::handl
   p.x = x.data();
   p.tokens = x.size(0) * x.size(1);
   p.inputs = x.size(2);
-  p.gated = projection[kGated].cast<bool>();
+  p.gated = projection[ProjectionField::kGated].cast<bool>();
   if (!read_weights(projection, x, p)) return false;
   p.out = checked("the residual", out, {x.size(0), x.size(1), p.outputs}, x);
   p.adds = adds;
   p.norm = read_norm(norm, x);
   p.activation = Activation(activation);
-  p.is_output = projection[kIsOutput].cast<bool>();
+  p.is_output = projection[ProjectionField::kIsOutput].cast<bool>();
   return library.launch(p, x);
 }
 
@@ -122,19 +121,18 @@ inline void embed(const Library& library, py::handle out_object, bool adds, py::
 }
 
 inline void choose(const Library& library, py::handle logits_object, py::handle scratch, const py::tuple& progress) {
-  enum Field { kChoice, kTokens, kPositions, kLengths, kFinished, kMarks, kLog, kStreams };
-  const Tensor logits(logits_object), log(progress[kLog]);
+  const Tensor logits(logits_object), log(progress[ProgressField::kLog]);
   ChooseParams p{};
   p.logits = logits.data();
   p.scratch = Tensor(scratch).data();
-  p.choice = static_cast<const Choice*>(Tensor(progress[kChoice]).data());
-  p.tokens = static_cast<int64_t*>(Tensor(progress[kTokens]).data());
-  p.positions = static_cast<int64_t*>(Tensor(progress[kPositions]).data());
-  p.lengths = static_cast<int*>(Tensor(progress[kLengths]).data());
-  p.finished = static_cast<bool*>(Tensor(progress[kFinished]).data());
-  p.marks = static_cast<uint8_t*>(Tensor(progress[kMarks]).data());
+  p.choice = static_cast<const Choice*>(Tensor(progress[ProgressField::kChoice]).data());
+  p.tokens = static_cast<int64_t*>(Tensor(progress[ProgressField::kTokens]).data());
+  p.positions = static_cast<int64_t*>(Tensor(progress[ProgressField::kPositions]).data());
+  p.lengths = static_cast<int*>(Tensor(progress[ProgressField::kLengths]).data());
+  p.finished = static_cast<bool*>(Tensor(progress[ProgressField::kFinished]).data());
+  p.marks = static_cast<uint8_t*>(Tensor(progress[ProgressField::kMarks]).data());
   p.log = static_cast<int64_t*>(log.data());
-  p.streams = static_cast<const int*>(Tensor(progress[kStreams]).data());
+  p.streams = static_cast<const int*>(Tensor(progress[ProgressField::kStreams]).data());
   p.batch = logits.size(0);
   p.vocabulary = logits.size(1);
   p.log_length = log.size(0);

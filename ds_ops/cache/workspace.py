@@ -1,4 +1,4 @@
-"""The only owner of KV memory."""
+"""The contiguous store."""
 
 import copy
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-KeysAndValues = tuple[Tensor, Tensor]
+from ds_ops.cache.store import KeysAndValues, Store
 
 # How torch.compile's own code makes its views.
 _alias = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
@@ -30,7 +30,7 @@ def check_sizes(**sizes: int) -> None:
             raise ValueError(f"{name} must be at least 1, and is {size}")
 
 
-class Workspace:
+class Workspace(Store):
     """Room for the keys and values of `batch` sequences of `capacity` tokens, in each of `layers` layers.
 
     A layer takes its memory at first use, and from then on keeps that use's Hkv, D, dtype and device. Its tensors
@@ -97,18 +97,24 @@ class Workspace:
         keys, values = self._stored[layer]
         return keys.narrow(2, start, stop - start), values.narrow(2, start, stop - start)
 
+    def caches(self, layer: int) -> KeysAndValues:
+        return self._stored[layer % self.layers]
+
     def stored(self, layer: int) -> KeysAndValues | None:
         """The layer's whole tensors, [batch, Hkv, capacity, D], or None before its first use."""
         return self._stored.get(layer)
 
-    def select_rows(self, index: Tensor, tokens: int) -> None:
-        """Gives row i the first `tokens` tokens of the old row `index[i]`, in every layer."""
+    def check_rows(self, index: Tensor) -> None:
         if index.dim() != 1 or index.dtype not in (torch.int32, torch.int64):
             raise ValueError(f"index must be a 1-D tensor of integers, and is {index.dtype} {list(index.shape)}")
         # Read on the host, because a row out of range would be a CUDA fault.
         for row in index.tolist():
             if not 0 <= row < self.batch:
                 raise ValueError(f"index names row {row}, and the KV workspace holds {self.batch} sequences")
+
+    def select_rows(self, index: Tensor, tokens: int) -> None:
+        """Gives row i the first `tokens` tokens of the old row `index[i]`, in every layer and in place."""
+        self.check_rows(index)
         self.check_fits(len(index), tokens)
         for pair in self._stored.values():
             index = index.to(pair[0].device)

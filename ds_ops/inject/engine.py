@@ -86,7 +86,8 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
     if family:
         # Also with an unknown part, which may be merged or removed later.
         forward = FusedForward(body, family, stock, max(config.max_out_tokens, config.min_out_tokens))
-        if isinstance(obstacle := forward.attach(), str):
+        forward.attach()
+        if obstacle := forward.obstacle():
             forward.tally.warn(obstacle)
         if hasattr(inner, "generate"):
             FusedGenerate(inner, forward, engine.mp_group).attach()

@@ -14,7 +14,6 @@ from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.generate import last_call
 from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
 from ds_ops.inject.whisper import steps as whisper_steps
-from ds_ops.models.decoder import Decoder
 
 
 @dataclass(frozen=True)
@@ -50,27 +49,29 @@ def report(engine: Any) -> Report:
     """What was replaced in an engine (or its model), which path runs as the model is now, and why."""
     for model in transformers_models(engine):
         forward = fused_forward(model)
-        decoder = forward.decoder() if forward else why_no_fused_forward(model) or "its fused forward was taken off"
+        not_fused = forward.obstacle() if forward else why_no_fused_forward(model) or "its fused forward was taken off"
         layers = [layer for layer in callers(model) if hasattr(layer, TALLY) or is_switched(layer)]
-        if isinstance(decoder, str) and layers:
-            return replace(_attention_report(model, layers, decoder), **last_call(model)._asdict())
+        if not_fused and layers:
+            return replace(_attention_report(model, layers, not_fused), **last_call(model)._asdict())
         if forward:
-            return replace(_fused_report(model, forward, decoder), **last_call(model)._asdict())
+            return replace(_fused_report(model, forward, not_fused), **last_call(model)._asdict())
     raise ValueError(
         f"this {type(getattr(engine, 'module', engine)).__name__} does not run on ds_ops: call ds_ops.install(), "
         "then deepspeed.init_inference(model, replace_with_kernel_inject=True)"
     )
 
 
-def _fused_report(model: Any, forward: FusedForward, decoder: Decoder | str) -> Report:
-    if isinstance(decoder, str):
-        layers, path = 0, ops.Path("fallback", f"the model's original forward runs, because {decoder}")
+def _fused_report(model: Any, forward: FusedForward, not_fused: str | None) -> Report:
+    if not_fused:
+        layers, path = 0, ops.Path("fallback", f"the model's original forward runs, because {not_fused}")
+        reason = path.reason
     else:
-        layers, path = _path(len(decoder.layers), decoder.device, {decoder.layers[0].head_size})
-    reason = path.reason
-    if not isinstance(decoder, str) and (shard := decoder.shard):
-        heads = f"{decoder.layers[0].heads} of the {sum(shard.widths) // decoder.layers[0].head_size} heads"
-        reason += f"; rank {shard.rank} of {len(shard.widths)} has {heads}"
+        decoder = forward.runner().decoder
+        layers, path = _path(len(decoder.layers), decoder.device, {layer.head_size for layer in decoder.keeps.layers})
+        reason, first = path.reason, decoder.layers[0].mixer
+        if shard := decoder.shard:
+            heads = f"{first.heads} of the {sum(shard.widths) // first.keeps.head_size} heads"
+            reason += f"; rank {shard.rank} of {len(shard.widths)} has {heads}"
     if forward.tally.was_traced:
         reason += "; what torch.compile or another tracer made of the model holds its original forward"
     return Report(type(model).__name__, "fused", layers, path.name, reason, dict(forward.tally.unserved))

@@ -20,6 +20,7 @@ _GEMMA2 = Family(
     model_class="Gemma2Model",
     generating_class="Gemma2ForCausalLM",
     norm="rms_from_one",
+    embedding_scale="embed_tokens.embed_scale",
     window="sliding_window",
     layer_types="layer_types",
     logit_softcap="final_logit_softcapping",
@@ -67,7 +68,13 @@ FAMILIES = {
         query_norm="self_attn.q_norm",
         key_norm="self_attn.k_norm",
     ),
-    "gemma": Family(name="Gemma", model_class="GemmaModel", generating_class="GemmaForCausalLM", norm="rms_from_one"),
+    "gemma": Family(
+        name="Gemma",
+        model_class="GemmaModel",
+        generating_class="GemmaForCausalLM",
+        norm="rms_from_one",
+        embedding_scale="embed_tokens.embed_scale",
+    ),
     "gemma2": _GEMMA2,
     "gemma3_text": replace(
         _GEMMA2,

@@ -34,6 +34,7 @@ class Family:
 
     # From the body.
     embedding: str = "embed_tokens"
+    embedding_scale: str | None = None
     embedding_norm: str | None = None
     input_projection: str | None = None
     position_table: str | None = None
@@ -51,7 +52,7 @@ class Family:
     logit_softcap: str | None = None
     restart_length: str | None = None  # `generate` drops its cache and starts over when a sequence passes it
 
-    # From a layer. Several projections of one input are fused, in this order.
+    # From a layer. Several projections of one input run as one, with their outputs in this order.
     attention_norm: str = "input_layernorm"
     attention: str = "self_attn"
     head_size: str = "self_attn.head_dim"

@@ -1,7 +1,6 @@
 """Finds what in a model would make the decoder's result differ from the model's own."""
 
 import copy
-from collections import Counter
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 
 from ds_ops.loading.family import Family, part
 from ds_ops.loading.patches import interception, patched_code
-from ds_ops.models.rotary import is_stock_table
+from ds_ops.loading.rope import is_stock_table
 from ds_ops.ops import DTYPES
 
 _PLAIN_ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
@@ -91,10 +90,10 @@ def _replaced_part(model: nn.Module, stock: dict[str, type]) -> str | None:
 
 def _unknown_layer(model: nn.Module, family: Family) -> str | None:
     """Modules copy settings from the config when they are built, and from then on follow their copies."""
-    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    layers = part(model, family.layers)
-    shapes = [[part(layer, path).weight.shape for path in family.qkv] for layer in layers]
-    for index, layer in enumerate(layers):
+    for path in (family.embedding, family.position_table):
+        if path and part(model, path).max_norm is not None:
+            return f"{path}.max_norm is set, and the decoder does not rescale embeddings: leave it None"
+    for index, layer in enumerate(part(model, family.layers)):
         place, settings = f"{family.layers}.{index}", vars(part(layer, family.attention))
         if (stated := settings.get("layer_idx", settings.get("layer_id"))) != index:
             return f"{place} has layer_idx {stated}: number the layers in order"
@@ -104,11 +103,6 @@ def _unknown_layer(model: nn.Module, family: Family) -> str | None:
             return "config.slow_but_exact is set, under which transformers leaves out two biases: load it without"
         if family.alibi and settings.get("beta", 1) != 1:
             return f"{place}.{family.attention}.beta scales ALiBi, and the decoder does not: leave it 1"
-        if shapes[index] != shapes[0]:
-            return f"{place} has other heads than {family.layers}.0, and the decoder needs the same in each layer"
-        for name, parameter in layer.named_parameters():
-            if uses[id(parameter)] > 1:
-                return f"{place}.{name} is tied to another parameter: give each its own copy"
     if family.sine_table:
         for name, table in model.named_buffers():
             if name.endswith(family.sine_table.rpartition(".")[2]) and not is_stock_table(table):

@@ -1,11 +1,15 @@
-"""Norms and projections in the form that the ops take. They share the memory of the model's own parameters."""
+"""Reads a model's norms and linear layers. The parameters stay as they are, and are not copied."""
 
+from functools import partial
 from typing import Any
 
+from deepspeed import comm
+from deepspeed.module_inject.layers import LinearAllreduce
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ds_ops.loading.family import Family, part
+from ds_ops.models.linear import Head, Linear, Shard
 from ds_ops.options import Activation, Norm, Projection
 
 # By class name. Several of these spell one function out in as many as eight launches.
@@ -30,10 +34,8 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 def read_norm(norm: Any, family: Family) -> Norm | None:
     if norm is None:
         return None
-    weight, bias = (
-        None if tensor is None else tensor.detach() for tensor in (norm.weight, getattr(norm, "bias", None))
-    )
     eps = norm.variance_epsilon if family.norm == "rms" else norm.eps
+    weight, bias = _detached(norm.weight), _detached(getattr(norm, "bias", None))
     return Norm(family.norm == "layer", weight, bias, eps, float(family.norm == "rms_from_one"))
 
 
@@ -41,8 +43,26 @@ def read_activation(activation: nn.Module) -> Activation:
     return _ACTIVATIONS.get(type(activation).__name__, activation.forward)
 
 
-def read_projection(owner: nn.Module, *paths: str) -> Projection:
-    """Linear layers of one input as one projection. With no path, the owner is the one linear layer."""
-    linears = [part(owner, path) for path in paths] or [owner]
-    weights = (each.weight.detach().t() if isinstance(each, Conv1D) else each.weight.detach() for each in linears)
-    return Projection(tuple(weights), tuple(None if each.bias is None else each.bias.detach() for each in linears))
+def read_linear(
+    *modules: Any, activation: Activation | None = None, gated: bool = False, is_output: bool = False
+) -> Linear:
+    """Linear layers of one input, as one."""
+    weights = tuple(each.weight.detach().t() if isinstance(each, Conv1D) else each.weight.detach() for each in modules)
+    biases = tuple(_detached(each.bias) for each in modules)
+    return Linear(Projection(weights, biases, activation, gated, is_output), read_shard(modules[0]))
+
+
+def read_head(model: Any, family: Family) -> Head:
+    return Head(read_linear(model.get_output_embeddings()), part(model.config, family.logit_softcap))
+
+
+def read_shard(linear: nn.Module) -> Shard | None:
+    """Of a layer that DeepSpeed's AutoTP has split along its inputs."""
+    if not isinstance(linear, LinearAllreduce):
+        return None
+    all_reduce = partial(comm.inference_all_reduce, group=linear.mp_group)
+    return Shard(linear.mp_group, linear.tp_index, tuple(linear._partition_sizes), all_reduce)
+
+
+def _detached(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.detach()

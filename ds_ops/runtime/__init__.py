@@ -1,1 +1,1 @@
-"""Decode steps as CUDA graphs, and the loop that generates with them."""
+"""Runs batches through a decoder: decode steps as CUDA graphs, sampling, the generation loop and speculation."""

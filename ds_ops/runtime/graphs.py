@@ -1,115 +1,177 @@
-"""Capturing CUDA graphs, and keeping a few."""
+"""Captures and replays CUDA graphs.
 
+It asks the driver, not `torch.cuda.CUDAGraph`. That class takes its stream from a pool that other threads share, and
+in some releases makes their random draws raise for as long as it captures.
+"""
+
+import atexit
+import ctypes
+import functools
 import gc
+import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
-from weakref import WeakValueDictionary
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_uint64, c_void_p
+from typing import Any
+from weakref import WeakSet
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-KEPT_GRAPHS = 8  # each holds a few megabytes, and takes some milliseconds to capture again
+_NON_BLOCKING = 1  # a stream that does not wait for the default one
+_RELAXED = 2  # a capture that forbids no call which leaves its stream alone
+_AUTO_FREE = 1  # a launch frees what the last one allocated, which only cudaMallocAsync does in a graph
 
-# In some releases, torch's generator for a GPU refuses to draw while any thread captures.
-no_capture = threading.RLock()
-
-_Result = TypeVar("_Result")
-
-
-class _Pool:
-    """The memory for the temporaries of all graphs that one stream replays, which never run at the same time.
-
-    They must share it: cuBLAS takes its scratch memory from the first graph's pool, and later graphs use that too.
-    """
-
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self._anchor = torch.cuda.CUDAGraph()  # a pool ends with its last graph
-        _record(self._anchor, lambda: torch.zeros(1, device=stream.device), stream, None)
-        self.handle = self._anchor.pool()
+_lock = threading.RLock()  # one capture at a time; reentrant, since a graph may be freed at any point
+_recorders: dict[torch.cuda.Stream, "_Recorder"] = {}  # by the stream that replays
+_with_collectives: WeakSet["Graph"] = WeakSet()
+_has_dead_pools = False
 
 
 class Graph:
-    def __init__(self, launches: torch.cuda.CUDAGraph, result: Tensor, pool: _Pool) -> None:
-        self.launches = launches
-        self.result = result  # if it is a temporary, the next replay of any graph may overwrite it
-        self._pool = pool
+    """Recorded launches, with a memory pool of their own for their temporaries and their result."""
 
-    def __del__(self, no_capture: Any = no_capture) -> None:  # bound here, since globals may go first at exit
-        with no_capture:  # freeing a graph would break another thread's capture
-            vars(self).clear()
+    result: Tensor  # the next replay overwrites it
+
+    def __init__(self, stream: torch.cuda.Stream, group: Any) -> None:
+        self.group = group  # of the collectives among the launches
+        self._stream = stream
+        self._executable = c_void_p()
+        self._pool: tuple[int, int] | None = None
+
+    @property
+    def is_alive(self) -> bool:
+        return bool(self._executable)
+
+    def replay(self) -> Tensor:
+        with torch.cuda.device(self._stream.device_index):
+            _driver("cuGraphLaunch", self._executable, c_void_p(self._stream.cuda_stream))
+        return self.result
+
+    def free(self) -> None:
+        """A replay that is under way still ends."""
+        global _has_dead_pools
+        with _lock:
+            executable, pool, self._executable, self._pool = self._executable, self._pool, c_void_p(), None
+            if executable:
+                _library().cuGraphExecDestroy(executable)
+            if pool is not None:
+                vars(self).pop("result", None)
+                torch._C._cuda_releasePool(self._stream.device_index, pool)
+                _has_dead_pools = True
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:  # globals may go first at exit
+        if not is_finalizing():
+            self.free()
 
 
-_capturing_streams: dict[torch.cuda.Stream, torch.cuda.Stream] = {}  # by the stream that replays
-_pools: WeakValueDictionary[torch.cuda.Stream, _Pool] = WeakValueDictionary()  # by the stream that captures
+def obstacle() -> str | None:
+    """Why nothing can be captured at present."""
+    if torch.cuda.get_allocator_backend() not in ("native", "cudaMallocAsync"):
+        return "a pluggable allocator would not keep a graph's memory for it"
+    return None
 
 
-def capture(body: Callable[[], Tensor], device: torch.device) -> Graph:
+def capture(body: Callable[[], Tensor], device: torch.device, group: Any = None) -> Graph:
     """Records the launches of `body` without running them, to be replayed on the current stream.
 
-    Unlike `torch.cuda.graph`, it neither waits for the device nor empties the allocator's cache.
+    `group` is the process group of the collectives among them.
     """
-    replaying = torch.cuda.current_stream(device)
-    with no_capture, _without_collection(), torch.inference_mode(False), torch.no_grad():
-        if replaying not in _capturing_streams:
-            _capturing_streams[replaying] = torch.cuda.Stream(device, priority=-1)
-        stream, launches = _capturing_streams[replaying], torch.cuda.CUDAGraph()
-        pool = _pools[stream] = _pools.get(stream) or _Pool(stream)
-        try:
-            return Graph(launches, _record(launches, body, stream, pool.handle), pool)
-        except BaseException:
-            # After a capture that CUDA has invalidated, torch goes on recording to the pool, and its generator
-            # refuses to draw until another capture has ended well.
-            with suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(stream.device_index, pool.handle)
-            _capturing_streams[replaying] = torch.cuda.Stream(device, priority=-1)
-            _Pool(_capturing_streams[replaying])
-            raise
+    global _has_dead_pools
+    stream = torch.cuda.current_stream(device)
+    graph = Graph(stream, group)
+    with _lock, _without_collection(), torch.cuda.device(device), torch.inference_mode(False), torch.no_grad():
+        if _has_dead_pools:  # torch would keep their memory, and give it to no other pool
+            _has_dead_pools = False
+            torch.cuda.empty_cache()
+        if stream not in _recorders:
+            _recorders[stream] = _Recorder(device)
+        recorder = _recorders[stream]
+        recorder.give_cublas_its_scratch()
+        graph._pool = torch.cuda.graph_pool_handle()
+        with recorder.recording(graph._pool, graph._executable):
+            graph.result = body()
+        if group is not None:
+            _free_graphs_before_their_groups()
+            _with_collectives.add(graph)
+    return graph
 
 
-def _record(graph: torch.cuda.CUDAGraph, body: Callable[[], Tensor], stream: torch.cuda.Stream, pool: Any) -> Tensor:
-    with torch.cuda.stream(stream):
-        try:
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-            result = body()
-            graph.capture_end()
-        except BaseException:
-            if torch.cuda.is_current_stream_capturing():
-                with suppress(RuntimeError):
-                    graph.capture_end()
-            raise
-    return result
+class _Recorder:
+    """A stream that is ours alone, on which the graphs for one other stream are captured."""
 
+    def __init__(self, device: torch.device) -> None:
+        handle = c_void_p()
+        torch.cuda.current_stream(device).query()  # makes the device's context the thread's, as the driver needs
+        _driver("cuStreamCreate", byref(handle), _NON_BLOCKING)
+        self._handle, self._stream = handle, torch.cuda.ExternalStream(handle.value or 0, device)
+        self._scratch_pool = torch.cuda.graph_pool_handle()  # it is never released
 
-class Shelf:
-    """The most recently used things of each kind that are not in use. Two threads never hold the same one."""
-
-    def __init__(self) -> None:
-        self._idle: dict[Hashable, Any] = {}
+    def give_cublas_its_scratch(self) -> None:
+        """torch keeps some for each thread and stream. All graphs use it, so it must not lie in the pool of one."""
+        with self.recording(self._scratch_pool, None):
+            x = torch.empty(16, 16, dtype=torch.float16, device=self._stream.device)
+            torch.addmm(x[0], torch.mm(x, x), x)
 
     @contextmanager
-    def borrow(self, kind: Hashable, make: Callable[[], _Result]) -> Iterator[_Result]:
-        """After an error the thing is dropped, since its state is unknown."""
-        with no_capture:  # the shelf's lock too: with a second one, freeing a graph could deadlock
-            thing = self._idle.pop(kind, None)
-        if thing is None:
-            with torch.inference_mode(False):  # so that its tensors can be written in either mode
-                thing = make()
-        yield thing
-        with no_capture:
-            self._idle[kind] = thing
-            if len(self._idle) > KEPT_GRAPHS:
-                del self._idle[next(iter(self._idle))]
+    def recording(self, pool: tuple[int, int], executable: c_void_p | None) -> Iterator[None]:
+        """Captures this thread's launches, and if all goes well leaves their graph in `executable`."""
+        device, launches = self._stream.device_index, c_void_p()
+        torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
+        try:
+            with torch.cuda.stream(self._stream):
+                try:
+                    _driver("cuStreamBeginCapture_v2", self._handle, _RELAXED)
+                    yield
+                finally:
+                    status = _library().cuStreamEndCapture(self._handle, byref(launches))
+            _check("cuStreamEndCapture", status)
+            if executable is not None:
+                _driver("cuGraphInstantiateWithFlags", byref(executable), launches, c_uint64(_AUTO_FREE))
+        finally:
+            torch._C._cuda_endAllocateToPool(device, pool)
+            if launches:
+                _library().cuGraphDestroy(launches)
 
-    def discard(self, is_stale: Callable[[Any], bool]) -> None:
-        with no_capture:
-            self._idle = {kind: thing for kind, thing in self._idle.items() if not is_stale(thing)}
+
+@functools.cache
+def _free_graphs_before_their_groups() -> None:
+    """NCCL does not let a group end while a graph holds one of its calls, and torch has no hook for that moment."""
+
+    def free(group: Any = None) -> None:
+        for graph in list(_with_collectives):
+            if group is None or graph.group is group:
+                graph.free()
+
+    def after_freeing(end: Callable[[Any], None]) -> Callable[[Any], None]:
+        return lambda group: free(group) or end(group)  # type: ignore[func-returns-value]
+
+    for name in ("shutdown", "abort"):
+        setattr(dist.ProcessGroup, name, after_freeing(getattr(dist.ProcessGroup, name)))
+    atexit.register(free)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _driver(function: str, *arguments: Any) -> None:
+    _check(function, getattr(_library(), function)(*arguments))
+
+
+def _check(function: str, status: int) -> None:
+    if status:
+        text = ctypes.c_char_p(b"unknown error")
+        _library().cuGetErrorString(status, byref(text))
+        raise RuntimeError(f"CUDA error in {function}: {(text.value or b'').decode()}")
 
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """A collection might free an old graph, which is illegal during a capture."""
+    """A collection may run any destructor, and some make calls that would spoil a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

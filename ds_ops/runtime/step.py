@@ -1,159 +1,209 @@
-"""One token of each sequence through the decoder: launch by launch the first time, and from then on as a graph."""
+"""A decode step: a pass that reads all that varies from tensors of its own, so that one graph of it can be replayed."""
 
 import logging
-from collections.abc import Hashable, Sequence
-from functools import partial
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ds_ops import ops
-from ds_ops.cache import Workspace
-from ds_ops.cache.workspace import KeysAndValues
-from ds_ops.models import passes
-from ds_ops.models.decoder import Decoder, Inputs, Rotations
+from ds_ops.cache.store import Store
+from ds_ops.models.batch import Batch, Source
+from ds_ops.models.decoder import Decoder
 from ds_ops.runtime import graphs
-from ds_ops.runtime.caches import Caches
+from ds_ops.runtime.graph_store import GraphStore
 
-_LEAST_LIMIT = 2**17  # a graph serves sequences up to its limit, which costs a padded batch a byte for each token
+EXACT_ROWS = 8  # up to here a row more costs time, in the projection kernel
 _CAPTURE_ATTEMPTS = 3
+_LARGE_TOKENS = 128  # their logits, marks and temporaries take about a megabyte each
 
 _logger = logging.getLogger("ds_ops")
 
 
 class Shape(NamedTuple):
-    """All that a step's graph depends on, beside the decoder."""
+    """All that a step's graph depends on, beside its decoder."""
 
-    batch: int
-    limit: int
+    rows: int  # the sequences, and dummy rows after them
+    limit: int  # the longest sequence that it serves
     masked: bool
     rotary_scales: tuple[float, ...]
-    stream: Hashable  # None where no graph can run
-    frames: int = 0  # the keys of cross-attention
+    stream: Hashable  # that replays it
+    may_be_graph: bool
+    purpose: Hashable = None  # what else a kind of step depends on
+
+
+def graph_rows(sequences: int, device: torch.device) -> int:
+    """The batch size whose graph serves this many: at most 7 rows or an eighth more."""
+    if device.type != "cuda" or sequences <= EXACT_ROWS:
+        return sequences
+    unit = max(EXACT_ROWS, 1 << sequences.bit_length() >> 4)
+    return -(-sequences // unit) * unit
 
 
 def graph_obstacle(decoder: Decoder) -> str | None:
     """Why this decoder's steps cannot be a graph at present."""
-    if not ops.on_kernels(decoder.device, decoder.layers[0].head_size):
+    if not all(ops.on_kernels(decoder.device, size) for size in {layer.head_size for layer in decoder.keeps.layers}):
         return "the fallback runs"
-    if not all(isinstance(layer.mlp.input.activation, str) for layer in decoder.layers):
+    if not all(isinstance(layer.mlp.input.projection.activation, str) for layer in decoder.layers):
         return "the kernels lack the model's activation"
-    if decoder.shard is not None and "nccl" not in torch.distributed.get_backend(decoder.shard.group):
+    if decoder.shard is not None and not _uses_nccl(decoder):
         return "only NCCL's all-reduce can be captured"
-    if torch.cuda.is_current_stream_capturing() or not ops.unwatched():
+    if is_watched(decoder.device):
         return "a capture or a dispatch mode is under way"
-    return None
+    return graphs.obstacle()
 
 
-def shape_of(decoder: Decoder, inputs: Inputs, rotations: Rotations, longest: int) -> Shape:
-    limit = max(_LEAST_LIMIT, 1 << (longest - 1).bit_length())
-    stream = None if graph_obstacle(decoder) else torch.cuda.current_stream(decoder.device)
-    scales = tuple(rotation.scale for rotation in rotations.values())
-    return Shape(len(inputs.tokens), limit, inputs.mask is not None, scales, stream)
+def is_watched(device: torch.device) -> bool:
+    """Whether a tracer, a dispatch mode or the caller's own capture has to see each launch."""
+    return not ops.unwatched() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
-class Step:
-    """Reads all that varies from tensors of its own, the place of the KV cache too. So its graph never goes stale."""
+class Step(ABC):
+    """Runs `forward` launch by launch the first time, then captures that same function, and from then on replays it."""
 
-    def __init__(self, decoder: Decoder, shape: Shape, rotations: Rotations) -> None:
-        device = decoder.device
-        self.decoder = decoder
-        self.shape = shape
-        self.tokens, self.positions = (torch.zeros(shape.batch, 1, dtype=torch.int64, device=device) for _ in range(2))
-        self.lengths = torch.zeros(shape.batch, dtype=torch.int32, device=device)
-        self.mask = (
-            torch.ones(shape.batch, 1, 1, shape.limit, dtype=torch.bool, device=device) if shape.masked else None
-        )
-        self._rotations = {kind: turn._replace(inv_freq=turn.inv_freq.clone()) for kind, turn in rotations.items()}
-        self.caches = Caches(decoder, shape.batch, shape.limit)
-        self.encoded = Caches(decoder, shape.batch, shape.frames)
-        self._hidden: Tensor | None = None
+    least_limit = 2**17
+    size = 1  # the slots that it writes for each sequence
+
+    def __init__(self, decoder: Decoder, shape: Shape, batch: Batch) -> None:
+        device, rows = decoder.device, shape.rows
+        self.decoder, self.shape = decoder, shape
+        self.tokens, self.positions = (torch.zeros(rows, 1, dtype=torch.int64, device=device) for _ in range(2))
+        self.lengths = torch.zeros(rows, dtype=torch.int32, device=device)
+        self.mask = torch.ones(rows, 1, 1, shape.limit, dtype=torch.bool, device=device) if shape.masked else None
+        self.is_real = torch.ones(rows, dtype=torch.bool, device=device)
+        self.store = GraphStore(len(decoder.layers), device)
+        self.sequences = rows
+        self._rotations = {
+            kind: each._replace(inv_freq=each.inv_freq.clone()) for kind, each in batch.rotations.items()
+        }
+        self._no_length = torch.tensor(-1, dtype=torch.int32, device=device)
         self._graph: graphs.Graph | None = None
-        self._attempts = 0
-        self.capture_failure: str | None = None
+        self._attempts_left = _CAPTURE_ATTEMPTS * shape.may_be_graph
+        self._capture_failure: str | None = None
 
-    def go_on_from(self, inputs: Inputs, rotations: Rotations, length: int) -> None:
-        """Takes the place of the last token of `inputs`, which has `length` before it. Later tokens are no padding."""
-        self.positions.copy_(inputs.positions[:, -1:])
-        self.lengths.fill_(length)
-        if self.mask is not None and inputs.mask is not None:
-            self.mask.fill_(True)[..., : length + 1] = inputs.mask
-        for kind, rotation in rotations.items():
+    @classmethod
+    def limit_for(cls, rows: int, tokens: int) -> int:
+        """A limit costs a padded batch a byte for each row and token, so only a small batch starts with a high one."""
+        return 1 << (max(tokens, min(cls.least_limit, 2**20 // rows)) - 1).bit_length()
+
+    @abstractmethod
+    def forward(self) -> Tensor: ...
+
+    def start(self, batch: Batch, store: Store) -> None:
+        """Takes over the sequences of a rectangle, as they stand before its last token."""
+        sequences, tokens = batch.tokens.shape[:2]
+        length = int(batch.lengths) + tokens
+        if sequences != self.sequences:
+            self.is_real.fill_(True)[sequences:] = False
+            self.sequences = sequences
+        self.positions[:sequences] = batch.positions[:, -1:]
+        self.lengths.fill_(length - 1)
+        if self.mask is not None and batch.mask is not None:
+            self.mask[:sequences, :, :, :length] = batch.mask
+        for kind, rotation in batch.rotations.items():
             self._rotations[kind].inv_freq.copy_(rotation.inv_freq)
+        self.store.point_to(store, self.shape.limit)
+        has_graph, self._attempts_left = self._least_on_any_rank(self.is_graph, self._attempts_left)
+        self._graph = self._graph if has_graph else None
 
-    def run(self, workspace: Workspace, length: int) -> Tensor:
-        """The result of `finish`, which the next run may overwrite. `length` is the last slot that it writes."""
-        if length >= min(workspace.capacity, self.shape.limit):
-            raise RuntimeError(f"a step has room for {min(workspace.capacity, self.shape.limit)} tokens, not more")
-        if self._graph is not None:
-            self._graph.launches.replay()
-            return self._graph.result
-        result = self._run_directly(workspace, length)
-        # Asked again, because that pass may have missed a kernel.
-        if self.shape.stream is not None and self._attempts < _CAPTURE_ATTEMPTS and not self.obstacle():
+    def release(self) -> None:
+        """Lets go of the call's memory."""
+        self.store.release()
+
+    def raise_limit(self, limit: int) -> None:
+        """The next run captures a new graph."""
+        if self.mask is not None:
+            self.mask = pad(self.mask, (0, limit - self.shape.limit), value=True)
+        self.shape, self._graph = self.shape._replace(limit=limit), None
+
+    def run(self) -> Tensor:
+        """The result of `forward`, which the next run may overwrite."""
+        if self._graph is not None and self._graph.is_alive:
+            return self._graph.replay()
+        result = self.forward()
+        if self._attempts_left:
             self._capture()
         return result
 
     @property
     def is_graph(self) -> bool:
-        return self._graph is not None
+        return self._graph is not None and self._graph.is_alive
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it holds much memory, and takes so long that a new capture matters little."""
+        return self.shape.rows * self.size > _LARGE_TOKENS
 
     def obstacle(self) -> str | None:
         return graph_obstacle(self.decoder)
 
-    def finish(self, hidden: Tensor) -> Tensor:
-        """What follows the decoder within the graph."""
-        if self._hidden is None:
-            with torch.inference_mode(False):
-                self._hidden = torch.empty(hidden.shape, dtype=hidden.dtype, device=hidden.device)
-        return self._hidden.copy_(hidden)  # out of the memory that graphs share
+    def why_no_graph(self) -> str | None:
+        return None if self.is_graph else self.obstacle() or self._capture_failure
+
+    def stored_lengths(self, lengths: Tensor) -> Tensor:
+        """`lengths` as a `GraphStore` takes them: negative for the dummy rows."""
+        return lengths if self.shape.rows <= EXACT_ROWS else torch.where(self.is_real, lengths, self._no_length)
+
+    def batch(self, source: Source | None = None) -> Batch:
+        """The step's own tensors."""
+        lengths = self.stored_lengths(self.lengths)
+        return Batch(self.tokens, self.positions, lengths, self._rotations, self.mask, source=source)
 
     def _capture(self) -> None:
         """The step has run, so a failure, such as another thread's `torch.cuda.synchronize()`, costs only speed."""
-        self._attempts += 1
+        self._attempts_left -= 1
+        graph, failure, shard = None, "the capture failed on another rank", self.decoder.shard
         try:
-            self._graph, self.capture_failure = graphs.capture(self._launch, self.decoder.device), None
+            if not self.obstacle():  # asked again, because the pass may have missed a kernel
+                graph = graphs.capture(self.forward, self.decoder.device, shard and shard.group)
         except RuntimeError as error:
-            self.capture_failure = f"the capture failed: {str(error).splitlines()[0]}"
-            _logger.warning("ds_ops runs a step without a graph, which is slower, because %s", self.capture_failure)
+            failure = f"the capture failed: {str(error).splitlines()[0]}"
+            _logger.warning("ds_ops runs a step without a graph, which is slower, because %s", failure)
             if isinstance(error, torch.OutOfMemoryError):  # a capture cannot draw on the allocator's cache
                 torch.cuda.empty_cache()
+        if all(self._least_on_any_rank(graph is not None)):
+            self._graph, self._capture_failure, self._attempts_left = graph, None, _CAPTURE_ATTEMPTS
+        else:
+            self._capture_failure = failure
 
-    def _run_directly(self, workspace: Workspace, length: int) -> Tensor:
-        inputs = Inputs(self.tokens, self.positions, None if self.mask is None else self.mask[..., : length + 1])
-        crossed = (lambda _: self.encoded.stored) if self.shape.frames else None
-        return self.finish(passes.run(self.decoder, inputs, self._rotations, workspace, length, crossed=crossed))
-
-    def _launch(self) -> Tensor:
-        inputs, attend = Inputs(self.tokens, self.positions, self.mask), partial(self.caches.attend, self.lengths)
-        look = partial(self.encoded.attend, None) if self.shape.frames else None
-        return self.finish(self.decoder(inputs, self._rotations, attend, look))
+    def _least_on_any_rank(self, *values: int) -> list[int]:
+        """NCCL needs all ranks to replay a graph, or none."""
+        if self.decoder.shard is None or not _uses_nccl(self.decoder):
+            return list(values)
+        least = torch.tensor(values, dtype=torch.int32, device=self.decoder.device)
+        dist.all_reduce(least, dist.ReduceOp.MIN, self.decoder.shard.group)
+        return least.tolist()
 
 
-def decode(
-    decoder: Decoder,
-    inputs: Inputs,
-    workspace: Workspace,
-    past: int,
-    shelf: graphs.Shelf,
-    encoded: Sequence[KeysAndValues] = (),
-) -> Tensor:
-    """`passes.run`, through a graph where the call is a decode step that one can serve.
+class HiddenStep(Step):
+    """The decoder alone, for a caller that has its own head and loop."""
 
-    `encoded` is each layer's dense keys and values for cross-attention.
-    """
-    rotations = decoder.rotations(inputs.positions)
-    is_step = past and inputs.tokens.shape[1:] == (1,) and inputs.key_bias is None
-    if not is_step or (shape := shape_of(decoder, inputs, rotations, past + 1)).stream is None:
-        return passes.run(decoder, inputs, rotations, workspace, past, crossed=(lambda _: encoded) if encoded else None)
-    shape = shape._replace(frames=encoded[0][0].shape[2] if encoded else 0)
-    with shelf.borrow(shape, lambda: Step(decoder, shape, rotations)) as step:
-        step.tokens.copy_(inputs.tokens)
-        step.go_on_from(inputs, rotations, past)
-        step.caches.use(workspace)
-        step.encoded.use(encoded)
-        hidden = step.run(workspace, past).clone()
-        step.caches.use(None)
-        step.encoded.use(None)
-    return hidden
+    def __init__(self, decoder: Decoder, shape: Shape, batch: Batch) -> None:
+        super().__init__(decoder, shape, batch)
+        self._source_store = GraphStore(len(decoder.layers), decoder.device)
+        self._source_lengths = batch.source and torch.full_like(self.lengths, int(batch.source.lengths))
+
+    def start(self, batch: Batch, store: Store) -> None:
+        super().start(batch, store)
+        self.tokens[: self.sequences] = batch.tokens
+        if batch.source is not None:
+            self._source_store.point_to(batch.source.store, int(batch.source.lengths))
+
+    def release(self) -> None:
+        super().release()
+        self._source_store.release()
+
+    def forward(self) -> Tensor:
+        lengths = self._source_lengths
+        source = None if lengths is None else Source(self._source_store, self.stored_lengths(lengths))
+        return self.decoder(self.batch(source), self.store)
+
+
+def _uses_nccl(decoder: Decoder) -> bool:
+    return (
+        decoder.shard is not None and decoder.device.type == "cuda" and "nccl" in dist.get_backend(decoder.shard.group)
+    )

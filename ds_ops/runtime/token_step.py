@@ -1,35 +1,83 @@
 """A step that goes from token to next token: the decoder, the head and the choice."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ds_ops import ops
-from ds_ops.models.decoder import Decoder, Rotations
-from ds_ops.models.head import Head
-from ds_ops.runtime.chooser import new_progress
+from ds_ops.cache.growing import GrowingWorkspace
+from ds_ops.models.batch import Batch
+from ds_ops.models.decoder import Decoder
+from ds_ops.models.linear import Head
+from ds_ops.runtime import sampling
+from ds_ops.runtime.sampling import Sampling
 from ds_ops.runtime.step import Shape, Step
 
 _LOGGED_STEPS = 2  # the one that the host reads, and the one that runs meanwhile
 
 
-class TokenStep(Step):
-    def __init__(self, decoder: Decoder, shape: Shape, rotations: Rotations, head: Head) -> None:
-        super().__init__(decoder, shape, rotations)
-        self._head = head
-        is_pinned = decoder.device.type == "cuda"
-        self.progress = new_progress(shape.batch, head.vocabulary, decoder.device)._replace(
-            tokens=self.tokens,
-            positions=self.positions,
-            lengths=self.lengths,
-            log=torch.zeros(_LOGGED_STEPS, shape.batch, dtype=torch.int64, device="cpu", pin_memory=is_pinned),
-        )
+class Request(NamedTuple):
+    """A rectangle of prompts to go on from."""
 
-    def finish(self, hidden: Tensor) -> Tensor:
-        """Chooses the next tokens, and returns their logits [B, V]."""
-        logits = self._head(hidden)[:, 0]
+    prompt: Batch  # the part that the store lacks
+    head: Head
+    sampling: Sampling
+    ids: Tensor | None = None  # the whole prompt, which speculation needs
+
+
+class TokenStep(Step):
+    """`begin` and `launch` give an outcome in host memory, which `read` takes once the device has got that far."""
+
+    most_gain = 1  # the tokens that a step can give a sequence
+
+    def __init__(self, decoder: Decoder, shape: Shape, request: Request) -> None:
+        super().__init__(decoder, shape, request.prompt)
+        self.head = request.head
+        log = torch.zeros(_LOGGED_STEPS, shape.rows, dtype=torch.int64, device="cpu", pin_memory=self.tokens.is_cuda)
+        self.progress = sampling.new_progress(shape.rows, self.head.vocabulary, decoder.device)._replace(
+            tokens=self.tokens, positions=self.positions, lengths=self.lengths, log=log
+        )
+        self._length = 0  # before the last token that was launched
+
+    def begin(self, request: Request, workspace: GrowingWorkspace, hidden: Tensor, most_tokens: int) -> Tensor:
+        """Chooses the first of at most `most_tokens`, from the hidden states of the prompt's last."""
+        prompt = request.prompt
+        if self.mask is not None:
+            self.mask.fill_(True)
+        self.start(prompt, workspace)
+        sampling.start(self.progress, request.sampling, self.sequences)
+        self._choose(pad(hidden, (0, 0, 0, 0, 0, self.shape.rows - self.sequences)))
+        self._length = int(prompt.lengths) + prompt.tokens.shape[1]
+        return self._outcome()
+
+    def make_room(self, workspace: GrowingWorkspace, slots: int, most: int) -> None:
+        """For sequences of `slots` tokens, which will never pass `most`."""
+        if slots > min(workspace.capacity, self.shape.limit):
+            workspace.reserve(slots, most)
+            if slots > self.shape.limit:
+                with torch.inference_mode(False):
+                    self.raise_limit(self.limit_for(self.shape.rows, slots))
+            self.store.point_to(workspace, self.shape.limit)
+
+    def launch(self) -> Tensor:
+        self.run()
+        self._length += 1
+        return self._outcome()
+
+    def read(self, outcome: Tensor) -> list[list[int]]:
+        """Each sequence's new tokens."""
+        return outcome[: self.sequences].tolist()
+
+    def forward(self) -> Tensor:
+        """Returns the logits [rows, V]."""
+        return self._choose(self.decoder(self.batch(), self.store))
+
+    def _choose(self, hidden: Tensor) -> Tensor:
+        logits = self.head(hidden)[:, 0]
         ops.choose(logits, self.progress)
         return logits
 
-    def chosen(self, length: int) -> list[int]:
-        """The tokens that have `length` before them, once the device has chosen them."""
-        return self.progress.log[length % _LOGGED_STEPS].tolist()
+    def _outcome(self) -> Tensor:
+        return self.progress.log[self._length % _LOGGED_STEPS, :, None]

@@ -33,10 +33,7 @@ class Judge:
         for ids in rows.ids.to(target.device).split(_ROWS_AT_ONCE):
             reading = target.read(ids)
             hidden = reading.hidden.flatten(0, 1)
-            best = [
-                target.logits(hidden[chunk]).argmax(1)
-                for chunk in chunks(len(hidden), target.head.projection.weights[0])
-            ]
+            best = [target.logits(hidden[chunk]).argmax(1) for chunk in chunks(len(hidden), target.head.weight)]
             self._batches.append((ids, reading, torch.cat(best).view_as(ids)))
 
     @torch.no_grad()

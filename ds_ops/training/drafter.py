@@ -16,9 +16,9 @@ _WIDEST_DEFAULT = 2048
 
 
 def drafter_config(target: Target, settings: Settings, length: int, glimpse: bool) -> GlideLlamaConfig:
-    config, last, rotation = target.model.config, target.last_layer, target.rotation(length)
+    config, last, rotation = target.model.config, target.last_attention, target.rotation(length)
     hidden = settings.hidden_size or min(-(-config.hidden_size // 8) * 8, _WIDEST_DEFAULT)
-    head_size = 128 if last.head_size == 128 else 64  # so that both models run on the same kernels, as a rule
+    head_size = 128 if last.keeps.head_size == 128 else 64  # so that both models run on the same kernels, as a rule
     return GlideLlamaConfig(
         vocab_size=target.head.vocabulary,
         hidden_size=hidden,
@@ -26,14 +26,14 @@ def drafter_config(target: Target, settings: Settings, length: int, glimpse: boo
         num_hidden_layers=settings.layers,
         num_attention_heads=next(heads for heads in range(max(hidden // head_size, 1), 0, -1) if hidden % heads == 0),
         head_dim=head_size,
-        max_position_embeddings=target.decoder.context or length,
+        max_position_embeddings=target.decoder.keeps.context or length,
         bos_token_id=config.bos_token_id,
         eos_token_id=config.eos_token_id,
         glimpse=glimpse,
         large_hidden_size=config.hidden_size,
         large_num_attention_heads=last.heads,
-        large_num_key_value_heads=last.kv_heads,
-        large_head_dim=last.head_size,
+        large_num_key_value_heads=last.keeps.kv_heads,
+        large_head_dim=last.keeps.head_size,
         large_attention_scale=last.scale,
         large_rope_inv_freq=rotation.inv_freq.tolist() if rotation else [],
         large_rope_interleaved=bool(rotation and rotation.interleaved),
@@ -83,7 +83,7 @@ def _start_vocabulary(drafter: GlideLlamaForCausalLM, target: Target, hidden: Te
     model.embed_tokens.weight[:, :-1], model.embed_tokens.weight[:, -1] = embedding, constant
 
     prior = target.logits(hidden.mean(0, keepdim=True))[0].float()
-    head = target.head.projection.weights[0].float() * hidden.float().std(0, correction=0)
+    head = target.head.weight.float() * hidden.float().std(0, correction=0)
     # What all logits share changes no probability, and would cost bfloat16 its digits.
     head, prior = (each - prior.softmax(0) @ each for each in (head, prior))
     head = _principal(head, width - 1)
@@ -102,7 +102,7 @@ def _start_glimpse(
     drafter: GlideLlamaForCausalLM, target: Target, reading: Reading, generator: torch.Generator
 ) -> dict[str, float]:
     """Scales the glimpse to the target's keys and values, whose sizes differ widely between models."""
-    score = max(target.last_layer.scale * float(centred(reading.keys).square().sum(3).mean().sqrt()), 1e-3)
+    score = max(target.last_attention.scale * float(centred(reading.keys).square().sum(3).mean().sqrt()), 1e-3)
     value = max(float(reading.values.float().square().mean().sqrt()), 1e-3)
     for name, weight in drafter.named_parameters():
         if "cross_attn.q_proj" in name:  # not zeros, with which the heads of a group would stay alike

@@ -79,7 +79,7 @@ def _identity(settings: Settings, documents: list[Document] | None) -> dict[str,
 
 def _corpus(target: Target, settings: Settings, documents: list[Document] | None) -> Corpus:
     batch_size, length, held_out = _SIZES[target.device.type]
-    batch_size, context = settings.batch_size or batch_size, target.decoder.context
+    batch_size, context = settings.batch_size or batch_size, target.decoder.keeps.context
     length = settings.sequence_length or min(length, context or length)
     if context and length > context:
         raise ValueError(f"--sequence-length is {length}, and the target's context is {context}: lower it")

@@ -6,7 +6,6 @@ from functools import partial
 from itertools import takewhile
 
 import torch
-from torch import Tensor
 
 from ds_ops.training.corpus import Rows, mixed, shuffled
 from ds_ops.training.target import Target
@@ -58,7 +57,7 @@ class SampleCorpus:
         openings = [opening[-room:] for opening in openings]  # one long request must not end a run
         lengths, new = torch.tensor([[len(opening)] for opening in openings]), self._length - min(longest, room)
         ids = torch.zeros(count, self._length, dtype=torch.int64)
-        for row, opening, rest in zip(ids, openings, self._continue(openings, new, _TEMPERATURE), strict=True):
+        for row, opening, rest in zip(ids, openings, self._target.sample(openings, new, _TEMPERATURE), strict=True):
             row[: len(opening) + new] = torch.cat([torch.tensor(opening), rest])
         positions = torch.arange(self._length)
         return Rows(ids, (positions >= lengths - 1) & (positions < lengths + new))
@@ -94,28 +93,14 @@ class SampleCorpus:
         return encode(chats)["input_ids"]
 
     def _vary(self, prompts: list[list[int]]) -> list[list[int]]:
-        return self._continue(prompts, min(_OPENING_TOKENS, self._length // 4), 1.0).tolist()
-
-    def _continue(self, prompts: list[list[int]], tokens: int, temperature: float) -> Tensor:
-        """The new tokens, on the CPU."""
-        width, device = max(map(len, prompts)), self._target.device
-        ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
-        sequences = self._target.model.generate(
-            input_ids=ids.clamp(min=0),
-            attention_mask=(ids >= 0).long(),
-            max_new_tokens=tokens,
-            do_sample=True,
-            temperature=temperature,
-            top_k=0,
-        )
-        return sequences[:, width:].cpu()
+        return self._target.sample(prompts, min(_OPENING_TOKENS, self._length // 4), 1.0).tolist()
 
 
 def _rows_at_once(target: Target, length: int) -> int:
-    """On a GPU, their KV cache takes a quarter of the memory at most, even as it doubles."""
+    """On a GPU, their KV cache takes an eighth of the memory at most."""
     most = _MOST_ROWS[target.device.type]
     if target.device.type == "cpu":
         return most
-    token = sum(2 * layer.kv_heads * layer.head_size for layer in target.decoder.layers) * target.decoder.dtype.itemsize
+    token = sum(target.decoder.keeps.token_bytes())
     memory = torch.cuda.get_device_properties(target.device).total_memory
     return max(min(most, memory // (8 * length * token)), 1)

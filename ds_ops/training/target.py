@@ -3,21 +3,22 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import deepspeed
 import torch
-import transformers
-from deepspeed.inference.engine import InferenceEngine
 from torch import Tensor
 
-from ds_ops.cache import Workspace
-from ds_ops.inject import install
-from ds_ops.inject.tiers import fused_forward, why_no_fused_forward
+from ds_ops import ops
+from ds_ops.cache.growing import GrowingWorkspace
+from ds_ops.cache.store import ScratchStore
 from ds_ops.loading import pretrained
-from ds_ops.loading.families import FAMILIES
-from ds_ops.models import passes
-from ds_ops.models.decoder import Inputs
-from ds_ops.models.head import Head
-from ds_ops.options import Rotation
+from ds_ops.loading.families import FAMILIES, family_of
+from ds_ops.loading.inspection import stock_parts
+from ds_ops.loading.reader import ModelReader, Unserved, check_surroundings
+from ds_ops.loading.weights import read_head
+from ds_ops.models.batch import Batch
+from ds_ops.options import Choice, Rotation
+from ds_ops.runtime.runner import Runner
+from ds_ops.runtime.sampling import Sampling
+from ds_ops.runtime.token_step import Request
 
 
 class Reading(NamedTuple):
@@ -30,42 +31,56 @@ class Reading(NamedTuple):
 
 class Target:
     def __init__(self, model: Any, tokenizer: Any, device: torch.device) -> None:
-        self.model, self.tokenizer = model.eval().requires_grad_(False), tokenizer
-        self.model.generation_config = transformers.GenerationConfig()  # its penalties would bend the samples
-        before = InferenceEngine.__init__
-        install()
+        self.model, self.tokenizer = model.eval().requires_grad_(False).to(device), tokenizer
         try:
-            deepspeed.init_inference(
-                model,
-                dtype=model.dtype,
-                replace_with_kernel_inject=True,
-                keep_module_on_host=device.type == "cpu",
-                max_out_tokens=1,  # a workspace for a thousand samples must not start larger than they need
-            )
-        finally:
-            InferenceEngine.__init__ = before
-        forward = fused_forward(model)
-        decoder = forward.decoder() if forward else why_no_fused_forward(model)
-        if decoder is None or isinstance(decoder, str):
-            raise ValueError(f"the target must run on the fused tier, but {decoder}")
-        self.decoder, self.device, self.last_layer = decoder, decoder.device, decoder.layers[-1]
-        self.head = Head.of(model, decoder.family)
+            if (family := family_of(model)) is None:
+                raise Unserved(f"{type(model).__name__} is not built on a fused family's base model")
+            body = family.body_of(model)
+            self.decoder = ModelReader(body, family, stock_parts(body)).decoder()
+            check_surroundings(model, body, self.decoder)
+        except Unserved as unserved:
+            raise ValueError(f"the target must run on the fused tier, but {unserved}") from None
+        self.device, self.last_attention = self.decoder.device, self.decoder.layers[-1].mixer
+        self.head, self._runner = read_head(model, family), Runner(self.decoder, 0)
+        ops.prepare(
+            device, model.dtype, family.head_size_of(body), softcap=family.has_softcap(body), alibi=family.alibi
+        )
 
     def rotation(self, length: int) -> Rotation | None:
         """Of the last layer, in sequences of this length."""
-        positions = torch.arange(length, device=self.device)[None]
-        return self.decoder.rotations(positions).get(self.last_layer.layer_type)
+        return self.decoder.rotations(self._positions(length)).get(self.last_attention.rope)
 
     @torch.no_grad()
     def read(self, ids: Tensor) -> Reading:
-        batch, length = ids.shape
-        positions, workspace = torch.arange(length, device=self.device)[None], Workspace(1, batch, length)
-        hidden = passes.run_uncached(self.decoder, Inputs(ids, positions), workspace)
-        return Reading(hidden, *workspace.slots(0, 0, length))
+        positions, store = self._positions(ids.shape[1]), ScratchStore(self.decoder.keeps, *ids.shape)
+        hidden = self.decoder(Batch(ids, positions, 0, self.decoder.rotations(positions)), store)
+        return Reading(hidden, *store.last)
+
+    @torch.no_grad()
+    def sample(self, prompts: list[list[int]], tokens: int, temperature: float) -> Tensor:
+        """That many tokens after each prompt, [B, tokens] on the CPU. An end token ends nothing."""
+        width = max(map(len, prompts))
+        ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=self.device)
+        is_token, ids = ids >= 0, ids.clamp(min=0)
+        self.decoder.embedding.check_tokens(ids)
+        positions, rotations = (
+            (is_token.cumsum(1) - 1).clamp(min=0),
+            self.decoder.rotations(self._positions(width + tokens)),
+        )
+        prompt = Batch(ids, positions, 0, rotations, None if is_token.all() else is_token[:, None, None])
+        request = Request(prompt, self.head, Sampling(Choice(samples=True, temperature=temperature), tokens))
+        steps: list[list[int]] = []
+        self._runner.generate(
+            request, GrowingWorkspace(self.decoder.keeps, len(ids), width, width + tokens), steps.append
+        )
+        return torch.tensor(steps, device="cpu").t()
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Of states [tokens, width]."""
         return self.head(hidden[None])[0]
+
+    def _positions(self, length: int) -> Tensor:
+        return torch.arange(length, device=self.device)[None]
 
 
 def load_target(name: str, device: torch.device) -> Target:

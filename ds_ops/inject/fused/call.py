@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
+from ds_ops.cache.dynamic import KVCache
+from ds_ops.loading.family import Family
+from ds_ops.loading.reader import Unserved
 from ds_ops.models import alibi
+from ds_ops.models.batch import Batch
 from ds_ops.models.compat import CACHE_NAMES
-from ds_ops.models.decoder import Decoder, Inputs
-from ds_ops.models.kv_cache import KVCache
+from ds_ops.models.decoder import Decoder
 
 _OUTPUT_FLAGS = ("output_attentions", "output_hidden_states")
 _UNDERSTOOD = {
@@ -20,18 +23,14 @@ _UNDERSTOOD = {
 }
 
 
-class Unserved(Exception):
-    """The decoder does not serve this call. The message says why, and has no sizes, so that it can be counted."""
-
-
 class Call(NamedTuple):
-    inputs: Inputs
+    batch: Batch
     cache: DynamicCache | None
     past: int  # the tokens in the cache
     returns_dict: bool | None
 
 
-def read_call(model: Any, decoder: Decoder, arguments: dict[str, Any]) -> Call:
+def read_call(model: Any, family: Family, decoder: Decoder, arguments: dict[str, Any]) -> Call:
     """Raises `Unserved` for a call that is left to the original forward, and ValueError for one that is wrong."""
     for name, value in arguments.items():
         if value is not None and name not in _UNDERSTOOD:
@@ -50,24 +49,24 @@ def read_call(model: Any, decoder: Decoder, arguments: dict[str, Any]) -> Call:
 
     batch, tokens = inputs.shape[:2]
     past = 0 if cache is None else int(cache.get_seq_length())
-    if past:
-        _check_cached(cache, batch, decoder)
+    if cache is not None and past:
+        KVCache.adopt(cache).check_fits(decoder.keeps, batch)
     given_mask = arguments.get("attention_mask")
     mask = _read_mask(given_mask, batch, past + tokens, decoder.device)  # first: `generate` makes positions from it
     positions = _read_positions(arguments.get("position_ids"), batch, tokens, decoder.device)
     if given_mask is None and positions is not None and not past and tokens > 1 and (positions.diff() != 1).any():
         raise Unserved("position_ids do not count up by one, which marks packed sequences")
-    if positions is None and mask is not None and decoder.family.positions_skip_padding:
+    if positions is None and mask is not None and family.positions_skip_padding:
         positions = (mask.cumsum(3) * mask - 1)[:, 0, 0, past:]
-    if decoder.position_range is not None:
+    if decoder.embedding.position_range is not None:
         ends = (0, past + tokens - 1) if positions is None else positions.cpu().aminmax()
-        decoder.check_positions(*map(int, ends))
+        decoder.embedding.check_positions(*map(int, ends))
     if positions is None:
         positions = torch.arange(past, past + tokens, device=decoder.device)[None]
-    key_bias = None if decoder.slopes is None or mask is None else alibi.gap_bias(decoder.slopes, mask)
-    return Call(
-        Inputs(inputs, positions, mask, key_bias), cache, past, _setting("return_dict", arguments, model.config)
-    )
+    slopes = decoder.layers[0].mixer.alibi_slopes
+    key_bias = None if slopes is None or mask is None else alibi.gap_bias(slopes, mask)
+    rectangle = Batch(inputs, positions, past, decoder.rotations(positions), mask, key_bias)
+    return Call(rectangle, cache, past, _setting("return_dict", arguments, model.config))
 
 
 def _setting(name: str, arguments: dict[str, Any], config: Any) -> Any:
@@ -86,10 +85,11 @@ def _read_inputs(ids: Tensor | None, embeddings: Tensor | None, decoder: Decoder
         raise ValueError(f"{name} is on {inputs.device}, and the model on {decoder.device}: move it to engine.device")
     if embeddings is not None and embeddings.dtype != decoder.dtype:
         raise Unserved("inputs_embeds has another dtype than the model")
-    if embeddings is not None and embeddings.shape[2] != decoder.embedding_width:
+    if ids is not None and ids.dtype not in (torch.int64, torch.int32):
+        raise Unserved("input_ids is not int64 or int32")
+    if embeddings is not None and embeddings.shape[2] != (width := decoder.embedding.table.shape[1]):
         raise ValueError(
-            f"inputs_embeds is {embeddings.shape[2]} wide, and the model's embeddings {decoder.embedding_width}: "
-            "use those of this model"
+            f"inputs_embeds is {embeddings.shape[2]} wide, and the model's embeddings {width}: use those of this model"
         )
     return inputs
 
@@ -103,7 +103,7 @@ def _read_cache(arguments: dict[str, Any], config: Any, decoder: Decoder) -> Dyn
             raise Unserved("a cache was passed with use_cache=False")
         return None
     cache = given[0] if given else DynamicCache(config=config)
-    if obstacle := KVCache.obstacle(cache, decoder):
+    if obstacle := KVCache.obstacle(cache, decoder.keeps):
         raise Unserved(obstacle)
     return cache
 
@@ -111,17 +111,6 @@ def _read_cache(arguments: dict[str, Any], config: Any, decoder: Decoder) -> Dyn
 def _needs_gradients(model: torch.nn.Module, inputs: Tensor, cache: Any) -> bool:
     cached = [] if cache is None else [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
     return any(tensor is not None and tensor.requires_grad for tensor in (inputs, *cached, *model.parameters()))
-
-
-def _check_cached(cache: Any, batch: int, decoder: Decoder) -> None:
-    keys, layer = cache.layers[0].keys, decoder.layers[0]
-    held = (keys.shape[0], keys.shape[1], keys.shape[3], keys.dtype, keys.device)
-    needed = (batch, layer.kv_heads, layer.head_size, decoder.dtype, decoder.device)
-    if held != needed:
-        form = "{} sequences with {} KV heads of size {} in {} on {}"
-        raise ValueError(
-            f"the cache holds {form.format(*held)}, and this call needs {form.format(*needed)}: start a new cache"
-        )
 
 
 def _read_positions(positions: Tensor | None, batch: int, tokens: int, device: torch.device) -> Tensor | None:

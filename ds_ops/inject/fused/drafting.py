@@ -4,21 +4,21 @@ import copy
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from ds_ops.inject.fused.call import Unserved
-from ds_ops.inject.fused.forward import DecoderForward
 from ds_ops.inject.generate_arguments import stated
-from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
+from ds_ops.inject.tiers import transformers_models, why_no_fused_forward
 from ds_ops.loading.families import GLIDE_DRAFTER, family_of
+from ds_ops.loading.family import part
 from ds_ops.loading.inspection import stock_parts
+from ds_ops.loading.reader import ModelReader, Unserved, check_surroundings
 from ds_ops.loading.snapshot import Snapshot
+from ds_ops.loading.weights import read_head
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.glide import GlideLlamaForCausalLM, check_fit
-from ds_ops.models.head import Head, unfit_surroundings
 from ds_ops.options import MAX_TREE_TOKENS
 from ds_ops.runtime.defaults import DRAFTS, LONGEST_MATCH
-from ds_ops.runtime.proposers import Drafter
-from ds_ops.runtime.round import Drafting
-from ds_ops.runtime.tree import LEAVES_PER_DRAFT
+from ds_ops.runtime.speculation.proposers import Drafter
+from ds_ops.runtime.speculation.round import Drafting
+from ds_ops.runtime.speculation.tree import LEAVES_PER_DRAFT
 
 _UNSERVED = ("assistant_tokenizer", "assistant_early_exit", "assistant_ensemble_weight", "use_mtp", "speculation_type")
 
@@ -46,7 +46,7 @@ def without_drafts(arguments: dict[str, Any], model: Any) -> dict[str, Any]:
 class _Reading(NamedTuple):
     given: Any
     model: Any  # `given`, or its copy on the target's device and in its dtype
-    forward: DecoderForward
+    reader: ModelReader
     snapshot: Snapshot  # of `given`
     writes: list[int]
 
@@ -95,22 +95,24 @@ class DraftingReader:
         found = transformers_models(assistant)
         if len(found) != 1:
             raise ValueError(f"assistant_model is a {type(assistant).__name__}: pass a transformers model or an engine")
-        [given], layer = found, target.layers[-1]
-        sizes = {"heads": layer.heads, "kv_heads": layer.kv_heads, "head_size": layer.head_size}
+        [given], last = found, target.layers[-1].mixer
+        sizes = {"heads": last.heads, "kv_heads": last.keeps.kv_heads, "head_size": last.keeps.head_size}
         check_fit(given.config.get_text_config(), vocabulary=target_model.config.vocab_size, **sizes)
         if self._last is None or not self._last.serves(given, target):
             self._last = _read(given, target)
-        _, model, forward, _, _ = self._last
-        if isinstance(decoder := forward.decoder(), str):
-            raise Unserved(f"in the drafter, {decoder}")
-        if obstacle := unfit_surroundings(model, forward.model, decoder):
-            raise Unserved(f"in the drafter, {obstacle}")
+        _, model, reader, _, _ = self._last
+        try:
+            decoder = reader.decoder()
+            check_surroundings(model, reader.body, decoder)
+        except Unserved as unserved:
+            raise Unserved(f"in the drafter, {unserved}") from None
         ours, theirs = _vocabularies(model), _vocabularies(target_model)
         if ours != theirs:
             raise ValueError(
                 f"the drafter's embedding and head have {ours} tokens, and the target's {theirs}: resize them"
             )
-        return Drafter(decoder, Head.of(model, forward.family))
+        glimpse = part(reader.body, reader.family.glimpse)
+        return Drafter(decoder, read_head(model, reader.family), shifts_positions=bool(glimpse and glimpse.colossal))
 
 
 def _read(given: Any, target: Decoder) -> _Reading:
@@ -121,9 +123,7 @@ def _read(given: Any, target: Decoder) -> _Reading:
     family = GLIDE_DRAFTER if is_glide else family_of(model)
     assert family is not None
     body = family.body_of(model)
-    forward = fused_forward(model) or DecoderForward(body, family, stock_parts(body), 0)
-    forward.decoder()  # before the snapshot, since it joins the weights
-    return _Reading(given, model, forward, Snapshot(given), _writes(given))
+    return _Reading(given, model, ModelReader(body, family, stock_parts(body)), Snapshot(given), _writes(given))
 
 
 def _lies_with(target: Decoder, model: Any) -> bool:

@@ -5,7 +5,6 @@ from typing import Any
 
 import transformers
 
-from ds_ops.inject.fused.call import Unserved
 from ds_ops.inject.fused.drafting import DraftingReader, asks_for_drafts, without_drafts
 from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.own_loop import LastCall, OwnLoop
@@ -15,8 +14,8 @@ from ds_ops.inject.tally import Tally
 from ds_ops.inject.wrapping import StandIn
 from ds_ops.loading.families import family_of
 from ds_ops.loading.patches import is_stock
+from ds_ops.loading.reader import Unserved, check_surroundings
 from ds_ops.models.decoder import Decoder
-from ds_ops.models.head import unfit_surroundings
 
 _UNSERVED_ARGUMENTS = ("custom_generate", "synced_gpus")
 _UNSERVED_SETTINGS = ("stop_strings", "token_healing", "is_assistant", "prefill_chunk_size", "cache_implementation")
@@ -72,18 +71,16 @@ class FusedGenerate(StandIn):
 
     def _on_own_loop(self, arguments: dict[str, Any], speculates: bool) -> Any:
         """Raises `Unserved` before it has changed or streamed anything."""
-        decoder, shelf = self._forward.reading()
-        if isinstance(decoder, str):
-            raise Unserved(decoder)
-        self._check_model(decoder)
+        runner = self._forward.runner()
+        self._check_model(runner.decoder)
         if arguments.get("custom_generate") is None:
             check_prompt(arguments)
-        drafting = self._drafting.read(self.model, decoder, arguments) if speculates else None
+        drafting = self._drafting.read(self.model, runner.decoder, arguments) if speculates else None
         plain = without_drafts(arguments, self.model)
         self._check_mode(plain)
         note = functools.partial(setattr, self, "last_call")
         # transformers would stream the prompt, and then give a custom loop no streamer.
-        loop = OwnLoop(self._forward, decoder, shelf, drafting, plain.pop("streamer", None), note)
+        loop = OwnLoop(self._forward, runner, drafting, plain.pop("streamer", None), note)
         return self.original(**plain | {"custom_generate": loop.run})
 
     def _check_model(self, decoder: Decoder) -> None:
@@ -95,8 +92,7 @@ class FusedGenerate(StandIn):
                 raise Unserved(f"{name} was replaced")
         if family_of(model) is not family or family.body_of(model).forward is not self._forward:
             raise Unserved("the base model or its forward was replaced")
-        if obstacle := unfit_surroundings(model, body, decoder):
-            raise Unserved(obstacle)
+        check_surroundings(model, body, decoder)
 
     def _check_mode(self, arguments: dict[str, Any]) -> None:
         """What must be known before transformers prepares the call, since it prepares less for a custom loop."""

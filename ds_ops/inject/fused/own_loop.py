@@ -1,7 +1,5 @@
 """Runs ds_ops' loop as transformers' `custom_generate`, on a call that transformers has prepared."""
 
-import math
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,18 +7,17 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from ds_ops.inject.fused.call import Unserved, read_call
+from ds_ops.cache.dynamic import KVCache
+from ds_ops.inject.fused.call import Call, read_call
 from ds_ops.inject.fused.forward import FusedForward
+from ds_ops.inject.fused.processors import read_sampling
 from ds_ops.loading.family import part
+from ds_ops.loading.reader import Unserved
+from ds_ops.loading.weights import read_head
 from ds_ops.models.compat import CACHE_NAME, CACHE_NAMES
-from ds_ops.models.decoder import Decoder
-from ds_ops.models.head import Head
-from ds_ops.models.kv_cache import KVCache
-from ds_ops.runtime import graphs
-from ds_ops.runtime.loop import Generation, Request
-from ds_ops.runtime.round import Drafting
-from ds_ops.runtime.settings import read_settings
-from ds_ops.runtime.speculation import Speculation
+from ds_ops.runtime.runner import Runner, Summary
+from ds_ops.runtime.speculation.round import Drafting
+from ds_ops.runtime.token_step import Request
 
 _STEP_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 
@@ -34,8 +31,7 @@ class OwnLoop(NamedTuple):
     """One call of `generate`."""
 
     forward: FusedForward
-    decoder: Decoder
-    shelf: graphs.Shelf
+    runner: Runner
     drafting: Drafting | None
     streamer: Any
     note: Callable[[LastCall], None]
@@ -51,18 +47,26 @@ class OwnLoop(NamedTuple):
     ) -> Any:
         """What we do not serve goes on in transformers' loop. Its speculation needs a new start, so that raises."""
         prepared, streamer = (input_ids, logits_processor, stopping_criteria, generation_config), self.streamer
-        generation = None
+        request = None
         try:
-            generation, cache = self._read(*prepared, model_kwargs)
+            request, cache = self._read(model, *prepared, model_kwargs)
         except Unserved as unserved:
             if self.drafting is not None:
                 raise
             self.note(LastCall(f"transformers, because {unserved}"))
         if streamer is not None:
             streamer.put(input_ids.cpu())
-        if generation is None:
+        if request is None:
             return type(model)._sample(model, *prepared, streamer=streamer, **model_kwargs)
+        sequences: Any = self._generate(request, cache, input_ids)
+        if generation_config.return_dict_in_generate:
+            return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE_NAME: cache})
+        return sequences
 
+    def _generate(self, request: Request, cache: KVCache, input_ids: Tensor) -> Tensor:
+        """The cache gains only tokens that the caller has been given, so that after an error the call can go on."""
+        runner, streamer, prompt = self.runner, self.streamer, request.prompt
+        sequences, length = len(prompt.tokens), cache.get_seq_length() + prompt.tokens.shape[1]
         steps: list[list[int]] = []
 
         def on_tokens(tokens: list[int]) -> None:
@@ -71,27 +75,32 @@ class OwnLoop(NamedTuple):
                 streamer.put(torch.tensor(tokens, device="cpu"))
 
         self.note(LastCall("ds_ops, which has not finished"))
-        generation.run(Head.of(model, self.decoder.family), self.shelf, on_tokens)
-        self.note(self._describe(generation))
-        if streamer is not None:
-            streamer.end()
-        sequences: Any = torch.cat([input_ids, torch.tensor(steps, device=input_ids.device).t()], 1)
-        if generation_config.return_dict_in_generate:
-            return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE_NAME: cache})
-        return sequences
+        wanted = runner.first_capacity(sequences, length, request.sampling.most_tokens)
+        wanted += self.drafting.size if self.drafting else 0
+        workspace = cache.open(runner.decoder.keeps, sequences, length, wanted)
+        try:
+            self.note(self._describe(runner.generate(request, workspace, on_tokens, self.drafting)))
+            if streamer is not None:
+                streamer.end()
+            output = torch.cat([input_ids, torch.tensor(steps, device=input_ids.device).t()], 1)
+        except BaseException:
+            if streamer is not None and len(steps) > 1:
+                cache.commit(workspace, length + len(steps) - 1)
+            raise
+        cache.commit(workspace, length + len(steps) - 1)
+        return output
 
-    def _describe(self, generation: Generation) -> LastCall:
-        obstacle = generation.graph_obstacle()
+    def _describe(self, summary: Summary) -> LastCall:
         unit = "token" if self.drafting is None else "round"
-        how = f"with no graph, because {obstacle}" if obstacle else f"one CUDA graph a {unit}"
-        if isinstance(generation, Speculation):
-            return LastCall(f"ds_ops, {self.drafting}, {how}", generation.tokens_per_pass)
-        return LastCall(f"ds_ops, {how}")
+        how = f"with no graph, because {summary.why_no_graph}" if summary.why_no_graph else f"one CUDA graph a {unit}"
+        if self.drafting is None:
+            return LastCall(f"ds_ops, {how}")
+        return LastCall(f"ds_ops, {self.drafting}, {how}", summary.tokens_per_pass)
 
     def _read(
-        self, ids: Tensor, processors: Any, criteria: Any, config: Any, model_kwargs: dict[str, Any]
-    ) -> tuple[Generation, Any]:
-        decoder, drafting, body, arguments = self.decoder, self.drafting, self.forward.model, dict(model_kwargs)
+        self, model: Any, ids: Tensor, processors: Any, criteria: Any, config: Any, model_kwargs: dict[str, Any]
+    ) -> tuple[Request, Any]:
+        decoder, drafting, forward, arguments = self.runner.decoder, self.drafting, self.forward, dict(model_kwargs)
         if config.return_dict_in_generate and (name := next((n for n in _STEP_OUTPUTS if getattr(config, n)), None)):
             raise Unserved(f"{name} is set")
         cache = next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
@@ -103,28 +112,44 @@ class OwnLoop(NamedTuple):
         name = "input_ids" if arguments.get("inputs_embeds") is None else "inputs_embeds"
         prompt, mask = arguments.get(name, ids), arguments.get("attention_mask")
         length = getattr(config, "_mask_length", prompt.shape[1]) if mask is None else mask.shape[-1]
+        if prompt.shape[1] == length > 0:
+            _leave_last_token_out(cache, length)
         new = length - int(cache.get_seq_length())
         if new < 1 or prompt.shape[1] not in (new, length) or {prompt.device, ids.device} != {decoder.device}:
             raise Unserved("the prompt is empty, on another device, or at odds with the mask or the cache")
         arguments[name] = prompt[:, -new:]
         if arguments.get("position_ids") is not None:
             arguments["position_ids"] = arguments["position_ids"][..., -new:]
-        call = read_call(body, decoder, arguments)
-        if call.inputs.key_bias is not None:
+        call = read_call(forward.model, forward.family, decoder, arguments)
+        if call.batch.key_bias is not None:
             raise Unserved("padding follows a token, which shifts ALiBi's distances")
-        if isinstance(settings := read_settings(processors, criteria, config, ids, length), str):
-            raise Unserved(settings)
-        # transformers takes any number as a limit: 1e3, infinity, or one of NumPy or torch.
-        settings = settings._replace(most_tokens=math.ceil(min(float(settings.most_tokens), sys.maxsize)))
+        sampling = read_sampling(processors, criteria, config, ids, length)
         if drafting is not None and ids.shape[1] != length:
             raise Unserved("input_ids lacks a part of the prompt, and drafting needs it all")
-        if name == "input_ids":
-            decoder.check_tokens(call.inputs.tokens if drafting is None else ids)  # a drafter embeds cached ones too
-
-        request = Request(call.inputs, KVCache.adopt(cache), settings, self.forward.first_capacity)
-        generation = Generation(decoder, request) if drafting is None else Speculation(decoder, request, drafting, ids)
-        restart = part(body.config, decoder.family.restart_length)
-        restarts = restart is not None and call.past <= restart < length + settings.most_tokens - 1
-        if not generation.keeps_its_frequencies() or (restarts and (call.past or length <= restart)):
+        if name == "input_ids":  # a drafter embeds the cached ones too
+            decoder.embedding.check_tokens(call.batch.tokens if drafting is None else ids)
+        if self._may_change_rope(call, length, sampling.most_tokens):
             raise Unserved("the sequence may pass the length at which the rope changes")
-        return generation, cache
+        return Request(call.batch, read_head(model, forward.family), sampling, ids), KVCache.adopt(cache)
+
+    def _may_change_rope(self, call: Call, length: int, most_tokens: int) -> bool:
+        restart = part(self.forward.model.config, self.forward.family.restart_length)
+        if restart is not None and call.past <= restart < length + most_tokens - 1 and (call.past or length <= restart):
+            return True
+        positions = call.batch.positions
+        first, last = int(positions.max()) + 1, int(positions[:, -1].max())
+        lengths = min(first, last + 2), max(first, last + most_tokens)
+        return not all(rope.is_steady(*lengths) for rope in self.runner.decoder.ropes.values())
+
+
+def _leave_last_token_out(cache: Any, length: int) -> None:
+    """Of a cache that holds the whole prompt, as it may after Ctrl-C. transformers would append the prompt again."""
+    held = int(cache.get_seq_length())
+    if held < length:
+        return
+    if held > length or any(layer.keys.shape[2] != held for layer in cache.layers if layer.is_initialized):
+        raise ValueError(
+            f"the cache holds {held} tokens, and the prompt has only {length}: "
+            "pass the cached tokens and at least one more, or start a new cache"
+        )
+    cache.crop(-1)

@@ -9,12 +9,14 @@ from transformers import EncoderDecoderCache
 from transformers.models.whisper.modeling_whisper import WhisperDecoder
 
 from ds_ops import ops
-from ds_ops.cache.workspace import KeysAndValues
+from ds_ops.cache.store import FixedStore, KeysAndValues
 from ds_ops.inject import empty
-from ds_ops.inject.fused.call import Unserved, read_call
+from ds_ops.inject.fused.call import read_call
 from ds_ops.inject.fused.forward import DecoderForward
 from ds_ops.loading.families import WHISPER_DECODER
 from ds_ops.loading.inspection import stock_parts
+from ds_ops.loading.reader import Unserved
+from ds_ops.models.batch import Source
 from ds_ops.models.compat import CACHE_NAME, CACHE_NAMES
 from ds_ops.models.decoder import Decoder
 
@@ -40,17 +42,16 @@ class WhisperSteps(DecoderForward):
             raise Unserved("there is no EncoderDecoderCache, or no encoder's states")
         if not ops.unwatched():
             raise Unserved("a tracer or a dispatch mode is at work")
-        decoder, shelf = self.reading()
-        if isinstance(decoder, str):
-            raise Unserved(decoder)
+        runner = self.runner()
         try:
-            call = read_call(self.model, decoder, arguments | {name: cache.self_attention_cache})
+            call = read_call(self.model, self.family, runner.decoder, arguments | {name: cache.self_attention_cache})
         except ValueError as error:  # the modules take more forms of a mask, and have their own errors
             raise Unserved(str(error)) from None
-        if not (encoded := self._encoded(cache, decoder, len(call.inputs.tokens))):
+        if not (encoded := self._encoded(cache, runner.decoder, len(call.batch.tokens))):
             raise Unserved("the cache lacks dense keys and values of the encoder's states")
         self.passed_on = None
-        return self._serve(decoder, shelf, call, cache, encoded)
+        batch = call.batch._replace(source=Source(FixedStore(encoded), encoded[0][0].shape[2]))
+        return self._serve(runner, call._replace(batch=batch), cache)
 
     def _encoded(self, cache: Any, decoder: Decoder, batch: int) -> list[KeysAndValues] | None:
         """Each layer's keys and values of the encoder's states, if they are all there, and as the kernel takes them."""
@@ -81,7 +82,7 @@ def describe(model: Any) -> list[str]:
     lines = []
     for module in model.modules():
         if isinstance(steps := vars(module).get("forward"), WhisperSteps):
-            why = decoder if isinstance(decoder := steps.decoder(), str) else steps.passed_on
+            why = steps.obstacle() or steps.passed_on
             lines.append(
                 f"its decode steps keep them too, with ds_ops' attention, because {why}"
                 if why
@@ -99,8 +100,8 @@ def _is_step(ids: Any, cache: Any) -> bool:
 
 
 def _fit(tensors: list[Any], decoder: Decoder, batch: int) -> bool:
-    layer = decoder.layers[0]
-    wanted = (batch, layer.heads, tensors[0].shape[-2], layer.head_size), decoder.dtype, decoder.device, False, 0
+    heads, head_size, _ = decoder.keeps.layers[0]
+    wanted = (batch, heads, tensors[0].shape[-2], head_size), decoder.dtype, decoder.device, False, 0
     return all(
         (each.shape, each.dtype, each.device, each.requires_grad, each.data_ptr() % 16) == wanted
         and each.is_contiguous()

@@ -1,11 +1,18 @@
-"""The state in which `ops.choose` follows sequences."""
+"""How a generation chooses its tokens and ends, and the state in which `ops.choose` follows its sequences."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ds_ops.options import ENDS, SEEN, Choice, Progress
-from ds_ops.runtime import graphs
-from ds_ops.runtime.settings import Settings
+
+
+class Sampling(NamedTuple):
+    choice: Choice
+    most_tokens: int
+    end_tokens: frozenset[int] = frozenset()
+    seen: Tensor | None = None  # the ids [B, any number] that the penalty knows of at the start; -1 for none
 
 
 def new_progress(rows: int, vocabulary: int, device: torch.device) -> Progress:
@@ -15,7 +22,7 @@ def new_progress(rows: int, vocabulary: int, device: torch.device) -> Progress:
         return torch.zeros(shape, dtype=dtype, device=device)
 
     return Progress(
-        choice=zeros(torch.float64, len(Choice._fields)),
+        choice=zeros(torch.float64, 1, len(Choice._fields)),
         tokens=zeros(torch.int64, rows, 1),
         positions=zeros(torch.int64, rows, 1),
         lengths=zeros(torch.int32, rows),
@@ -32,18 +39,17 @@ def branched(progress: Progress, branches: int) -> Progress:
     return rows._replace(choice=progress.choice, streams=streams)
 
 
-def start(progress: Progress, settings: Settings) -> None:
-    """Begins new sequences."""
-    choice, seen, device = settings.choice, settings.seen, progress.marks.device
-    progress.choice.copy_(torch.tensor(choice, dtype=torch.float64, device="cpu"))
+def start(progress: Progress, sampling: Sampling, sequences: int) -> None:
+    """Begins new sequences in the first rows. The other rows count as ended."""
+    choice, seen, device = sampling.choice, sampling.seen, progress.marks.device
+    progress.choice.copy_(torch.tensor([choice], dtype=torch.float64, device="cpu"))
     if choice.samples and (device.type == "cuda" or progress.streams is not None):
-        with graphs.no_capture:
-            progress.choice[Choice._fields.index("seed")] = torch.randint(2**52, (), device=device)
-    progress.finished.zero_()
+        progress.choice[0, Choice._fields.index("seed")] = torch.randint(2**52, (), device=device)
+    progress.finished.zero_()[sequences:] = True
     marks = progress.marks.zero_()
-    if choice.penalty != 1:
+    if choice.penalty != 1 and seen is not None:
         rows, columns = ((seen >= 0) & (seen < marks.shape[1])).nonzero(as_tuple=True)
         marks[rows, seen[rows, columns]] = SEEN
-    for token in settings.end_tokens:
+    for token in sampling.end_tokens:
         if 0 <= token < marks.shape[1]:
             marks[:, token] |= ENDS

@@ -38,7 +38,6 @@ class ModuleRope:
         return Rotation(inv_freq, scale=float(getattr(self._module, f"{self._prefix}attention_scaling")))
 
     def is_steady(self, shortest: int, longest: int) -> bool:
-        """Whether a sequence keeps its frequencies while it grows from one length to the other."""
         if "dynamic" in self._rope_type:
             return longest <= self._module.original_max_seq_len
         if self._rope_type == "longrope":

@@ -1,13 +1,16 @@
 """Reads transformers' logits processors and stopping criteria into what the loop takes."""
 
 import math
-from typing import Any, NamedTuple
+import sys
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import generation as g
 
+from ds_ops.loading.reader import Unserved
 from ds_ops.options import Choice
+from ds_ops.runtime.sampling import Sampling
 
 # In the order in which they must come, with the attribute that is also the field of `Choice`.
 _SCORE_STEPS = {
@@ -20,15 +23,8 @@ _SCORE_STEPS = {
 _PLAIN = {"filter_value": -math.inf, "min_tokens_to_keep": 1}
 
 
-class Settings(NamedTuple):
-    choice: Choice
-    seen: Tensor  # the ids [B, any number] that the penalty knows of at the start, and -1 for those that it ignores
-    end_tokens: frozenset[int]
-    most_tokens: int
-
-
-def read_settings(processors: Any, criteria: Any, config: Any, ids: Tensor, prompt_length: int) -> Settings | str:
-    """The settings, or what in them the loop lacks. A prompt may be longer than its ids, which the limits count."""
+def read_sampling(processors: Any, criteria: Any, config: Any, ids: Tensor, prompt_length: int) -> Sampling:
+    """Raises `Unserved` for what the loop lacks. A prompt may be longer than its ids, which the limits count."""
     ends, lengths, ids_length = [], [], ids.shape[1]
     for criterion in criteria:
         if type(criterion) is g.EosTokenCriteria:
@@ -36,9 +32,9 @@ def read_settings(processors: Any, criteria: Any, config: Any, ids: Tensor, prom
         elif type(criterion) is g.MaxLengthCriteria:
             lengths.append(criterion.max_length)
         else:
-            return f"{type(criterion).__name__} is among the stopping criteria"
+            raise Unserved(f"{type(criterion).__name__} is among the stopping criteria")
     if not lengths or (ends and config._pad_token_tensor is None):
-        return "there is no maximum length, or no pad token"
+        raise Unserved("there is no maximum length, or no pad token")
 
     fields: dict[str, Any] = {
         "samples": bool(config.do_sample),
@@ -58,11 +54,13 @@ def read_settings(processors: Any, criteria: Any, config: Any, ids: Tensor, prom
                 served = bool((ignored <= ids_length).all())
                 ids = ids.masked_fill(torch.arange(ids_length, device=ids.device) < ignored, -1)
         if not served:
-            return f"{kind.__name__} is among the logits processors"
+            raise Unserved(f"{kind.__name__} is among the logits processors")
     choice = Choice(**fields, least_length=least - ids_length + prompt_length)
     if not choice.samples and choice.top_p < 1:
-        return "top-p settles the ties of a greedy search"
-    return Settings(choice, ids, frozenset(ends), max(min(lengths) - ids_length, 1))
+        raise Unserved("top-p settles the ties of a greedy search")
+    # transformers takes any number as a limit: 1e3, infinity, or one of NumPy or torch.
+    most = math.ceil(min(float(min(lengths) - ids_length), sys.maxsize // 2))
+    return Sampling(choice, max(most, 1), frozenset(ends), ids)
 
 
 def _least_ids(processor: Any) -> int:

@@ -1,0 +1,165 @@
+"""transformers' dynamic cache, with its keys and values in a workspace."""
+
+import copy
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from ds_ops.cache.growing import GrowingWorkspace
+from ds_ops.cache.store import KeysAndValues, StoreSpec
+
+_OWN_FIELDS = ("_workspace", "_views")
+
+
+class KVCache(DynamicCache):
+    """A `DynamicCache` whose layers hold views of a workspace of its own, so that a step appends in place.
+
+    The layers are the truth. Whatever gives them other tensors (transformers' `update` or `crop`, a user's edit) works
+    as on any `DynamicCache`, and the next step copies those tensors to a new workspace. So a step writes only slots
+    that no view has ever shown. A sliding layer shows the tokens that transformers' would, and the workspace has a slot
+    for each earlier one too.
+    """
+
+    layers: list[Any]
+    _workspace: GrowingWorkspace
+    _views: list[KeysAndValues]  # what the layers were last given
+
+    @staticmethod
+    def obstacle(cache: object, spec: StoreSpec) -> str | None:
+        """Why `adopt` cannot take this cache."""
+        if not isinstance(cache, DynamicCache) or type(cache) not in (DynamicCache, KVCache):
+            return f"the cache is a {type(cache).__name__}, not a DynamicCache"
+        if cache.offloading:
+            return "the cache is offloaded"
+        windows = [layer.window for layer in spec.layers]
+        if len(cache.layers) > len(windows) or not all(map(_can_serve, cache.layers, windows)):
+            return "the cache's layers are not those of this model"
+        if len({int(cache.get_seq_length(index)) for index in range(len(windows))}) > 1:
+            return "the cache's layers differ in length"
+        return None
+
+    @classmethod
+    def adopt(cls, cache: DynamicCache) -> "KVCache":
+        """Turns the cache itself into a `KVCache`: `generate` and other callers expect their object to be filled."""
+        cache.__class__ = cls
+        return cast(KVCache, cache)
+
+    def check_fits(self, spec: StoreSpec, batch: int) -> None:
+        """Raises unless what the cache holds could be the past of this batch in this model."""
+        if not self.get_seq_length() or self._lies_in_workspace(spec, batch):
+            return
+        for layer, (kv_heads, head_size, _) in zip(self.layers, spec.layers, strict=True):
+            keys, needed = layer.keys, (batch, kv_heads, head_size, spec.dtype, spec.device)
+            if (held := (*keys.shape[:2], keys.shape[3], keys.dtype, keys.device)) != needed:
+                form = "{} sequences with {} KV heads of size {} in {} on {}"
+                raise ValueError(
+                    f"the cache holds {form.format(*held)}, and this call needs {form.format(*needed)}: "
+                    "start a new cache"
+                )
+
+    def open(self, spec: StoreSpec, batch: int, tokens: int, wanted: int) -> GrowingWorkspace:
+        """A workspace that holds the cache's tokens, with room for `tokens` in all, or if it is new for `wanted`.
+
+        What is written there joins the cache only with `commit`, so until then an error has changed nothing.
+        """
+        past = self.get_seq_length()
+        if past and self._lies_in_workspace(spec, batch):
+            self._workspace.reserve(tokens)
+            return self._workspace
+        workspace = GrowingWorkspace(spec, batch, tokens, wanted)
+        for index, layer in enumerate(self.layers if past else ()):
+            keys, values = workspace.slots(index, past - layer.keys.shape[2], past)
+            keys.copy_(layer.keys.detach())
+            values.copy_(layer.values.detach())
+        return workspace
+
+    def commit(self, workspace: GrowingWorkspace, tokens: int) -> None:
+        """Makes the workspace's first `tokens` the contents."""
+        past = self.get_seq_length()
+        self.layers += [DynamicLayer() for _ in range(workspace.layers - len(self.layers))]
+        views = [
+            workspace.slots(index, _first_shown(layer, past, tokens), tokens) for index, layer in enumerate(self.layers)
+        ]
+        try:
+            self._show(workspace, views, tokens)
+        except KeyboardInterrupt:  # it must not leave some layers longer than others
+            self._show(workspace, views, tokens)
+            raise
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return int(super().get_seq_length(layer_idx))  # some releases crop by a tensor, which a sliding layer keeps
+
+    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
+        if self._shows_its_views() and len(beam_idx) == self._workspace.batch:
+            self._workspace.reorder(beam_idx)
+        else:
+            super().reorder_cache(beam_idx)
+
+    def __copy__(self) -> DynamicCache:
+        plain = DynamicCache.__new__(DynamicCache)
+        vars(plain).update((name, value) for name, value in vars(self).items() if name not in _OWN_FIELDS)
+        return plain
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> DynamicCache:
+        # Left to itself, deepcopy would copy all the memory that a view lies in.
+        for layer in self.layers:
+            memo.update((id(view), view.clone()) for view in _views_of(layer).values())
+        return copy.deepcopy(copy.copy(self), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Saves a plain `DynamicCache` that holds its tokens alone, and loads without ds_ops."""
+        layers = [copy.copy(layer) for layer in self.layers]
+        for layer in layers:
+            vars(layer).update((name, view.clone()) for name, view in _views_of(layer).items())
+        return DynamicCache, (), vars(copy.copy(self)) | {"layers": layers}
+
+    def _show(self, workspace: GrowingWorkspace, views: list[KeysAndValues], tokens: int) -> None:
+        for layer, (keys, values) in zip(self.layers, views, strict=True):
+            if not layer.is_initialized:
+                layer.lazy_initialization(keys, values)
+            layer.keys, layer.values = keys, values
+            if layer.is_sliding:
+                layer.cumulative_length = tokens
+        self._workspace, self._views = workspace, views
+        workspace.notify(self._follow)
+
+    def _follow(self, index: int) -> None:
+        """Lets go of a layer's old memory once the workspace has moved it."""
+        layer, tokens = self.layers[index], self.get_seq_length(index)
+        self._views[index] = self._workspace.slots(index, tokens - layer.keys.shape[2], tokens)
+        layer.keys, layer.values = self._views[index]
+
+    def _lies_in_workspace(self, spec: StoreSpec, batch: int) -> bool:
+        return self._shows_its_views() and (self._workspace.spec, self._workspace.batch) == (spec, batch)
+
+    def _shows_its_views(self) -> bool:
+        views = vars(self).get("_views", ())  # a cache that was just adopted or loaded has none
+        return 0 < len(views) == len(self.layers) and all(
+            layer.keys is keys and layer.values is values
+            for layer, (keys, values) in zip(self.layers, views, strict=True)
+        )
+
+
+def _can_serve(layer: Any, window: int | None) -> bool:
+    """Whether a cache layer holds each token that a model layer with this window attends to."""
+    if type(layer) is not DynamicSlidingWindowLayer or window is None or layer.sliding_window != window:
+        return type(layer) is DynamicLayer
+    tokens = layer.get_seq_length()
+    return not tokens or min(tokens, window - 1) <= cast(Tensor, layer.keys).shape[2] <= tokens
+
+
+def _first_shown(layer: Any, past: int, tokens: int) -> int:
+    """The first token that transformers' layer would hold, after growing from `past` tokens to `tokens`."""
+    if not layer.is_sliding:
+        return 0
+    if layer.record_past:
+        return past - layer.keys.shape[2] if past else 0
+    return max(tokens - layer.sliding_window + 1, 0)
+
+
+def _views_of(layer: Any) -> dict[str, Tensor]:
+    """A cache layer's tensors that lie in more memory than they show."""
+    tensors = {name: value for name, value in vars(layer).items() if isinstance(value, Tensor)}
+    return {name: tensor for name, tensor in tensors.items() if tensor.untyped_storage().nbytes() > tensor.nbytes}

@@ -1,0 +1,75 @@
+"""A decoder's workspace, which grows with its sequences."""
+
+import sys
+from collections.abc import Callable
+from weakref import WeakMethod
+
+import torch
+from torch import Tensor
+
+from ds_ops.cache import memory
+from ds_ops.cache.store import StoreSpec
+from ds_ops.cache.workspace import Layout, Workspace
+
+
+class GrowingWorkspace(Workspace):
+    """Its slots are written once. To grow or to reorder it takes new memory, so a view of it never changes."""
+
+    def __init__(self, spec: StoreSpec, batch: int, tokens: int, wanted: int) -> None:
+        """With room for `tokens`, and for up to `wanted` where memory allows."""
+        super().__init__(len(spec.layers), batch, tokens)
+        self.spec = spec
+        self._listener: WeakMethod[Callable[[int], None]] | None = None
+        self._take_memory(self._allocate, 0, tokens, wanted)
+
+    def notify(self, method: Callable[[int], None]) -> None:
+        """Has a method called with each layer that has moved, so that its owner can let go of the old memory."""
+        self._listener = WeakMethod(method)
+
+    def reserve(self, tokens: int, most: int = sys.maxsize) -> None:
+        """Makes room for `tokens`. It doubles, but not past the `most` that the sequences can reach."""
+        if tokens > self.capacity:
+            wanted = min(2 * self.capacity, most)
+            self._take_memory(lambda capacity: self.grow(capacity, self._moved), self.capacity, tokens, wanted)
+
+    def reorder(self, index: Tensor) -> None:
+        """Gives row i what row `index[i]` holds."""
+        self.check_rows(index)
+        index = index.to(self.spec.device)
+        with torch.inference_mode(False):
+            for layer in self._stored:
+                keys, values = self._stored[layer]
+                self._stored[layer] = keys.index_select(0, index), values.index_select(0, index)
+                self._moved(layer)
+
+    def _moved(self, layer: int) -> None:
+        if listener := self._listener and self._listener():
+            listener(layer)
+
+    def _allocate(self, capacity: int) -> None:
+        self.release()
+        self.capacity = capacity
+        for index, layer in enumerate(self.spec.layers):
+            shape = torch.Size((self.batch, 1, layer.kv_heads, layer.head_size))
+            self.views(index, 0, Layout(shape, self.spec.dtype, self.spec.device))
+
+    def _take_memory(self, resize: Callable[[int], None], held: int, tokens: int, wanted: int) -> None:
+        """Resizes from `held` slots to at least `tokens`. Spare slots take at most half of the memory that is left."""
+        device, context, sizes = self.spec.device, self.spec.context, self.spec.token_bytes()
+        slot_bytes = self.batch * sum(sizes)
+        needed = slot_bytes * (tokens - held) + self.batch * max(sizes) * held  # one layer at a time exists twice
+        if context is not None and tokens <= context:
+            wanted = min(wanted, context)
+        left = memory.free_bytes(device) - needed
+        roomy = max(min(wanted, tokens + left // (2 * slot_bytes)), tokens)
+        # A GPU's allocator is asked whatever the figures say. Linux would grant too much, and then kill the process.
+        for capacity in dict.fromkeys((roomy, tokens)) if left >= 0 or device.type == "cuda" else ():
+            try:
+                return resize(capacity)
+            except torch.OutOfMemoryError:
+                if not held:
+                    self.release()
+        raise torch.OutOfMemoryError(
+            f"the KV workspace needs {needed:,} more bytes for {self.batch} x {tokens} tokens, "
+            f"and {device} has {memory.free_bytes(device):,} free: use a smaller batch or fewer tokens"
+        )

@@ -1,0 +1,127 @@
+"""Builds a `Decoder` from transformers' modules, by their family's entry."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ds_ops.cache.store import LayerSpec, StoreSpec
+from ds_ops.loading.family import Family, part
+from ds_ops.loading.rope import read_rope
+from ds_ops.loading.weights import read_activation, read_linear, read_norm
+from ds_ops.models import alibi
+from ds_ops.models.decoder import Decoder
+from ds_ops.models.embedding import Embedding
+from ds_ops.models.layer import Branch, Layer
+from ds_ops.models.linear import Linear
+from ds_ops.models.mixers import CrossAttention, SelfAttention
+from ds_ops.ops.rotary import rotation_on
+
+
+def read_decoder(body: Any, family: Family) -> Decoder:
+    """Of a model without its head, in which `inspection` has found nothing unknown."""
+    modules, embedding = part(body, family.layers), _read_embedding(body, family)
+    dtype, device = embedding.table.dtype, embedding.table.device
+    types = part(body.config, family.layer_types) or [None] * len(modules)
+    layers = tuple(_LayerReader(body, family, index, types[index]).layer() for index in range(len(modules)))
+    ropes = {kind: read_rope(body, family, kind, device) for kind in dict.fromkeys(types)}
+    context = getattr(body.config, "max_position_embeddings", None)
+    return Decoder(
+        name=family.name,
+        embedding=embedding,
+        layers=layers,
+        final_norm=read_norm(part(body, family.final_norm), family),
+        output_projection=_optional_linear(part(body, family.output_projection)),
+        ropes={kind: rope for kind, rope in ropes.items() if rope is not None},
+        keeps=StoreSpec(tuple(layer.mixer.keeps for layer in layers), dtype, device, context),
+    )
+
+
+def _read_embedding(body: Any, family: Family) -> Embedding:
+    position_table, position_range = None, None
+    if family.position_table:
+        position_table = part(body, family.position_table).weight.detach()
+        position_range = range(-family.position_offset, len(position_table) - family.position_offset)
+    elif family.sine_table:
+        position_range = range(len(part(body, family.sine_table)))
+    return Embedding(
+        table=part(body, family.embedding).weight.detach(),
+        scale=part(body, family.embedding_scale),
+        norm=read_norm(part(body, family.embedding_norm), family),
+        projection=_optional_linear(part(body, family.input_projection)),
+        position_table=position_table,
+        position_offset=family.position_offset,
+        position_range=position_range,
+    )
+
+
+def _optional_linear(module: Any) -> Linear | None:
+    return None if module is None else read_linear(module)
+
+
+class _LayerReader:
+    def __init__(self, body: Any, family: Family, index: int, layer_type: str | None) -> None:
+        self._body, self._family, self._index, self._type = body, family, index, layer_type
+        self._module = part(body, family.layers)[index]
+
+    def layer(self) -> Layer:
+        family, get = self._family, self._get
+        qkv = read_linear(*map(get, family.qkv))
+        branch = self._branch(qkv, get(family.attention_output), family.attention_norm, family.attention_output_norm)
+        activation = read_activation(get(family.activation))
+        mlp_input = read_linear(*map(get, family.mlp_input), activation=activation, gated=family.gated)
+        mlp = self._branch(mlp_input, get(family.mlp_output), family.mlp_norm, family.mlp_output_norm)
+        attention = self._attention(branch)
+        return Layer(attention, branch, mlp, get(family.parallel_residual), self._cross_attention(attention))
+
+    def _get(self, path: Any) -> Any:
+        return part(self._module, path)
+
+    def _branch(self, input: Linear, output: Any, norm: str | None, output_norm: str | None = None) -> Branch:
+        family = self._family
+        place = "stream_norm" if self._get(family.normed_residual) else "input_norm"
+        paths = {place if self._get(family.norm_first) else "sum_norm": norm, "output_norm": output_norm}
+        norms = {name: read_norm(self._get(path), family) for name, path in paths.items()}
+        return Branch(input, read_linear(output, is_output=True), **norms)
+
+    def _attention(self, branch: Branch) -> SelfAttention:
+        family, get = self._family, self._get
+        head_size = get(family.head_size)
+        heads = branch.output.inputs // head_size
+        return SelfAttention(
+            layer=self._index,
+            heads=heads,
+            keeps=LayerSpec((branch.input.outputs // head_size - heads) // 2, head_size, self._window()),
+            scale=get(family.scale) or head_size**-0.5,
+            rope=self._type,
+            softcap=get(family.softcap),
+            alibi_slopes=_own_slopes(branch.output, head_size) if family.alibi else None,
+            query_norm=read_norm(get(family.query_norm), family),
+            key_norm=read_norm(get(family.key_norm), family),
+            qkv_by_head=family.qkv_by_head,
+        )
+
+    def _window(self) -> int | None:
+        if self._family.window_mask:
+            last_row = self._get(self._family.window_mask)[0, 0, -1]
+            return None if last_row.all() else int(last_row.sum())
+        return part(self._body.config, self._family.window) if self._type in (None, "sliding_attention") else None
+
+    def _cross_attention(self, own: SelfAttention) -> tuple[CrossAttention, Branch] | None:
+        family = self._family
+        if (module := self._get(family.cross_attention)) is None:
+            return None
+        output = part(module, family.cross_attention_output)
+        branch = self._branch(read_linear(module.q_proj), output, family.cross_attention_norm)
+        if (glimpse := part(self._body, family.glimpse)) is None:
+            return CrossAttention(self._index, own.keeps.head_size, own.scale), branch
+        rotation = glimpse.rotary and rotation_on(output.weight.device, glimpse.rotary, None)
+        return CrossAttention(-1, glimpse.head_size, glimpse.scale, rotation, is_same_text=True), branch
+
+
+def _own_slopes(output: Linear, head_size: int) -> Tensor:
+    """ALiBi's, for the heads that this rank has."""
+    device, shard = output.projection.weights[0].device, output.shard
+    if shard is None:
+        return alibi.slopes(output.inputs // head_size, device)
+    slopes = alibi.slopes(sum(shard.widths) // head_size, device)
+    return slopes[:, shard.inputs.start // head_size : shard.inputs.stop // head_size]

@@ -1,0 +1,60 @@
+"""Keeps a decoder up to date with the model that it was read from."""
+
+import threading
+from typing import Any
+
+from deepspeed.module_inject.layers import LmHeadLinearAllreduce
+from torch import nn
+
+from ds_ops.loading.decoder import read_decoder
+from ds_ops.loading.family import Family, part
+from ds_ops.loading.inspection import unfit_state, unknown_part
+from ds_ops.loading.patches import interception
+from ds_ops.loading.rope import restore_frequencies
+from ds_ops.loading.snapshot import Snapshot
+from ds_ops.models.decoder import Decoder
+
+_lock = threading.Lock()  # reading a model may replace its rotary frequencies
+
+
+class Unserved(Exception):
+    """The decoder cannot serve this model or call. The message says why, and has no sizes, so it can be counted."""
+
+
+class ModelReader:
+    def __init__(self, body: Any, family: Family, stock: dict[str, type]) -> None:
+        """`body` is the model without its head, and `stock` the `parts` that it should have."""
+        self.body, self.family, self._stock = body, family, stock
+        self._last: tuple[Snapshot, Decoder | None, str | None] | None = None
+
+    def decoder(self) -> Decoder:
+        """For the model as it is now: the same object until that changes. Raises `Unserved` if there can be none."""
+        last = self._last
+        if last is None or not last[0].is_current():
+            with _lock:
+                last = self._last = self._read()
+        _, decoder, obstacle = last
+        if decoder is None:
+            raise Unserved(obstacle)
+        return decoder
+
+    def _read(self) -> tuple[Snapshot, Decoder | None, str | None]:
+        body, family = self.body, self.family
+        # Before anything else, so that the original forward has exact frequencies too.
+        if family.rotary and type(rotary := part(body, family.rotary)) is self._stock[family.rotary]:
+            restore_frequencies(rotary)
+        obstacle = unknown_part(body, family, self._stock) or unfit_state(body)
+        return Snapshot(body), None if obstacle else read_decoder(body, family), obstacle
+
+
+def check_surroundings(model: Any, body: nn.Module, decoder: Decoder) -> None:
+    """Raises `Unserved` if a call of the model would compute more than the decoder of its body and a `Head`."""
+    head = model.get_output_embeddings()
+    is_plain = type(head) in (nn.Linear, LmHeadLinearAllreduce)
+    if not is_plain or any(type(each) is not nn.Parameter for each in head.parameters()):
+        raise Unserved("the head is no plain linear layer")
+    if (head.weight.dtype, head.weight.device) != (decoder.dtype, decoder.device):
+        raise Unserved("the head has another dtype or device than the layers")
+    for name, module in {"the model": model, "the head": head, "the base model": body}.items():
+        if obstacle := interception(name, module, module is body):
+            raise Unserved(obstacle)

@@ -1,0 +1,38 @@
+"""The tokens of one pass through a decoder."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ds_ops.cache.store import Store
+from ds_ops.options import Rotation
+
+Rotations = dict[str | None, Rotation]  # by layer type, and without positions
+LAST_TOKEN = slice(-1, None)
+
+
+class Source(NamedTuple):
+    """The keys and values that cross-attention reads: an encoder's, or a drafter's target's."""
+
+    store: Store
+    lengths: Tensor | int
+
+
+class Batch(NamedTuple):
+    """A rectangle of S new tokens for each of B sequences, or with `cu_seqlens` one flat row [1, total] of them all."""
+
+    tokens: Tensor  # ids [B, S], or embeddings [B, S, width]
+    positions: Tensor  # int64 [B or 1, S]
+    lengths: Tensor | int  # the tokens in the store: int32 [B], or for a rectangle without pages one number
+    rotations: Rotations
+    mask: Tensor | None = None  # bool [B or 1, 1, 1, T or more]; None without padding
+    key_bias: Tensor | None = None  # as in `Options`
+    ancestors: Tensor | None = None  # likewise
+    cu_seqlens: Tensor | None = None  # int32 [B + 1]: where each sequence's tokens begin
+    pages: Tensor | None = None  # int32 [B, pages]: each sequence's pages of a paged store
+    logit_rows: slice | Tensor | None = None  # which of the S tokens need a result; None for all
+    source: Source | None = None
+
+    def select(self, states: Tensor) -> Tensor:
+        """The `logit_rows` of states [B, S, width]."""
+        return states if self.logit_rows is None else states[:, self.logit_rows].contiguous()

@@ -1,0 +1,75 @@
+"""A model's linear layers, whole or as one rank's share."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ds_ops import ops
+from ds_ops.options import Norm, Projection
+
+
+class Shard(NamedTuple):
+    """How a linear layer is split along its inputs."""
+
+    group: Any
+    rank: int  # in the group
+    widths: tuple[int, ...]  # each rank's number of inputs
+    all_reduce: Callable[[Tensor], object]
+
+    @property
+    def inputs(self) -> slice:
+        start = sum(self.widths[: self.rank])
+        return slice(start, start + self.widths[self.rank])
+
+
+class Linear(NamedTuple):
+    """Weights in 16 or 32 bits, with one call for any number of tokens."""
+
+    projection: Projection
+    shard: Shard | None = None
+
+    @property
+    def inputs(self) -> int:
+        return self.projection.weights[0].shape[1]
+
+    @property
+    def outputs(self) -> int:
+        return sum(map(len, self.projection.weights)) >> self.projection.gated
+
+    def __call__(self, x: Tensor, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
+        """As `ops.project`, and summed over the ranks."""
+        projection, shard = self
+        if shard is None:
+            return ops.project(x, projection, norm=norm, add_to=add_to)
+        if shard.rank:  # every rank holds the bias and the residual, and only the first adds them
+            projection, add_to = projection._replace(biases=(None,)), None
+        result = ops.project(x, projection, norm=norm, add_to=add_to)
+        shard.all_reduce(result)
+        return result
+
+
+class Head(NamedTuple):
+    """The language-model head."""
+
+    linear: Linear
+    softcap: float | None
+
+    @property
+    def vocabulary(self) -> int:
+        return self.linear.outputs
+
+    @property
+    def weight(self) -> Tensor:
+        return self.linear.projection.weights[0]
+
+    def identity(self) -> Hashable:
+        """All that a graph has recorded of the head."""
+        tensors = [tensor for tensor in (self.weight, *self.linear.projection.biases) if tensor is not None]
+        return self.softcap, *((tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """The logits [B, S, V]."""
+        shard = self.linear.shard
+        logits = self.linear(hidden if shard is None else hidden[..., shard.inputs])
+        return logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)

@@ -1,0 +1,61 @@
+"""The parts of a layer through which a token learns of others."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ds_ops import ops
+from ds_ops.cache.store import LayerSpec, NewTokens, Store
+from ds_ops.models.batch import Batch
+from ds_ops.options import Norm, Options, Rotation
+
+
+class SelfAttention(NamedTuple):
+    layer: int  # in the store
+    heads: int
+    keeps: LayerSpec
+    scale: float
+    rope: str | None  # its entry in a batch's `rotations`, if there is one
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    query_norm: Norm | None
+    key_norm: Norm | None
+    qkv_by_head: bool  # the projection's outputs lie as [H, 3, D], not as all of Q, then K, then V
+
+    def __call__(self, qkv: Tensor, batch: Batch, store: Store) -> Tensor:
+        """From [B, S, (H + 2 x Hkv) x D] to [B, S, H x D]. The new K and V stay in the store."""
+        rotation = batch.rotations.get(self.rope)
+        rotation = rotation and rotation._replace(positions=batch.positions)
+        terms = self.alibi_slopes, batch.mask, batch.key_bias, batch.ancestors
+        options = Options(self.scale, True, self.keeps.window, self.softcap, *terms, batch.pages)
+        new = NewTokens(*self._split(qkv), batch.lengths, batch.cu_seqlens)
+        return store.attend(self.layer, new, rotation, options).flatten(2)
+
+    def _split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Q [B, S, H, D], and K and V [B, S, Hkv, D]."""
+        (batch, tokens, _), (kv_heads, head_size, _) = qkv.shape, self.keeps
+        if self.qkv_by_head:
+            q, k, v = qkv.view(batch, tokens, self.heads, 3, head_size).unbind(3)
+        else:
+            q, k, v = qkv.view(batch, tokens, -1, head_size).split_with_sizes((self.heads, kv_heads, kv_heads), 2)
+        if self.query_norm is not None and self.key_norm is not None:
+            return ops.normalize(q, self.query_norm), ops.normalize(k, self.key_norm), v
+        return q, k, v
+
+
+class CrossAttention(NamedTuple):
+    """Attends to a batch's `source`."""
+
+    layer: int  # in the source's store
+    head_size: int
+    scale: float
+    rotation: Rotation | None = None  # of the queries
+    is_same_text: bool = False  # the source holds the batch's own sequences, so their order and padding apply
+
+    def __call__(self, queries: Tensor, batch: Batch, store: Store) -> Tensor:
+        """From [B, S, H x D] to the same."""
+        assert batch.source is not None
+        rotation = self.rotation and self.rotation._replace(positions=batch.positions[:, -queries.shape[1] :])
+        options = Options(self.scale, self.is_same_text, mask=batch.mask if self.is_same_text else None)
+        new = NewTokens(queries.unflatten(2, (-1, self.head_size)), None, None, batch.source.lengths)
+        return batch.source.store.attend(self.layer, new, rotation, options).flatten(2)

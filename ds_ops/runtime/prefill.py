@@ -1,0 +1,34 @@
+"""Takes a long rectangle of tokens through a decoder in chunks."""
+
+import torch
+from torch import Tensor
+
+from ds_ops.cache.store import Store
+from ds_ops.models.batch import Batch
+from ds_ops.models.decoder import Decoder
+
+# Tokens of all sequences in one pass: enough for the matrix products to run at full speed, and a bound on their memory.
+CHUNK_TOKENS = 8192
+
+
+def prefill(decoder: Decoder, batch: Batch, store: Store) -> Tensor:
+    """The decoder's result, for a batch with one length whose `logit_rows` are all tokens or the last."""
+    sequences, tokens = batch.tokens.shape[:2]
+    size = max(CHUNK_TOKENS // sequences, 1)
+    if tokens <= size:
+        return decoder(batch, store)
+    results = [decoder(_chunk(batch, start, min(start + size, tokens)), store) for start in range(0, tokens, size)]
+    return torch.cat(results, 1) if batch.logit_rows is None else results[-1]
+
+
+def _chunk(batch: Batch, start: int, stop: int) -> Batch:
+    keys, source = batch.lengths + stop, batch.source
+    return batch._replace(
+        tokens=batch.tokens[:, start:stop],
+        positions=batch.positions[:, start:stop],
+        lengths=batch.lengths + start,
+        mask=None if batch.mask is None else batch.mask[..., :keys],
+        key_bias=None if batch.key_bias is None else batch.key_bias[..., :keys],
+        # Only a drafter has both a prompt and a source, and that holds the same text.
+        source=source and source._replace(lengths=source.lengths + stop - batch.tokens.shape[1]),
+    )
