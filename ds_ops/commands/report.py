@@ -13,7 +13,7 @@ import torch
 
 import ds_ops
 from ds_ops import jit, ops
-from ds_ops.jit import settings, store, toolchain
+from ds_ops.jit import environment, store, toolchain
 from ds_ops.jit.variants import DTYPES
 
 ABOUT = "show the toolchain, the build cache, the devices, and the path that calls take on each"
@@ -33,7 +33,7 @@ def run(_: argparse.Namespace) -> int:
     # These need not fail the report: a CPU does without them, and a filled cache without the compilers.
     _show("nvcc", lambda: _describe(toolchain.nvcc()))
     _show("c++", lambda: _describe(toolchain.cxx()))
-    _show("ninja", lambda: f"{toolchain.ninja()}, {settings.jobs()} at a time")
+    _show("ninja", lambda: f"{toolchain.ninja()}, {environment.jobs()} at a time")
     _show("cache", _describe_cache)
     if not _show("backend", jit.backend):
         return 1

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ds_ops.jit import settings, store, toolchain
+from ds_ops.jit import environment, store, toolchain
 from ds_ops.jit.errors import Unavailable
 from ds_ops.jit.recipes import BINDING, Recipe
 from ds_ops.jit.store import Slot
@@ -25,7 +25,7 @@ def obtain(recipes: Sequence[Recipe], find_compiler: Callable[[], Compiler]) -> 
     """Each recipe's library. Where nothing can be built, one that another compiler made serves as well."""
     slots = [Slot(recipe) for recipe in recipes]
     try:
-        compiler, jobs = find_compiler(), settings.jobs()
+        compiler, jobs = find_compiler(), environment.jobs()
     except Unavailable as error:
         return [_from_any_compiler(slot, str(error)) for slot in slots]
 

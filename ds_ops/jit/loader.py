@@ -9,7 +9,7 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
-from ds_ops.jit import builder, recipes, settings, store, toolchain
+from ds_ops.jit import builder, environment, recipes, store, toolchain
 from ds_ops.jit.errors import Unavailable
 from ds_ops.jit.variants import Variant
 
@@ -51,7 +51,7 @@ def preload() -> None:
     """Builds or loads the extension if there is a GPU to use it on. Creates no CUDA context."""
     # An import never fails here: the first call meets the same error, and warns or raises as DS_OPS_BACKEND says.
     with suppress(Unavailable, ValueError):
-        if settings.backend() != "fallback" and toolchain.gpu_present():
+        if environment.backend() != "fallback" and toolchain.gpu_present():
             extension()
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ds_ops.jit import settings, trust
+from ds_ops.jit import environment, trust
 from ds_ops.jit.recipes import Recipe, digest
 from ds_ops.jit.toolchain import Compiler
 
@@ -29,7 +29,7 @@ _SCRATCH = ".building-"
 
 def root() -> Path:
     """The cache's folder. The first build makes it."""
-    folder = settings.cache_folder()
+    folder = environment.cache_folder()
     trust.check_cache(folder)
     return folder
 

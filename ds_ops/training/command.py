@@ -10,7 +10,7 @@ import torch
 
 from ds_ops.runtime.defaults import DRAFTS
 from ds_ops.training import signals
-from ds_ops.training.settings import DEFAULT_MINUTES, SAVE_EVERY, Settings
+from ds_ops.training.hyperparameters import DEFAULT_MINUTES, SAVE_EVERY, Settings
 
 ABOUT = "train a GLIDE drafter for a target model; the same command resumes a run that was interrupted"
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ds_ops.training.documents import Document
-from ds_ops.training.settings import SHORTEST
+from ds_ops.training.hyperparameters import SHORTEST
 from ds_ops.training.target import Target
 
 _PIECES_A_CALL = 1024  # of the tokenizer, which takes many times the memory of the ids

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from ds_ops.models.glide import GlideLlamaConfig, GlideLlamaForCausalLM
 from ds_ops.training.blocks import centred
 from ds_ops.training.corpus import Rows
-from ds_ops.training.settings import Settings
+from ds_ops.training.hyperparameters import Settings
 from ds_ops.training.target import Reading, Target
 
 _WIDEST_DEFAULT = 2048

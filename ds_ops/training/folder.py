@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from ds_ops.training.acceptance import Acceptance
-from ds_ops.training.settings import flag
+from ds_ops.training.hyperparameters import flag
 
 _RECORD, _STATE, _WEIGHTS, _STAGING = "training.json", "training-state.pt", "model.safetensors", ".training-staging"
 

@@ -5,7 +5,7 @@ import torch
 from ds_ops.models.glide import GlideLlamaForCausalLM
 from ds_ops.training.acceptance import Acceptance
 from ds_ops.training.folder import RunFolder
-from ds_ops.training.settings import Settings
+from ds_ops.training.hyperparameters import Settings
 
 _WARM_UP_STEPS = 20
 _DECAY_SHARE = 0.6  # of the run, in which the learning rate falls to nothing

@@ -18,9 +18,9 @@ from ds_ops.training.corpus import Corpus, FileCorpus, tokenize
 from ds_ops.training.documents import Document, read_documents
 from ds_ops.training.drafter import drafter_config, new_drafter
 from ds_ops.training.folder import RunFolder, claim
+from ds_ops.training.hyperparameters import SAVE_EVERY, Settings
 from ds_ops.training.learner import Learner
 from ds_ops.training.samples import SampleCorpus
-from ds_ops.training.settings import SAVE_EVERY, Settings
 from ds_ops.training.steps import take_steps
 from ds_ops.training.target import Target, load_target
 

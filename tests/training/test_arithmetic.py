@@ -12,7 +12,7 @@ from ds_ops.training.acceptance import Judge
 from ds_ops.training.blocks import drafter_states
 from ds_ops.training.corpus import FileCorpus, Rows
 from ds_ops.training.drafter import drafter_config
-from ds_ops.training.settings import Settings
+from ds_ops.training.hyperparameters import Settings
 from ds_ops.training.target import Target
 from tests.models.twins import assert_same_logits, random_model, token_ids
 

@@ -19,10 +19,10 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, T5Config
 from ds_ops.__main__ import main
 from ds_ops.training import samples
 from ds_ops.training.folder import claim
+from ds_ops.training.hyperparameters import Settings, flag
 from ds_ops.training.learner import Learner
 from ds_ops.training.run import train
 from ds_ops.training.samples import SampleCorpus
-from ds_ops.training.settings import Settings, flag
 from ds_ops.training.target import load_target
 from tests.models.twins import inject, left_padded, random_model
 from tests.runtime.test_speculation import speculated

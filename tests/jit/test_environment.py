@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from ds_ops import jit
-from ds_ops.jit.settings import cache_folder, jobs
+from ds_ops.jit.environment import cache_folder, jobs
 
 
 def test_the_backend_is_read_at_each_call(monkeypatch):
