@@ -9,6 +9,7 @@ from deepspeed.inference.config import DeepSpeedInferenceConfig, DeepSpeedTPConf
 from deepspeed.inference.engine import InferenceEngine
 
 from ds_ops import ops
+from ds_ops.inject import paths
 from ds_ops.inject.attention import interface
 from ds_ops.inject.attention.callers import callers, stated_head_size
 from ds_ops.inject.fused.forward import FusedForward
@@ -30,11 +31,13 @@ _stock_init = InferenceEngine.__init__
 def install() -> None:
     """Makes `deepspeed.init_inference(model, replace_with_kernel_inject=True)` inject ds_ops. Idempotent."""
     InferenceEngine.__init__ = _init
+    paths.attach()
 
 
 def uninstall() -> None:
     """Gives `deepspeed.init_inference` its own kernel injection back. Models that are injected stay so."""
     InferenceEngine.__init__ = _stock_init
+    paths.detach()
 
 
 @functools.wraps(_stock_init)

@@ -129,6 +129,19 @@ def test_base_dir_locates_the_files_unless_the_description_has_its_own(trained, 
     assert_same_tensors(load(on_meta(trained), description | {"base_dir": "trained"}, base_dir="other"), trained)
 
 
+def test_a_latest_file_from_windows_is_read_or_named(trained, tmp_path):
+    folder = training_folder(trained, tmp_path)
+    (tmp_path / "latest").write_bytes("global_step7\r\n\r\n".encode("utf-8-sig"))
+    assert_same_tensors(load(on_meta(trained), folder), trained)
+    for text, encoding, message in [
+        ("global_step7", "utf-16", "latest is not UTF-8"),
+        ("global_step7", "utf-16-le", "latest does not name one folder"),
+        ("\n", "utf-8", "latest does not name one folder"),
+    ]:
+        (tmp_path / "latest").write_text(text, encoding)
+        assert_refused(trained, folder, message)
+
+
 def under_on_device(model):
     with deepspeed.OnDevice(dtype=torch.float16, device="meta"):
         return AutoModelForCausalLM.from_config(copy.deepcopy(model.config))

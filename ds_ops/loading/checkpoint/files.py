@@ -23,6 +23,15 @@ def weight_files(checkpoint: str | dict[str, Any], base_dir: str) -> list[Path]:
     return _files_at(_find(checkpoint, Path(), Path(base_dir)), base_dir)
 
 
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())  # given bytes, it also takes a BOM and UTF-16
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON ({error}): correct it") from None
+
+
 def _find(name: str | os.PathLike[str], *folders: Path) -> Path:
     places = dict.fromkeys((folder.expanduser() / Path(name).expanduser()).absolute() for folder in folders)
     for place in places:
@@ -39,10 +48,7 @@ def _files_at(path: Path, base_dir: str) -> list[Path]:
         return _in_folder(path)
     if path.suffix.lower() != ".json":
         return [path]
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON ({error}): correct it") from None
+    content = read_json(path)
     if isinstance(content, dict) and isinstance(shards := content.get("weight_map"), dict):  # save_pretrained's index
         return [_find(name, path.parent) for name in sorted(set(shards.values()))]
     return _described(content, base_dir, path.parent)
@@ -53,7 +59,7 @@ def _in_folder(folder: Path) -> list[Path]:
         if (folder / name).is_file():
             return _files_at(folder / name, "")
     if (folder / "latest").is_file():
-        folder = _find((folder / "latest").read_text().strip(), folder)
+        folder = _find(_read_tag(folder / "latest"), folder)
     if any(folder.glob("zero_pp_rank_*_model_states.pt")):
         raise ValueError(
             f"{folder} is a ZeRO-3 checkpoint, whose weights are spread over the optimizer's files: "
@@ -67,6 +73,16 @@ def _in_folder(folder: Path) -> list[Path]:
             f"name the file of weights itself, or list the files, as in {_DESCRIPTION_EXAMPLE}"
         )
     return [folder / _TRAINING_NAME]
+
+
+def _read_tag(latest: Path) -> str:
+    try:
+        tag = latest.read_text(encoding="utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise ValueError(f"{latest} is not UTF-8 text: save it as UTF-8") from None
+    if not (tag and tag.isprintable()):
+        raise ValueError(f"{latest} does not name one folder: write there a step's folder, such as global_step100")
+    return tag
 
 
 def _described(description: Any, base_dir: str, own_folder: Path) -> list[Path]:
