@@ -12,6 +12,7 @@ import transformers
 
 from ds_ops import inject
 from ds_ops.loading import pretrained
+from ds_ops.models.tokens import check_token_ids
 
 _TIMED_ROUNDS = 2
 
@@ -26,8 +27,10 @@ def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any])
     dtype = getattr(torch, arguments.dtype) if arguments.dtype else pretrained.usual_dtype(config, on_gpu)
     tokenizer = pretrained.tokenizer(arguments.model)
     inputs = _encode(tokenizer, prompt, as_chat=not arguments.no_chat_template)
+    if not inputs["input_ids"].numel():
+        raise ValueError("the tokenizer finds no token in the prompt: give --prompt other text")
     model = pretrained.model(arguments.model, dtype)
-    _check_tokens(inputs["input_ids"], model)
+    check_token_ids(inputs["input_ids"], len(model.get_input_embeddings().weight))  # the attention tier does not
     drafter = None if arguments.drafter is None else pretrained.drafter(arguments.drafter, dtype)
     untouched = copy.deepcopy(model) if arguments.compare else None
 
@@ -59,13 +62,6 @@ def _encode(tokenizer: Any, prompt: str, as_chat: bool) -> Any:
             raise ValueError(f"the model's chat template fails ({error}): try --no-chat-template") from error
         return tokenizer(prompt, add_special_tokens=False, return_token_type_ids=False, return_tensors="pt")
     return tokenizer(prompt, return_token_type_ids=False, return_tensors="pt")
-
-
-def _check_tokens(ids: torch.Tensor, model: Any) -> None:
-    if not ids.numel():
-        raise ValueError("the tokenizer finds no token in the prompt: give --prompt other text")
-    if (largest := int(ids.max())) >= (known := len(model.get_input_embeddings().weight)):
-        raise ValueError(f"the prompt has token {largest}, and the model {known} tokens: give it its own tokenizer")
 
 
 def _compare(engine: Any, untouched: Any, request: dict[str, Any], drafting: dict[str, Any]) -> None:

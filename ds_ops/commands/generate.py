@@ -1,7 +1,9 @@
 """`python -m ds_ops generate`: its arguments. What is slow to import waits until it runs."""
 
 import argparse
+import io
 import math
+import re
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -46,11 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     sampling = _sampling(arguments)
-    prompt = sys.stdin.read().removesuffix("\n") if arguments.prompt == "-" else arguments.prompt
+    prompt = _read_stdin() if arguments.prompt == "-" else arguments.prompt
     if not prompt:
         raise ValueError("the prompt is empty: give --prompt some text")
-    if any("\ud800" <= character <= "\udfff" for character in prompt):  # how Python keeps bytes that do not decode
-        raise ValueError("the prompt is not UTF-8: convert it")
+    if re.search("[\0\ud800-\udfff]", prompt):  # UTF-16 has NULs, and bytes that do not decode become surrogates
+        raise ValueError("the prompt is not UTF-8 text: convert it, or save its file as UTF-8")
     with redirect_stdout(sys.stderr):  # DeepSpeed logs to the stdout that it is imported with
         from ds_ops.commands.answer import answer
     try:
@@ -61,6 +63,14 @@ def run(arguments: argparse.Namespace) -> int:
     except RuntimeError as error:  # such as scores that overflow at a tiny temperature
         raise ValueError(error) from error
     return 0
+
+
+def _read_stdin() -> str:
+    """The text without what an editor adds to it: a BOM, CRs, and blank lines at either end."""
+    text = io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), encoding="utf-8", errors="surrogateescape")
+    lines = [line.removeprefix("\ufeff") for line in text]  # files that were joined have a BOM each
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    return "".join(lines[filled[0] : filled[-1] + 1]).removesuffix("\n") if filled else ""
 
 
 def _sampling(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -1,12 +1,21 @@
 """Loads the parts of a checkpoint that a user names. Whatever is wrong with it is a ValueError of a line or two."""
 
+import json
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from ds_ops.models.glide import GlideLlamaForCausalLM
+
+# The files that people edit. transformers reports a bad one without its name or its fault, or passes over it.
+_JSON_FILES = {
+    "configuration": ("config.json",),
+    "tokenizer": ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    "weights": ("config.json", "generation_config.json"),
+}
 
 
 def config(name: str) -> Any:
@@ -23,6 +32,8 @@ def tokenizer(name: str) -> Any:
     loaded = _load(transformers.AutoTokenizer, "tokenizer", name)
     if len(loaded) <= len(loaded.all_special_tokens) + 1:  # without its files, transformers makes an empty one
         raise ValueError(f"{name} has no tokenizer: save the model's own there, with tokenizer.save_pretrained")
+    if isinstance(loaded.chat_template, str):  # transformers would put the file's BOM before every chat
+        loaded.chat_template = loaded.chat_template.removeprefix("\ufeff")
     return loaded
 
 
@@ -48,6 +59,8 @@ def _load(auto_class: Any, part: str, name: str, **options: Any) -> Any:
         raise ValueError(f"{name!r} is no folder: {cure}")
     if is_folder and not os.path.isfile(os.path.join(name, "config.json")):
         raise ValueError(f"{name} has no config.json: {cure}")
+    for file in _JSON_FILES[part] if is_folder else ():
+        _check_json(Path(name, file))
     try:
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the hub, the tokenizers and the weight formats each have errors of their own
@@ -55,3 +68,12 @@ def _load(auto_class: Any, part: str, name: str, **options: Any) -> Any:
         remote = "check the name and the network, run `hf auth login` for a gated model, or give a folder"
         hint = "check the folder's files" if is_folder else remote
         raise ValueError(f"cannot load the {part} of {name}: {hint}\n{cause}") from error
+
+
+def _check_json(file: Path) -> None:
+    """Reads it as transformers does, which takes no BOM."""
+    try:
+        if file.exists():
+            json.loads(file.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise ValueError(f"{file} cannot be read ({error}): save it as valid JSON, in UTF-8 without a BOM") from None

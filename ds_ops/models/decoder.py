@@ -12,6 +12,7 @@ from ds_ops.loading.weights import read_norm, read_projection
 from ds_ops.models import alibi
 from ds_ops.models.layer import Layer
 from ds_ops.models.rotary import read_rope
+from ds_ops.models.tokens import check_token_ids
 from ds_ops.ops import normalize, project
 from ds_ops.ops.rotary import rotation_on
 from ds_ops.options import Options, Rotation
@@ -69,14 +70,7 @@ class Decoder:
         )
 
     def check_tokens(self, ids: Tensor) -> None:
-        """One outside the table would be a CUDA fault, which no later call survives. This waits for the device."""
-        size = len(self._embedding.weight)
-        for token in torch.stack((ids.amin(), ids.amax())).tolist():  # aminmax would copy an expanded batch
-            if not 0 <= token < size:
-                raise ValueError(
-                    f"input_ids holds {token}, and the model has tokens 0 to {size - 1}: "
-                    "use the model's own tokenizer, or call resize_token_embeddings after adding tokens"
-                )
+        check_token_ids(ids, len(self._embedding.weight))
 
     def check_positions(self, *positions: int) -> None:
         """A row outside a table would be a CUDA fault."""

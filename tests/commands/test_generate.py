@@ -9,7 +9,7 @@ import sys
 import huggingface_hub.constants
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import ds_ops
 from ds_ops.__main__ import main
@@ -30,6 +30,7 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("my models")
     save_checkpoint(folder / "plain")
     save_checkpoint(folder / "chat", chat_template=TEMPLATE)
+    save_checkpoint(folder / "template-with-bom", chat_template="\ufeff" + TEMPLATE)
     save_checkpoint(folder / "bad-template", chat_template="{{ raise_exception('no users') }}")
     save_checkpoint(folder / "other-tokenizer", characters=[*(f"<{n}>" for n in range(100)), *CHARACTERS])
     save_checkpoint(folder / "gpt2", "gpt2")
@@ -78,17 +79,80 @@ def generate(files, monkeypatch, capsys):
         ("plain", "Hello"),
         ("chat", "Q:Hello A:"),
         ("chat --no-chat-template", "Hello"),
-        ("plain --prompt -", "two\nlines"),
         ("plain --temperature 0", "Hello"),
         ("plain --top-k 1", "Hello"),
         ("plain --top-p 0.001", "Hello"),
     ],
 )
-def test_stdout_is_the_untouched_models_answer_alone(generate, untouched, monkeypatch, arguments, prompt):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("two\nlines\n"))
+def test_stdout_is_the_untouched_models_answer_alone(generate, untouched, arguments, prompt):
     status, printed, said = generate(arguments)
     assert (status, printed) == (0, answer_of(untouched, prompt, 12))
     assert "stopped at 12 tokens" in said
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The texts that reach the tokenizer. The tiny one drops what it does not know, so an answer would not show it."""
+    texts, call = [], PreTrainedTokenizerFast.__call__
+
+    def noting(tokenizer, text, **options):
+        texts.append(text)
+        return call(tokenizer, text, **options)
+
+    monkeypatch.setattr(PreTrainedTokenizerFast, "__call__", noting)
+    return texts
+
+
+def pipe(monkeypatch, content):
+    """As Python opens stdin where the locale is not UTF-8."""
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content), "latin-1", newline="\n"))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        " two\n\nlines \n",
+        " two\n\nlines ",
+        "\ufeff two\r\n\r\nlines \r\n",
+        " two\r\rlines \r",
+        "\ufeff\r\n two\n\nlines \n \n\n",
+        "\ufeff two\r\n\r\n\ufefflines \r\n",
+    ],
+    ids=["plain", "no last newline", "Windows", "CR", "blank lines", "two files joined"],
+)
+def test_a_prompt_on_stdin_is_read_as_people_save_it(generate, untouched, encoded, monkeypatch, saved):
+    pipe(monkeypatch, saved.encode())
+    assert generate("plain --prompt -")[:2] == (0, answer_of(untouched, " two\n\nlines ", 12))
+    assert encoded == [" two\n\nlines "]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("café".encode("cp1252"), "not UTF-8"),
+        ("Hello".encode("utf-16"), "not UTF-8"),
+        ("Hello".encode("utf-16-le"), "not UTF-8"),
+        ("\r\n".encode("utf-8-sig"), "the prompt is empty"),
+    ],
+)
+def test_stdin_without_usable_text_is_refused(generate, monkeypatch, content, message):
+    pipe(monkeypatch, content)
+    status, printed, said = generate("plain --prompt -")
+    assert (status, printed) == (1, "") and message in said
+
+
+def test_a_chat_templates_bom_does_not_reach_the_model(generate, encoded):
+    assert generate("template-with-bom")[0] == 0
+    assert encoded == ["Q:Hello A:"]
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer_config.json"])
+@pytest.mark.parametrize(("start", "cause"), [(b"\xef\xbb\xbf", "Unexpected UTF-8 BOM"), (b"// mine\n", "line 1")])
+def test_an_edited_file_that_transformers_cannot_read_is_named(generate, files, tmp_path, name, start, cause):
+    file = shutil.copytree(files / "plain", tmp_path / "edited") / name
+    file.write_bytes(start + file.read_bytes())
+    status, _, said = generate(str(file.parent))
+    assert status == 1 and f"{file} cannot be read" in said and cause in said
 
 
 @pytest.mark.parametrize(("drafter", "kind"), [("chat", "Llama"), ("glide", "GLIDE"), ("glide-named-llama", "GLIDE")])
@@ -123,7 +187,7 @@ def test_the_demos_options_add_the_report_and_both_speeds(generate):
         ("no-head", "lacks 1 of a LlamaForCausalLM's weights, such as lm_head.weight"),
         ("bare-llama", "tokenizer"),
         ("bare-gpt2", "tokenizer"),
-        ("other-tokenizer", "give it its own tokenizer"),
+        ("other-tokenizer", "use the model's own tokenizer"),
         ("bad-template", "(no users): try --no-chat-template"),
         ("bart", "is an encoder-decoder model"),
         ("bert", "is an encoder, which only fills in masks"),
