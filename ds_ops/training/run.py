@@ -1,10 +1,8 @@
 """A training run, from its settings to its checkpoints."""
 
-import hashlib
-import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +10,8 @@ from typing import Any
 
 import torch
 
-from ds_ops.training import signals
+from ds_ops.loading import pretrained
+from ds_ops.training import checksums, signals
 from ds_ops.training.acceptance import Acceptance, Judge
 from ds_ops.training.corpus import Corpus, FileCorpus, tokenize
 from ds_ops.training.documents import Document, read_documents
@@ -52,7 +51,10 @@ def train(
         }
         if unfinished := {folder: glimpse for folder, glimpse in folders.items() if folder.acceptance is None}:
             target = load_target(settings.target, place)
+            _bind_target(folders, settings.target, target)
             _train(target, _corpus(target, settings, documents), unfinished, settings, save_every)
+        elif any(folder.target_checksum for folder in folders):
+            _bind_target(folders, settings.target, None)
         return [folder.acceptance for folder in folders if folder.acceptance]
 
 
@@ -70,11 +72,18 @@ def _identity(settings: Settings, documents: list[Document] | None) -> dict[str,
     if Path(settings.target).is_dir():
         identity["target"] = str(Path(settings.target).resolve())
     if documents is not None:
-        digest = hashlib.sha256()
-        for document in documents:
-            digest.update(json.dumps(document.content, sort_keys=True).encode())
-        identity["data"] = f"text with the checksum {digest.hexdigest()[:16]}"
+        identity["data"] = f"text with the checksum {checksums.of_text(documents)}"
     return identity
+
+
+def _bind_target(folders: Iterable[RunFolder], name: str, target: Target | None) -> None:
+    """Raises if a folder's run was started on other weights than the target has now."""
+    dtype = pretrained.usual_dtype(pretrained.config(name), on_gpu=True)  # on a CPU too, since --device may change
+    checksum = checksums.of_weights(pretrained.model(name, dtype) if target is None else target.model, dtype)
+    for folder in folders:
+        if folder.has_state and folder.target_checksum is None:
+            print(f"{folder.path} has no checksum of the target, which is taken to be unchanged.", file=sys.stderr)
+        folder.bind_target(checksum)
 
 
 def _corpus(target: Target, settings: Settings, documents: list[Document] | None) -> Corpus:

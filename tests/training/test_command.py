@@ -9,14 +9,16 @@ import signal
 from copy import deepcopy
 from dataclasses import fields
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, T5Config
 
 from ds_ops.__main__ import main
+from ds_ops.loading import pretrained
 from ds_ops.training import samples
 from ds_ops.training.folder import claim
 from ds_ops.training.hyperparameters import Settings, flag
@@ -241,6 +243,150 @@ def test_a_finished_run_that_was_damaged_is_not_called_trained(command, out, cap
     (out / "training.json").write_text('{"settings": {}, "result": {}}')
     assert command("--steps 1") == 1
     assert "is not from train-drafter" in capsys.readouterr().err
+
+
+def cut(file):
+    os.truncate(file, file.stat().st_size // 2)
+
+
+def flip_a_bit(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+
+
+def interrupted(command, options="", **keywords):
+    """Stops the run after its first step."""
+    update = Learner.update
+
+    def update_with_signal(learner, seconds):
+        signal.raise_signal(signal.SIGINT)
+        update(learner, seconds)
+
+    with mock.patch.object(Learner, "update", update_with_signal):
+        assert command(options, **keywords) == 130
+
+
+def assert_refused(command, out, capsys, message, options=""):
+    before = contents(out)
+    capsys.readouterr()
+    assert command(options) == 1
+    printed = capsys.readouterr()
+    assert message in printed.err and not printed.out
+    assert contents(out) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("model.safetensors", cut),
+        ("model.safetensors", flip_a_bit),
+        ("config.json", cut),
+        ("generation_config.json", cut),
+        ("training.json", cut),
+    ],
+)
+def test_a_damaged_file_of_a_finished_run_is_named(command, out, capsys, name, damage):
+    assert command("--steps 1") == 0
+    damage(out / name)
+    assert_refused(command, out, capsys, name, "--steps 1")
+
+
+@pytest.mark.parametrize("damage", [cut, flip_a_bit, lambda file: torch.save({"step": 1}, file)])
+def test_a_run_does_not_resume_from_a_damaged_state(command, out, capsys, damage):
+    interrupted(command)
+    damage(out / "training-state.pt")
+    assert_refused(command, out, capsys, "training-state.pt is damaged")
+
+
+def test_a_run_does_not_resume_from_the_state_of_another(command, out, tmp_path, capsys):
+    interrupted(command)
+    interrupted(command, "--seed 1", out=tmp_path / "other")
+    shutil.copy(tmp_path / "other" / "training-state.pt", out)
+    assert_refused(command, out, capsys, "training-state.pt is from another run")
+
+
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_a_run_is_refused_while_its_target_has_other_weights(command, out, tmp_path, capsys, monkeypatch, is_finished):
+    monkeypatch.setattr("ds_ops.training.run.load_target", load_target)
+    target = shutil.copytree("chat", tmp_path / "target")
+    options, original = f"--target {target}", AutoModelForCausalLM.from_pretrained("chat")
+    if is_finished:
+        assert command(options) == 0
+    else:
+        interrupted(command, options)
+    tuned = deepcopy(original)
+    tuned.model.layers[1].mlp.up_proj.weight.data[5, 7] += 0.01
+    tuned.save_pretrained(target)
+    assert_refused(command, out, capsys, "the weights of --target have changed", options)
+
+    (target / "model.safetensors").unlink()
+    original.save_pretrained(target, max_shard_size="200KB")  # the same weights in other files
+    assert command(options) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_target_is_the_same_in_the_precision_of_either_device(command, tmp_path, monkeypatch, capsys, dtype):
+    target = shutil.copytree("chat", tmp_path / "target")
+    AutoModelForCausalLM.from_pretrained("chat", dtype=dtype).save_pretrained(target)
+    interrupted(command, f"--target {target}")
+    usual_dtype = pretrained.usual_dtype
+    monkeypatch.setattr(pretrained, "usual_dtype", lambda config, on_gpu: usual_dtype(config, True))
+    monkeypatch.setattr("ds_ops.training.run.load_target", load_target)
+    assert command(f"--target {target}") == 0
+    assert "from step 1." in capsys.readouterr().err
+
+
+def test_a_folder_that_only_looks_empty_serves_and_keeps_what_it_held(command, out):
+    (out / ".ipynb_checkpoints").mkdir(parents=True)
+    files = [out / name for name in (".DS_Store", "._out", ".gitkeep", "Thumbs.db", "Desktop.ini")]
+    for file in files:
+        file.write_text("theirs")
+    assert command("--steps 1") == 0
+    assert {file.read_text() for file in files} == {"theirs"}
+
+
+@pytest.fixture
+def run_without_checksums(files, out):
+    """Writes an unfinished run as the first release did. The pinned layout stays as it is; its numbers are random."""
+    pinned = json.loads(Path(__file__).with_name("run_without_checksums.json").read_text())
+    torch.manual_seed(0)
+    saved = {name: 0.1 * torch.randn(shape) for name, shape in pinned["weights"].items()}
+    moments = {
+        index: {"step": torch.tensor(2.0), "exp_avg": torch.zeros(shape), "exp_avg_sq": torch.full(shape, 1e12)}
+        for index, shape in enumerate(pinned["moments"])
+    }
+    optimizer = {"state": moments, "param_groups": pinned["param_groups"]}
+    out.mkdir()
+    torch.save({"weights": saved, "optimizer": optimizer, "step": 2, "seconds": 0.1}, out / "training-state.pt")
+    save_file(saved, out / "model.safetensors", {"format": "pt"})
+    (out / "config.json").write_text(json.dumps(pinned["config"]))
+    settings = pinned["settings"] | {"target": str((files / "chat").resolve())}
+    (out / "training.json").write_text(json.dumps({"settings": settings, "result": None}))
+    return saved, {"settings": settings, "result": pinned["result"]}
+
+
+def test_a_run_without_checksums_resumes_with_its_weights_and_moments(command, out, run_without_checksums, capsys):
+    assert command("--hidden-size 16") == 0
+    said = capsys.readouterr().err
+    assert f"Resuming {out} from step 2." in said and "has no checksum of the target" in said
+    # Those second moments are so large that the last two steps hardly move a weight.
+    torch.testing.assert_close(weights(out), run_without_checksums[0], rtol=0, atol=1e-6)
+
+
+def test_a_state_without_checksums_is_still_checked_for_damage(command, out, run_without_checksums, capsys):
+    flip_a_bit(out / "training-state.pt")
+    assert_refused(command, out, capsys, "training-state.pt is damaged", "--hidden-size 16")
+
+
+def test_a_finished_run_without_checksums_is_trained_unless_it_is_cut(command, out, run_without_checksums, capsys):
+    (out / "training-state.pt").unlink()
+    (out / "training.json").write_text(json.dumps(run_without_checksums[1]))
+    before = contents(out)
+    assert command("--hidden-size 16") == 0
+    assert "is trained. On 72 held-out tokens" in capsys.readouterr().out and contents(out) == before
+    cut(out / "model.safetensors")
+    assert_refused(command, out, capsys, "is damaged", "--hidden-size 16")
 
 
 def test_a_run_does_not_resume_on_a_target_that_has_changed_its_sizes(command, monkeypatch, capsys):
