@@ -7,8 +7,9 @@ usage: ./build.sh [command] [arguments]
 
   build [--arch 8.0,9.0 ...]  compile ahead of time, as `python -m ds_ops build` does (the default)
   demo [model] [options]      `python -m ds_ops generate --report --compare`, by default on a small chat model
-  test [pytest arguments]     run the tests
-  test-on RELEASE [the same]  run them on that release of transformers, such as 5.17, fetched into build/ if need be
+  test [pytest arguments]     run the tests, with a worker for each core; the slow ones only if their file is named
+  test --all [the same]       run the slow ones too, and then the model tests on the oldest transformers
+  test-on RELEASE [the same]  run all tests on that release of transformers, such as 5.17, fetched into build/ if need be
   bench [arguments]           time the kernels beside their peers, on a GPU
   bench-generate [arguments]  time generation beside transformers, on a GPU
   bench-speculate [arguments] time speculation beside plain generation, on a GPU
@@ -22,6 +23,8 @@ USAGE
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 venv_python=$root/.venv/bin/python
 torch_release=2.13.0
+oldest_transformers=5.17.0
+pytest=(-m pytest -p tests.selection) # that plugin chooses the tests and the number of workers
 demo_model=HuggingFaceTB/SmolLM2-135M-Instruct
 
 say() { echo "build.sh: $*" >&2; }
@@ -99,12 +102,16 @@ set_up() {
   export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
 }
 
+# has_transformers RELEASE: whether it is the one in $python's environment.
+has_transformers() {
+  [[ $("$python" -c 'from importlib.metadata import version; print(version("transformers"))'). == "$1".* ]]
+}
+
 # use_transformers RELEASE: makes $python import that release, and leaves its environment as it is.
 use_transformers() {
-  local installed folder
+  local folder
   export DS_OPS_TEST_TRANSFORMERS=$1 # a test compares it with what was imported
-  installed=$("$python" -c 'from importlib.metadata import version; print(version("transformers"))')
-  [[ $installed. != "$1".* ]] || return 0
+  ! has_transformers "$1" || return 0
   folder=$root/build/transformers-$1-$("$python" -c 'import sys; print(sys.implementation.cache_tag)')
   if [[ ! -d $folder ]]; then
     say "installing transformers $1 into $folder, once"
@@ -118,6 +125,25 @@ use_transformers() {
   if [[ ! -f $folder/huggingface_hub/_pytest_plugin.py ]]; then
     export PYTEST_ADDOPTS="-p no:huggingface_hub ${PYTEST_ADDOPTS:-}"
   fi
+}
+
+# test_all [pytest arguments]: a failure on the installed transformers does not keep the oldest from its turn.
+test_all() {
+  local status=0 oldest_status=0
+  "$python" "${pytest[@]}" "$@" || status=$?
+  [[ $status -le 1 ]] || return $status # interrupted, or no test was run
+  if has_transformers "$oldest_transformers"; then
+    return $status
+  fi
+  say "now on transformers $oldest_transformers, the oldest that ds_ops supports"
+  use_transformers "$oldest_transformers"
+  # Paths among the arguments take the place of these. One checkpoint is enough here, and the vision layer uses
+  # nothing of transformers.
+  local paths=(tests/{models,loading,runtime,inject} tests/commands/test_generate.py tests/test_transformers_release.py)
+  DS_OPS_TEST_MODEL=${DS_OPS_TEST_MODEL:-EleutherAI/pythia-14m} "$python" "${pytest[@]}" \
+    -o "testpaths=${paths[*]}" --ignore tests/models/test_vision.py "$@" || oldest_status=$?
+  [[ $oldest_status == 0 || $oldest_status == 5 ]] || return $oldest_status # 5: the arguments chose none of these
+  return $status
 }
 
 lint() {
@@ -150,14 +176,17 @@ case $command in
   test)
     set_up test
     cd "$root"
-    exec "$python" -m pytest "$@"
+    arguments=()
+    for argument; do [[ $argument == --all ]] || arguments+=("$argument"); done
+    [[ ${#arguments[@]} -lt $# ]] || exec "$python" "${pytest[@]}" --leave-out-slow "$@"
+    test_all ${arguments[@]+"${arguments[@]}"} # to bash 3, an empty array is unset
     ;;
   test-on)
     [[ ${1:-} =~ ^[0-9]+(\.[0-9]+){1,2}$ ]] || { say "test-on needs a transformers release, such as 5.17"; exit 2; }
     set_up test
     use_transformers "$1"
     cd "$root"
-    exec "$python" -m pytest "${@:2}"
+    exec "$python" "${pytest[@]}" "${@:2}"
     ;;
   bench)
     set_up bench

@@ -1,5 +1,7 @@
 """What all tests share: the devices, and an environment that does not depend on the caller's."""
 
+import gc
+
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -17,6 +19,12 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("ds_ops")
+
+
+def pytest_collection_finish():
+    """The imports have made most of a million objects that never die. No later collection need walk them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 """build.sh, beside a project that only shows how it was run. No test here installs anything."""
 
 import os
-import shutil
+import re
 import subprocess
 import sys
 from importlib.metadata import version
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+CHECKOUT = Path(__file__).parent.parent
 SHOW_ARGUMENTS = "import sys; print(sys.argv[1:])"
 DEMO = ["generate", "--report", "--compare", "--max-new-tokens", "64"]
 
@@ -35,6 +36,21 @@ import os, transformers
 def test_it(): print(f"asked for {os.environ['DS_OPS_TEST_TRANSFORMERS']}, imported {transformers.__version__}")
 """
 
+QUICK_AND_SLOW = """
+import os, pytest
+def note(kind):
+    release = os.environ.get("DS_OPS_TEST_TRANSFORMERS", "installed")
+    print(f"<{os.path.basename(os.path.dirname(__file__))} {kind} {release}>")
+    assert os.environ.get("FAILS_ON") != release
+def test_quick(): note("quick")
+@pytest.mark.slow
+def test_slow(): note("slow")
+"""
+
+SHOW_WORKERS = """
+def pytest_sessionstart(session): print(f"<{len(session.config.option.tx)} workers>")
+"""
+
 
 def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -50,7 +66,8 @@ def project(tmp_path):
     write(folder / "ds_ops/__init__.py", "")
     write(folder / ".venv/bin/python", BARE_PYTHON)
     write(tmp_path / "bin/python3", f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
-    shutil.copy(Path(__file__).parent.parent / "build.sh", folder)
+    for file in ("build.sh", "tests/selection.py", "tests/__init__.py"):
+        write(folder / file, (CHECKOUT / file).read_text())
     require(folder, "pytest>=7")
     return folder
 
@@ -59,10 +76,13 @@ def require(project, requirement):
     write(project / "pyproject.toml", f'[project]\ndependencies = ["{requirement}"]\noptional-dependencies = {{}}')
 
 
-def run(project, *arguments, gpu=False, cpu_build=True):
+def run(project, *arguments, gpu=False, cpu_build=True, options="-n0"):
     write(project.parent / "bin/nvidia-smi", f"#!/bin/sh\nexit {int(not gpu)}\n")
     environment = {**os.environ, "VIRTUAL_ENV": "", "CONDA_PREFIX": "", "OFFERED": str(int(not cpu_build))}
     environment["PATH"] = f"{project.parent / 'bin'}:{environment['PATH']}"
+    # Other packages' plugins take seconds to import.
+    environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": f"-p xdist.plugin {options}"}
+    environment.pop("DS_OPS_TEST_TRANSFORMERS", None)
     command = ["bash", project / "build.sh", *arguments]
     return subprocess.run(command, cwd=project.parent, env=environment, capture_output=True, text=True)
 
@@ -147,6 +167,58 @@ def test_a_fetch_that_fails_runs_no_test_and_is_tried_again(project, fetched):
         result = run(project, "test-on", "4.1", "-s")
         assert (result.returncode, result.stdout) == (1, "")
     assert fetched.read_text().split() == ["transformers==4.1.*"] * 2
+
+
+@pytest.fixture
+def ran(project):
+    """Runs `build.sh test` on a quick and a slow test in each of two folders, and says which of them ran."""
+    write(project / "pip.py", TARGET_PIP)
+    for folder in ("models", "ops"):
+        write(project / f"tests/{folder}/test_{folder}.py", QUICK_AND_SLOW)
+    # So that the oldest release is not the installed one, whichever that is.
+    write(project / "build.sh", re.sub("(?m)^(oldest_transformers)=.*", r"\1=4.1", (project / "build.sh").read_text()))
+
+    def test(arguments):
+        result = run(project, "test", "-s", "--tb=no", *arguments.split())
+        return result.returncode, re.findall("<(.*?)>", result.stdout), "slow were left out" in result.stdout
+
+    return test
+
+
+@pytest.mark.parametrize(
+    ("arguments", "tests", "says_so"),
+    [
+        ("", ["models quick", "ops quick"], True),
+        ("tests/ops", ["ops quick"], True),
+        ("tests/ops/test_ops.py", ["ops quick", "ops slow"], False),
+        ("tests/models tests/ops/test_ops.py::test_slow", ["models quick", "ops slow"], True),
+        ("-m slow", ["models slow", "ops slow"], False),
+    ],
+)
+def test_slow_tests_are_left_out_unless_they_are_asked_for(ran, arguments, tests, says_so):
+    assert ran(arguments) == (0, [f"{test} installed" for test in tests], says_so)
+
+
+@pytest.mark.parametrize(("fails_on", "status"), [("neither", 0), ("installed", 1), ("4.1", 1)])
+def test_all_runs_every_test_and_then_the_model_tests_on_the_oldest_release(ran, monkeypatch, fails_on, status):
+    monkeypatch.setenv("FAILS_ON", fails_on)
+    installed = [f"{folder} {kind} installed" for folder in ("models", "ops") for kind in ("quick", "slow")]
+    assert ran("--all") == (status, [*installed, "models quick 4.1", "models slow 4.1"], False)
+
+
+def test_all_passes_if_the_arguments_choose_no_model_test(ran):
+    assert ran("-k test_ops.py --all") == (0, ["ops quick installed", "ops slow installed"], False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "workers"), [("", None), ("-n 5", 5), ("-s", 0), ("--pdb", 0), ("test_it.py::test_it", 0)]
+)
+def test_each_core_gets_a_worker_unless_the_caller_says_otherwise(project, arguments, workers):
+    write(project / "conftest.py", SHOW_WORKERS)
+    write(project / "test_it.py", "def test_it(): pass")
+    if workers is None:
+        workers = cores if (cores := len(os.sched_getaffinity(0))) > 1 else 0
+    assert f"<{workers} workers>" in run(project, "test", "--collect-only", *arguments.split(), options="").stdout
 
 
 @pytest.mark.parametrize("arguments", [[], ["tests/models"]])

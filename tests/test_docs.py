@@ -27,6 +27,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
+@pytest.mark.slow
 def test_each_python_example_runs_by_itself_on_the_cpu():
     examples = []
     for name in ("README.md", "docs/api.md"):

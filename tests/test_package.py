@@ -8,6 +8,7 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+import pytest
 import torch
 
 from ds_ops.jit import toolchain
@@ -31,6 +32,7 @@ def files_in(folder):
     return {str(path.relative_to(folder)) for path in paths}
 
 
+@pytest.mark.slow
 def test_a_wheel_made_from_the_sdist_has_the_sources_alone_and_generates_from_a_cold_cache(tmp_path):
     project, site, cache, home = (tmp_path / name for name in ("project", "site packages", "cache", "home"))
     for folder in ("ds_ops", "csrc"):

@@ -59,6 +59,7 @@ def write_wave(path, samples, rate=RATE):
     return path
 
 
+@pytest.mark.slow
 def test_speech_gets_the_untouched_models_words_and_times(av, speech, transcribe, tmp_path, capsys):
     transcribe(write_wave(tmp_path / "a call.wav", speech[:, None]), "--word-timestamps", "--language=en", "--report")
     printed, report = capsys.readouterr()

@@ -67,7 +67,11 @@ def assert_as_accurate_as_transformers(model, inputs, dtype, padded):
             assert errors[0] <= 2 * errors[1]
 
 
-@pytest.mark.parametrize("name", [CHECKPOINT, *OTHER_CHECKPOINTS], ids=os.path.basename)
+@pytest.mark.parametrize(
+    "name",
+    [CHECKPOINT, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_CHECKPOINTS)],
+    ids=os.path.basename,
+)
 def test_a_checkpoint_generates_the_untouched_tokens_in_a_padded_batch(device, name):
     if name != CHECKPOINT and "DS_OPS_TEST_MODEL" in os.environ:
         pytest.skip("DS_OPS_TEST_MODEL names the only checkpoint to use")

@@ -216,6 +216,7 @@ def test_an_images_cache_serves_another_user_at_another_path_with_no_tools_once_
     assert finish(sandbox.start(code, DS_OPS_CACHE=str(cache), PATH="")) == (f"{ANSWER}\ntiny", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause", "cure"),
     [

@@ -85,18 +85,21 @@ def test_every_kernel_file_is_compiled_here():
     assert {recipes.SOURCES / variant.source for _, variant in BUILDS} == set(recipes.SOURCES.rglob("*.cu"))
 
 
+@pytest.mark.slow
 @each(BUILDS)
 def test_the_binding_loads_the_kernel(libraries, build):
     binding = jit.extension()
     assert isinstance(binding.Kernel(str(libraries[build])), binding.Kernel)
 
 
+@pytest.mark.slow
 def test_the_binding_names_a_library_that_it_cannot_load(tmp_path):
     binding = jit.extension()
     with pytest.raises(RuntimeError, match=r"absent\.so"):
         binding.Kernel(str(tmp_path / "absent.so"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrong", "message"),
     [
@@ -119,11 +122,13 @@ def test_the_binding_refuses_weights_that_do_not_suit_the_input(libraries, wrong
         )
 
 
+@pytest.mark.slow
 @each(HOT_BUILDS)
 def test_a_hot_kernel_spills_no_register_and_keeps_its_pipeline(libraries, build):
     assert slowdowns(libraries[build]) == []
 
 
+@pytest.mark.slow
 def test_a_spill_and_an_ignored_setmaxnreg_would_be_noticed(request, monkeypatch):
     real = toolchain.nvcc()
     sandbox = request.getfixturevalue("sandbox")

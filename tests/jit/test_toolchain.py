@@ -110,6 +110,7 @@ def test_ninja_is_found_beside_python_when_it_is_not_on_path(monkeypatch, tmp_pa
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_the_real_nvcc_builds_in_paths_with_spaces(request, monkeypatch):
     real = toolchain.nvcc()
     sandbox = request.getfixturevalue("sandbox")

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
 def test_the_sanitizer_is_clean_on_every_kernel(tool):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]

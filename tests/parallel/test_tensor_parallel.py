@@ -200,6 +200,7 @@ def test_a_script_that_no_launcher_started_is_told_how_to_start(device):
         inject(random_model("llama"), device, **TWO)
 
 
+@pytest.mark.slow
 def test_the_example_under_torchrun_prints_the_untouched_models_text():
     example = Path(__file__).parents[2] / "examples" / "tensor_parallel.py"
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
