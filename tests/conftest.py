@@ -22,7 +22,7 @@ settings.load_profile("ds_ops")
 
 
 def pytest_collection_finish():
-    """The imports have made most of a million objects that never die. No later collection need walk them."""
+    """The imports have made hundreds of thousands of objects that never die. No later collection need walk them."""
     gc.collect()
     gc.freeze()
 
