@@ -69,7 +69,7 @@ def test_packed_attention_compiles_into_one_graph(tensors):
     assert same_bits(compiled(attend)(*arguments), attend(*arguments))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_compiled_steps_with_a_rotary_append_through_views_of_one_buffer(tensors, backend):
     def step(qkv, buffer, lengths, rotary):
         q, k, v = qkv.split([4, 2, 2], 2)
