@@ -37,13 +37,7 @@ class Embedding(NamedTuple):
         return hidden
 
     def check_tokens(self, ids: Tensor) -> None:
-        """This waits for the device."""
-        for token in torch.stack((ids.amin(), ids.amax())).tolist():  # aminmax would copy an expanded batch
-            if not 0 <= token < len(self.table):
-                raise ValueError(
-                    f"input_ids holds {token}, and the model has tokens 0 to {len(self.table) - 1}: "
-                    "use the model's own tokenizer, or call resize_token_embeddings after adding tokens"
-                )
+        check_token_ids(ids, len(self.table))
 
     def check_positions(self, *positions: int) -> None:
         for position in positions:
@@ -56,3 +50,13 @@ class Embedding(NamedTuple):
     def clamp_positions(self, positions: Tensor) -> Tensor:
         """For tokens that are only proposed, and may stand past the end of the model's table."""
         return positions if self.position_range is None else positions.clamp(0, self.position_range[-1])
+
+
+def check_token_ids(ids: Tensor, vocabulary: int) -> None:
+    """This waits for the device."""
+    for token in torch.stack((ids.amin(), ids.amax())).tolist():  # aminmax would copy an expanded batch
+        if not 0 <= token < vocabulary:
+            raise ValueError(
+                f"input_ids holds {token}, and the model has tokens 0 to {vocabulary - 1}: "
+                "use the model's own tokenizer, or call resize_token_embeddings after adding tokens"
+            )
