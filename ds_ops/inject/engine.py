@@ -13,7 +13,7 @@ from ds_ops.inject.attention import interface
 from ds_ops.inject.attention.callers import callers, stated_head_size
 from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.generate import FusedGenerate
-from ds_ops.inject.injected_engine import InjectedEngine, latest_engines
+from ds_ops.inject.injected_engine import InjectedEngine, note_injection
 from ds_ops.inject.parallel import tensor_parallel
 from ds_ops.inject.settings import check_settings
 from ds_ops.inject.tiers import transformers_models, why_no_fused_forward
@@ -60,6 +60,7 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
         )
     check_cast(inner, config.dtype)
     is_split = tensor_parallel.rank_count(config.tensor_parallel) > 1
+    tensor_parallel.select_device(config.tensor_parallel)
     split = tensor_parallel.plan(inner, family, not_fused, config.tensor_parallel) if is_split else DeepSpeedTPConfig()
     config = config.model_copy(update={"tensor_parallel": split})
     device = _device(inner, config)
@@ -77,14 +78,14 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
     del load_weights  # it holds the whole checkpoint, of which a rank keeps only its share
     cast(model, inner, config.dtype)
     if not no_interface:
-        # A `FusedForward` warns of each call that it passes on, and once is enough.
+        # On the fused tier, `FusedForward` has already warned of any call that reaches these layers.
         interface.attach(model, warns=bool(not_fused))
     _place(engine, model, config, device)
     if is_split:
         tensor_parallel.settle(inner)
         stock = parts(body)
     if family:
-        # Also with an unknown part, which may be merged or removed later.
+        # Even if a part is unknown for now: the model is fused as soon as that is removed.
         forward = FusedForward(body, family, stock, max(config.max_out_tokens, config.min_out_tokens))
         if isinstance(obstacle := forward.attach(), str):
             forward.tally.warn(obstacle)
@@ -92,7 +93,7 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
             FusedGenerate(inner, forward, engine.mp_group).attach()
     else:
         whisper_steps.attach(inner)
-    latest_engines[id(model)] = engine
+    note_injection(engine)
     vars(engine).pop("generate", None)  # DeepSpeed's wrapper refuses beams and long prompts
     if type(engine) is InferenceEngine:
         engine.__class__ = InjectedEngine

@@ -26,7 +26,7 @@ def mode_of(model: Any, arguments: dict[str, Any]) -> GenerationMode:
 
 
 class _Settings:
-    """Reads like the config that transformers will make for the call, which takes it many times as long."""
+    """A cheap stand-in for the `GenerationConfig` that transformers will build for the call."""
 
     def __init__(self, model: Any, arguments: dict[str, Any]) -> None:
         self._model, self._arguments = model, arguments
@@ -37,7 +37,7 @@ class _Settings:
 
 
 def generate(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A wrapper of `generate` for the attention tier, where the models agree only on what comes first."""
+    """Wraps `generate` on the attention tier. Its signatures differ there, but the input always comes first."""
     check_call(model, {"inputs": args[0]} | kwargs if args else kwargs)
     return stock(*args, **kwargs)
 
@@ -60,7 +60,7 @@ def check_call(model: Any, arguments: dict[str, Any]) -> None:
 
 
 def check_prompt(arguments: dict[str, Any]) -> None:
-    """For a model that has no prompt but its tokens or their embeddings."""
+    """Refuses an empty prompt. Only for text-only decoders: other models may start from audio or an image."""
     ids = arguments.get("input_ids") if arguments.get("inputs") is None else arguments["inputs"]
     if isinstance(ids, Tensor) and ids.dim() == 2 and not ids.numel() and arguments.get("inputs_embeds") is None:
         raise ValueError(f"input_ids is {list(ids.shape)}, with no tokens: begin with one, such as the BOS token")

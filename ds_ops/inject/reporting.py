@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 
 from ds_ops import jit, ops
+from ds_ops.inject.attention import continuous_batching
 from ds_ops.inject.attention.callers import callers, has_sinks, stated_head_size
 from ds_ops.inject.attention.interface import is_switched
 from ds_ops.inject.attention.layers import TALLY
@@ -86,7 +87,9 @@ def _attention_report(model: Any, layers: list[Any], not_fused: str) -> Report:
     else:
         count, path = 0, ops.Path("fallback", "the model's original attention runs")
     reasons = [path.reason]
-    if len(switched) < len(layers):
+    if any(tally.managers for tally in tallies):
+        reasons.append(f"{continuous_batching.REASON}, until its manager stops")
+    elif len(switched) < len(layers):
         reasons.append("attn_implementation was changed after injection: call init_inference again")
     if len(served) < len(switched):
         reasons.append(f"attention sinks keep {len(switched) - len(served)} of the layers on the original attention")
@@ -99,7 +102,7 @@ def _attention_report(model: Any, layers: list[Any], not_fused: str) -> Report:
 
 
 def _path(layers: int, device: torch.device, head_sizes: set[int | None]) -> tuple[int, ops.Path]:
-    """How many of the layers can run, and on what. One head size on the fallback makes it the answer."""
+    """How many of the layers can run, and on which path: the fallback, if any of the head sizes needs it."""
     try:
         return layers, max((ops.path(device, size) for size in head_sizes), key=lambda path: path.name == "fallback")
     except jit.Unavailable as error:

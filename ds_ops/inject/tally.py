@@ -7,7 +7,7 @@ _logger = logging.getLogger("ds_ops")
 
 
 class Tally:
-    """The calls that were passed on, by reason. Each reason is logged once, after `warning` unless that is None."""
+    """Counts calls by the reason that ds_ops did not run them. Logs `warning`, if given, once for each reason."""
 
     def __init__(self, warning: str | None) -> None:
         self.unserved: Counter[str] = Counter()

@@ -7,6 +7,7 @@ from torch import nn
 
 from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.loading.families import FAMILIES, family_of
+from ds_ops.loading.patches import is_replaced
 
 
 def transformers_models(wrapper: Any) -> list[Any]:
@@ -31,8 +32,6 @@ def why_no_fused_forward(model: Any) -> str | None:
     if family is None:
         return f"{type(model.base_model).__name__} is not transformers' own {FAMILIES[model_type].name} base model"
     body = family.body_of(model)
-    forward = vars(body).get("forward")
-    # Taking a patch off often leaves the class's own method in the instance.
-    if forward is None or isinstance(forward, FusedForward) or getattr(forward, "__func__", None) is type(body).forward:
+    if isinstance(body.forward, FusedForward) or not is_replaced(body, "forward"):
         return None
     return f"{type(body).__name__}.forward was replaced: remove the patch, or load the model without a device_map"

@@ -1,22 +1,26 @@
-"""Puts ds_ops in the place of a method of one model. Its signature shows through, and the model can be copied.
+"""Replaces methods of one model with ds_ops'. They keep the original's signature, and follow the model into a copy.
 
-Like the bound method that it replaces, whatever stands there keeps the model alive. That is a reference cycle, which
-`restore` or Python's collector ends.
+A replacement is stored in the model and refers to it. That is a reference cycle, which `restore` or Python's collector
+ends.
 """
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 from torch import nn
+from transformers import PreTrainedModel
+
+from ds_ops.loading.patches import is_own_method
 
 _METHODS = ("forward", "generate", "_apply")
 _SHOWN = ("__module__", "__name__", "__qualname__", "__doc__")  # not the annotations, of which some do not pickle
 
 
 class StandIn:
-    """A replacement that has state. It passes calls on to the method of the model's class."""
+    """A replacement for a method that keeps state between calls. `original` is the method of the model's class."""
 
     method: ClassVar[str]
 
@@ -37,7 +41,7 @@ class StandIn:
         return inspect.signature(self.original)
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
-        """None if an argument has no name, or comes twice."""
+        """A call's arguments by their names, or None if one has no name or comes twice."""
         arguments = dict(zip(self._names, args, strict=False), **kwargs)
         return arguments if len(arguments) == len(args) + len(kwargs) else None
 
@@ -46,13 +50,16 @@ class StandIn:
 
 
 class _Wrapped(functools.partial):
-    """Known by its class, because another wrapper around it may copy its attributes."""
+    """What `wrap` makes. A marker attribute would not do, since `functools.wraps` copies it to others' wrappers."""
 
 
 def wrap(model: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Makes the method call `wrapper(model, the present method, *args, **kwargs)`."""
-    method = getattr(model, name)
-    setattr(model, name, functools.update_wrapper(_Wrapped(wrapper, model, method), method, _SHOWN, ()))
+    setattr(model, name, _wrapped(wrapper, model, getattr(model, name)))
+
+
+def _wrapped(wrapper: Callable[..., Any], model: Any, method: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.update_wrapper(_Wrapped(wrapper, model, method), method, _SHOWN, ())
 
 
 def restore(model: nn.Module) -> None:
@@ -66,3 +73,36 @@ def restore(model: nn.Module) -> None:
                 owner.release()
             elif method != getattr(module, name, None):
                 setattr(module, name, method)
+
+
+def register_shallow_copy() -> None:
+    """`copy.copy` looks for `__copy__` only in the class."""
+    PreTrainedModel.__copy__ = _shallow_copy  # type: ignore[attr-defined]
+
+
+def plain_copy(module: Any) -> Any:
+    """What `copy.copy` makes of a module that has no `__copy__`."""
+    twin = object.__new__(type(module))
+    twin.__setstate__(module.__getstate__())
+    return twin
+
+
+def _shallow_copy(model: Any) -> Any:
+    """Binds ds_ops' methods to the copy. They would otherwise go on reading the first model's attributes."""
+    twin = plain_copy(model)
+    stand_ins = {id(each): copy.copy(each) for each in vars(model).values() if isinstance(each, StandIn)}
+    for stand_in in stand_ins.values():
+        stand_in.model = twin
+
+    def rebound(name: str, method: Any) -> Any:
+        if isinstance(method, _Wrapped):
+            inner = method.args[1]
+            own = is_own_method(model, name, inner)
+            return _wrapped(method.func, twin, inner.__func__.__get__(twin) if own else rebound(name, inner))
+        if id(owner := getattr(method, "__self__", None)) in stand_ins:
+            return getattr(stand_ins[id(owner)], method.__name__)
+        return stand_ins.get(id(method), method)
+
+    for name in vars(twin).keys() & _METHODS:
+        vars(twin)[name] = rebound(name, vars(twin)[name])
+    return twin

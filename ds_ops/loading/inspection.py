@@ -68,7 +68,7 @@ def _unknown_setting(model: Any, family: Family) -> str | None:
         return "config.is_causal is False, and the decoder is causal: leave it unset"
     if getattr(config, "use_bidirectional_attention", False):
         return "config.use_bidirectional_attention is set, and the decoder is causal: leave it unset"
-    implementation = config._attn_implementation
+    implementation = config._attn_implementation.removeprefix("paged|")  # the same arithmetic on another cache
     if implementation not in _PLAIN_ATTENTION and not implementation.startswith(OWN_ATTENTION):
         return f"attn_implementation is {implementation!r}, which may compute anything: choose 'sdpa'"
     if (count := part(config, family.layer_count)) != len(layers):
@@ -78,19 +78,28 @@ def _unknown_setting(model: Any, family: Family) -> str | None:
     return None
 
 
-def _replaced_part(model: nn.Module, stock: dict[str, type]) -> str | None:
+def _replaced_part(model: Any, stock: dict[str, type]) -> str | None:
     found = parts(model)
     for name in found | stock:
-        if found.get(name) is not stock.get(name):
+        if found.get(name) is stock.get(name):
+            continue
+        kind = _class_name(found.get(name))
+        if kind.startswith("peft."):
             return (
-                f"{name} is {_class_name(found.get(name))} where transformers has {_class_name(stock.get(name))}: "
-                "merge adapters into the weights, and use the model's stock parts"
+                f"{name} is {kind}, a wrapper that stays even after its adapter is merged or deleted: call the "
+                "PeftModel's merge_and_unload(), or without one, merge() each wrapper and put its base_layer back"
             )
+        if getattr(model.config, "quantization_config", None) or "quantiz" in kind:
+            return (
+                f"the model is quantised ({name} is {kind}), and the decoder takes only plain weights: load an "
+                "unquantised checkpoint, or pass dequantize=True to a quantization config that has it"
+            )
+        return f"{name} is {kind} where transformers has {_class_name(stock.get(name))}: put the stock part back"
     return None
 
 
 def _unknown_layer(model: nn.Module, family: Family) -> str | None:
-    """Modules copy settings from the config when they are built, and from then on follow their copies."""
+    """Checks the layers themselves, since they copied their settings from the config when they were built."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     layers = part(model, family.layers)
     shapes = [[part(layer, path).weight.shape for path in family.qkv] for layer in layers]
@@ -120,7 +129,7 @@ def _unknown_layer(model: nn.Module, family: Family) -> str | None:
 
 
 def _patched_part(model: nn.Module) -> str | None:
-    # The model's own hooks still run, and its own `forward` is the way into the decoder.
+    # The base model itself is left out: its hooks run around the decoder, and its `forward` is ours.
     found = (interception(name, module) for name, module in model.named_modules() if module is not model)
     return patched_code(model) or next(filter(None, found), None)
 

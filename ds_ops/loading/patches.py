@@ -16,13 +16,24 @@ Helper = tuple[Mapping[str, Any], str]  # the namespace of a class or a file, an
 
 def interception(name: str, module: nn.Module, has_own_forward: bool = False) -> str | None:
     """Names a patch or a hook that a call of the module would run, with the cure."""
-    if "forward" in vars(module) and not has_own_forward:
+    if is_replaced(module, "forward") and not has_own_forward:
         return f"{name}.forward was replaced: remove the patch, or load the model without a device_map"
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     # transformers leaves its hooks for `output_hidden_states` in place, and they change nothing.
     if any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks):
         return f"{name} has a forward hook: remove it"
     return patched_code(module)
+
+
+def is_replaced(module: nn.Module, name: str) -> bool:
+    """Whether the instance has a patch for a method. Removing a patch often leaves the class's own method there."""
+    return name in vars(module) and not is_own_method(module, name, vars(module)[name])
+
+
+def is_own_method(module: nn.Module, name: str, method: Any) -> bool:
+    """Whether `method` is the class's method of that name, bound to this module."""
+    is_bound = isinstance(method, MethodType) and method.__self__ is module
+    return is_bound and method.__func__ is getattr(type(module), name, None)
 
 
 def patched_code(module: nn.Module) -> str | None:
@@ -53,7 +64,10 @@ def helpers(kind: type[nn.Module]) -> Iterator[Helper]:
 
 
 def is_stock(function: Any) -> bool:
-    """By where each wrapper was written: `functools.wraps` gives a patch the `__module__` of what it replaces."""
+    """Whether a function and all that it wraps come from a known package.
+
+    Its globals tell, and not its `__module__`, which `functools.wraps` copies to a patch.
+    """
     if isinstance(function, partial):  # as DeepSpeed gives a split BLOOM its `build_alibi_tensor`
         return is_stock(function.func)
     if not isinstance(function, (FunctionType, MethodType)):

@@ -39,8 +39,8 @@ def test_it_equals_the_original_mask(original, pattern):
         ours = make_mask(original, **arguments)
         theirs = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[original](**arguments)
         if original == "eager" and isinstance(ours, LazyMask):
-            blind = (theirs != 0).all(-1)
-            assert torch.equal(ours.band.blind, blind) if blind.any() else ours.band.blind is None, case
+            masked = (theirs != 0).all(-1)
+            assert torch.equal(ours.band.masked_rows, masked) if masked.any() else ours.band.masked_rows is None, case
         torch.testing.assert_close(ours if ours is None else ours.clone(), theirs, rtol=0, atol=0, msg=str(case))
 
 

@@ -1,8 +1,14 @@
-"""Real processes in one gloo group on this host, which outlive a test because their imports take many seconds."""
+"""Real processes in one group on this host.
+
+`Ranks` keeps two over gloo from test to test, because their imports take many seconds. `run_script` starts two anew,
+over gloo or NCCL, for what a script does at its start and at its end.
+"""
 
 import multiprocessing
 import os
 import pickle
+import subprocess
+import sys
 import tempfile
 import time
 import traceback
@@ -15,6 +21,36 @@ import torch
 TIMEOUT = 600 if torch.cuda.is_available() else 180
 # Once a rank has raised, one that stays silent for this long is taken to wait for it in a collective.
 GRACE = 20
+
+
+def environment(rank, count):
+    """Lets the ranks share one GPU. NCCL allows that only to processes that seem to be on different hosts."""
+    launcher = {"RANK": str(rank), "WORLD_SIZE": str(count), "LOCAL_RANK": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    return launcher | {"NCCL_HOSTID": f"host-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+def run_script(module, arguments, device, folder, timeout):
+    """Runs `python -m module` as two ranks, and gives what each printed. Fails unless both end well in time."""
+    hidden_gpus = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"} if device.type == "cpu" else {}
+    logs, processes = [folder / f"rank-{rank}.log" for rank in range(2)], []
+    try:
+        for rank, log in enumerate(logs):
+            with log.open("w") as file:
+                command, env = [sys.executable, "-m", module, *arguments], os.environ | environment(rank, 2)
+                options = {"cwd": Path(__file__).parents[2], "stdout": file, "stderr": subprocess.STDOUT}
+                processes.append(subprocess.Popen(command, env=env | hidden_gpus, **options))
+        deadline = time.monotonic() + timeout
+        while None in (statuses := [process.poll() for process in processes]) and time.monotonic() < deadline:
+            if any(statuses):
+                deadline = min(deadline, time.monotonic() + GRACE)
+            time.sleep(0.1)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    outputs = [log.read_text() for log in logs]
+    assert statuses == [0, 0], f"the exit statuses are {statuses}, where None is a hang:\n" + "\n-----\n".join(outputs)
+    return outputs
 
 
 class Ranks:
@@ -110,8 +146,7 @@ def _serve(pipe, rank, count, store):
 
 
 def _join(rank, count, store):
-    # Every rank is local rank 0, so that they share one GPU.
-    os.environ.update(RANK=str(rank), WORLD_SIZE=str(count), LOCAL_RANK="0", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(environment(rank, count))
     torch.set_num_threads(1)
 
     import deepspeed

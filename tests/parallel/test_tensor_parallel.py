@@ -12,9 +12,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.inference.config import DeepSpeedTPConfig
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import ds_ops
+from ds_ops.inject.parallel import tensor_parallel
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.ops import kernels
 from tests.inject.both_tiers import model_of
@@ -161,6 +163,49 @@ def test_a_given_group_splits_a_model_without_a_head(ranks, device, form):
     assert ranks.run(with_a_given_group, device, form) == [2, 2]
 
 
+def refusal_outside_the_group(device):
+    try:
+        engine = inject(random_model("llama"), device, tensor_parallel={"tp_group": dist.new_group([0])})
+    except ValueError as error:
+        return str(error)
+    return ds_ops.report(engine).tier
+
+
+def test_a_rank_that_is_not_in_its_group_is_refused(ranks, device):
+    first, second = ranks.run(refusal_outside_the_group, device)
+    assert first == "fused" and "a ProcessGroup that it belongs to" in second
+
+
+@pytest.mark.parametrize(
+    ("settings", "local_rank", "current", "bound", "expected"),
+    [
+        ({"tp_size": 2}, "3", 0, None, 3),
+        ({"tp_group": object()}, "3", 0, None, 3),
+        ({"mpu": SimpleNamespace(get_model_parallel_group=object)}, "3", 0, None, 3),
+        ({"tp_size": 2}, None, 2, None, 2),
+        ({"tp_group": object()}, "3", 2, None, 2),
+        ({"tp_group": object()}, "3", 0, torch.device("cuda", 1), 1),
+        ({"tp_size": 2}, "5", 0, None, 0),
+        ({}, "3", 0, None, 0),
+    ],
+    ids=["tp_size", "tp_group", "mpu", "no launcher", "set_device", "device_id", "too few are visible", "one rank"],
+)
+def test_a_rank_takes_the_gpu_that_its_script_chose_or_else_that_of_its_local_rank(
+    monkeypatch, settings, local_rank, current, bound, expected
+):
+    chosen = [current]
+    four_gpus = SimpleNamespace(
+        device_name=lambda: "cuda", device_count=lambda: 4, current_device=lambda: chosen[-1], set_device=chosen.append
+    )
+    monkeypatch.setattr(tensor_parallel, "get_accelerator", lambda: four_gpus)
+    monkeypatch.setattr(dist, "group", SimpleNamespace(WORLD=SimpleNamespace(bound_device_id=bound)))
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    if local_rank:
+        monkeypatch.setenv("LOCAL_RANK", local_rank)
+    tensor_parallel.select_device(DeepSpeedTPConfig(**settings))
+    assert chosen[-1] == expected
+
+
 def refused(family, device, options, settings):
     model = model_of(family, **options)
     before = copy.deepcopy(model.state_dict())
@@ -200,6 +245,7 @@ def test_a_script_that_no_launcher_started_is_told_how_to_start(device):
         inject(random_model("llama"), device, **TWO)
 
 
+@pytest.mark.slow
 def test_the_example_under_torchrun_prints_the_untouched_models_text():
     example = Path(__file__).parents[2] / "examples" / "tensor_parallel.py"
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]

@@ -18,7 +18,7 @@ from ds_ops.loading.inspection import OWN_ATTENTION
 from ds_ops.loading.patches import is_stock
 from ds_ops.models.compat import CALLERS_IN_5_27
 
-# By our name for it, the implementation whose masks a model keeps, and which takes the calls that we do not serve.
+# Maps each of our names to the implementation that it replaces. That one defines the masks, and runs what we cannot.
 _ORIGINALS = {f"{OWN_ATTENTION}_{original}": original for original in ("sdpa", "eager")}
 
 # At import, so that an unpickled model finds them.
@@ -51,7 +51,7 @@ def obstacle(model: Any) -> str | None:
         cure = ": upgrade to transformers 5.27" if model.config.model_type in CALLERS_IN_5_27 else ""
         return f"its layers do not call the attention interface of transformers {transformers.__version__}{cure}"
     for layer in layers:
-        name = _original(layer)
+        name = original_name(layer.config)
         if name not in _ORIGINALS.values():
             return f"attn_implementation is {name!r}, and ds_ops stands in for 'sdpa' and 'eager': choose one of them"
         if name == "eager" and not is_stock(eager_function(type(layer))):
@@ -74,7 +74,7 @@ def attach(model: nn.Module, *, warns: bool) -> None:
     for layer in layers:
         kind = Alias if branches or layer.config.output_attentions else str  # that flag is valid only with "eager"
         # The public setter would also switch sub-configs, whose layers may know nothing of the interface.
-        layer.config._attn_implementation_internal = kind(f"{OWN_ATTENTION}_{_original(layer)}")
+        layer.config._attn_implementation_internal = kind(f"{OWN_ATTENTION}_{original_name(layer.config)}")
         adopt(layer, tally)
     for part in model.modules():
         # A fused family's `forward` must stay its class's own.
@@ -90,9 +90,9 @@ def is_switched(layer: Any) -> bool:
     return str(layer.config._attn_implementation) in _ORIGINALS
 
 
-def _original(layer: Any) -> str:
-    name = str(layer.config._attn_implementation)
-    return _ORIGINALS.get(name, name)
+def original_name(config: Any) -> Any:
+    """The `attn_implementation` that a config would have without ds_ops."""
+    return _ORIGINALS.get(str(config._attn_implementation), config._attn_implementation)
 
 
 def _own_configs(model: nn.Module) -> None:

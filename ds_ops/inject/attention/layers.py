@@ -18,14 +18,20 @@ from ds_ops.inject.tally import Tally
 from ds_ops.ops import DTYPES
 from ds_ops.options import HIDING_TERM, Options
 
+AttentionNames = list[tuple[Any, Any]]  # configs, each with its `attn_implementation`
+
 TALLY = "_ds_ops_tally"  # the attribute of an attention layer that holds its model's `LayerTally`
 
-# Set by a caller that asks for all weights, and reads only those of these layers, which have a KV head for each head.
-WEIGHED_LAYERS: ContextVar[set[nn.Module] | None] = ContextVar("weighed_layers", default=None)
+# While this is set, `output_attentions` keeps a call on our op, and only these layers return their attention weights.
+# They must have as many KV heads as query heads.
+LAYERS_WITH_WEIGHTS: ContextVar[set[nn.Module] | None] = ContextVar("layers_with_weights", default=None)
 
 
 class LayerTally(Tally):
-    """What the attention layers of one model have met."""
+    """What `report` needs to know of one model's attention layers, which share it."""
+
+    managers = 0  # how many of transformers' continuous batching managers are running the model
+    suspended_names: AttentionNames  # ours, which the model gets back after the last of those
 
     def __init__(self, warns: bool = True) -> None:
         super().__init__("ds_ops leaves this call to the model's original attention" if warns else None)
@@ -66,10 +72,10 @@ def attend(
     if obstacle is None and (attention_mask is not None or bias is not None):
         attention_mask = cut(attention_mask, shapes[1][2])
         obstacle = unfit_term(attention_mask, shapes) or unfit_term(bias, shapes)
-    weighed = None
+    with_weights = None
     if obstacle is None and _wants_weights(arguments, original == "eager" and not is_compiled):
-        weighed = WEIGHED_LAYERS.get()
-        obstacle = "output_attentions is set" if weighed is None else None
+        with_weights = LAYERS_WITH_WEIGHTS.get()
+        obstacle = "output_attentions is set" if with_weights is None else None
 
     if obstacle is None:
         (_, _, tokens, head_size), (_, _, key_count, _), (_, _, _, value_size) = shapes
@@ -87,10 +93,10 @@ def attend(
         ):
             output = ops.attend(query, key, value, options, heads_first=True)
         else:
-            output = _run_fitted(module, query, key, value, band.key_count, options)
-        if term is not None or band.blind is not None:
-            output = _fill_blind_queries(original, output, value, band, term)
-        return output, ops.softmax(query @ key.mT, options) if weighed and module in weighed else None
+            output = _attend_converted(module, query, key, value, band.key_count, options)
+        if term is not None or band.masked_rows is not None:
+            output = _fill_masked_rows(original, output, value, band, term)
+        return output, ops.softmax(query @ key.mT, options) if with_weights and module in with_weights else None
 
     if is_compiled or is_exported:
         tally.was_traced = True
@@ -106,11 +112,11 @@ def _dense(mask: Any) -> Any:
     return mask.clone() if torch.compiler.is_compiling() else mask.dense  # a compiler follows only operators
 
 
-def _wants_weights(arguments: dict[str, Any], may_be_unasked: bool) -> bool:
+def _wants_weights(arguments: dict[str, Any], is_eager: bool) -> bool:
     collected = _active_collector.get()
     if collected and any("attentions" in name for name in collected):
         return True
-    if may_be_unasked and "output_attentions" not in arguments:
+    if is_eager and "output_attentions" not in arguments:
         # Some layers keep the flag to themselves, and count on eager attention to return weights.
         return bool(sys._getframe(2).f_locals.get("output_attentions"))
     return bool(arguments.get("output_attentions"))
@@ -119,7 +125,7 @@ def _wants_weights(arguments: dict[str, Any], may_be_unasked: bool) -> bool:
 def _read_mask(
     original: str, module: Any, tokens: int, key_count: int, mask: Any, arguments: dict[str, Any], is_compiled: bool
 ) -> tuple[Band, Tensor | None]:
-    """The mask as a band, and what of it no band can say."""
+    """The mask as a band, and a dense mask for whatever a band cannot express."""
     if mask is not None:
         if isinstance(mask, LazyMask) and not is_compiled and mask.band and mask.shape[2:] == (tokens, key_count):
             return mask.band, None
@@ -135,22 +141,24 @@ def _read_mask(
 
 
 def _joined(band: Band, mask: Tensor | None, bias: Tensor | None, key: Tensor) -> Tensor | None:
-    """One term for the op, from the band's padding or a dense mask, and a position bias."""
+    """The one mask that the op takes, from the band's padding or a dense mask, and a position bias."""
 
-    def fitted(term: Tensor) -> Tensor:
+    def to_4d(term: Tensor) -> Tensor:
         term = term[(None,) * (4 - term.dim())].to(key.device)
         return term.expand(-1, -1, -1, key.shape[2])[..., : band.key_count]
 
-    mask = band.padding if mask is None else fitted(mask)
+    mask = band.padding if mask is None else to_4d(mask)
     if bias is None:
         return mask
-    bias = fitted(bias)
+    bias = to_4d(bias)
     if mask is None:
         return bias
     return torch.where(mask, bias, -torch.inf) if mask.dtype is torch.bool else bias + mask
 
 
-def _run_fitted(module: Any, query: Tensor, key: Tensor, value: Tensor, key_count: int, options: Options) -> Tensor:
+def _attend_converted(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, key_count: int, options: Options
+) -> Tensor:
     """Gives the op what it needs: one dtype, one head size, and no empty slots of a static cache."""
     tensors = [query, key, value]
     if key_count < key.shape[2]:
@@ -173,24 +181,24 @@ def _dtypes(module: nn.Module, query: Tensor, key: Tensor, value: Tensor) -> tup
         return dtype, dtype
     if query.dtype is key.dtype is value.dtype:
         return query.dtype, query.dtype
-    # V first, since it is the one that no norm upcasts, and converting a cache would cost more than attending to it.
+    # A norm may have upcast Q or K, but never V. Converting the cache would cost more than attending to it.
     dtype = next(tensor.dtype for tensor in (value, key, query) if tensor.dtype is not torch.float32)
     weights = [weight.dtype for weight in module.parameters() if weight.dim() == 2 and weight.dtype in DTYPES]
     return dtype, weights[-1] if weights else dtype  # the last matrix is the output projection, or is like it
 
 
-def _fill_blind_queries(original: str, output: Tensor, value: Tensor, band: Band, mask: Tensor | None) -> Tensor:
+def _fill_masked_rows(original: str, output: Tensor, value: Tensor, band: Band, mask: Tensor | None) -> Tensor:
     """Gives a query that sees no key the mean of all values, as an additive mask does, in place of the op's zeros.
 
-    It is padding, but a recurrent, convolutional or pooling layer may carry it into real tokens.
+    Such a query is padding, but a recurrent, convolutional or pooling layer may carry it into real tokens.
     """
-    blind = band.blind
+    masked_rows = band.masked_rows
     if mask is not None and mask.is_floating_point() and mask.numel():
         highest = mask[(None,) * (4 - mask.dim())].amax(-1)
-        blind = highest <= HIDING_TERM
+        masked_rows = highest <= HIDING_TERM
         if original == "sdpa":
-            blind &= highest.isfinite()  # it gives zeros for a row of -inf
-    if blind is None:
+            masked_rows &= highest.isfinite()  # it gives zeros for a row of -inf
+    if masked_rows is None:
         return output
     mean = value.mean(2).repeat_interleave(output.shape[2] // value.shape[1], dim=1).to(output.dtype)
-    return torch.where(blind.transpose(1, 2)[..., None], mean[:, None], output).contiguous()
+    return torch.where(masked_rows.transpose(1, 2)[..., None], mean[:, None], output).contiguous()

@@ -21,7 +21,7 @@ _AUTOGRAD = "autograd is recording: call the model under torch.no_grad()"
 
 
 class Limits(NamedTuple):
-    """What is found once for a layer, because its attention runs for each token."""
+    """Facts about a layer that are looked up once, since its attention runs for every token."""
 
     has_sinks: bool
     unknown_options: tuple[str, ...]

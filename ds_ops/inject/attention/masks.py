@@ -22,7 +22,7 @@ class Band(NamedTuple):
     window: int | None
     key_count: int  # the keys that the op is given; a static cache has empty slots after them
     padding: Tensor | None = None  # bool [B, 1, 1, key_count]
-    blind: Tensor | None = None  # bool [B, 1, S]: the queries that see no key, if there are any and attention is eager
+    masked_rows: Tensor | None = None  # bool [B, 1, S]: the queries that see no key; only for eager attention
 
 
 class LazyMask(Tensor):
@@ -81,7 +81,7 @@ def make_mask(original: str, **arguments: Any) -> Tensor | None:
             return stock(**arguments)
         key_count = reach
 
-    # Without the pattern, sdpa's mask is a view of the padding. It is None where the model is used to None.
+    # With a pattern that hides nothing, sdpa's mask is a view of the padding, or None wherever the real one is None.
     arguments["mask_function"] = _every_key
     if original == "eager":
         arguments["allow_is_causal_skip"] = False
@@ -90,8 +90,8 @@ def make_mask(original: str, **arguments: Any) -> Tensor | None:
         return None
     band, padding = Band(causal, window, key_count), keys[:, :, :1, :key_count]
     if arguments.get("attention_mask") is not None and not padding.all():
-        blind = _blind_queries(band, padding, tokens) if original == "eager" else None
-        band = band._replace(padding=padding, blind=blind)
+        masked_rows = _masked_rows(band, padding, tokens) if original == "eager" else None
+        band = band._replace(padding=padding, masked_rows=masked_rows)
     dtype = torch.bool if original == "sdpa" else arguments.get("dtype", torch.float32)
     return LazyMask(band, keys.shape, dtype, keys.device)
 
@@ -110,7 +110,7 @@ def cut(mask: Any, key_count: int) -> Any:
 
 
 def _read_pattern(function: Callable[..., Any]) -> tuple[bool, int | None] | None:
-    """Whether a mask function is causal, and its window in the op's terms. None if it is anything more."""
+    """Whether a mask function is causal, and its window as the op counts it. None for any other kind of mask."""
     if function is masking_utils.causal_mask_function:
         return True, None
     if function is masking_utils.bidirectional_mask_function:
@@ -137,13 +137,13 @@ def _every_key(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tenso
     return torch.ones_like(key, dtype=torch.bool)
 
 
-def _blind_queries(band: Band, padding: Tensor, tokens: int) -> Tensor | None:
+def _masked_rows(band: Band, padding: Tensor, tokens: int) -> Tensor | None:
     keys_before = torch.nn.functional.pad(padding[:, :, 0].cumsum(-1), (1, 0))
     queries = torch.arange(band.key_count - tokens, band.key_count, device=padding.device)
     reach = band.window or band.key_count + tokens
     first, end = (queries - reach + 1).clamp(min=0), (queries + (1 if band.causal else reach)).clamp(max=band.key_count)
-    blind = keys_before[..., first] == keys_before[..., end]
-    return blind if blind.any() else None
+    masked_rows = keys_before[..., first] == keys_before[..., end]
+    return masked_rows if masked_rows.any() else None
 
 
 def _build(band: Band, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -15,6 +15,8 @@ _OUTPUT_FLAGS = ("output_attentions", "output_hidden_states")
 _UNDERSTOOD = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "return_dict"),
     "tokenizer",  # `generate` passes it down beside stop strings, and no model reads it
+    *("num_items_in_batch", "shift_labels", "ignore_index"),  # for the loss, but a head passes them down too
+    *("output_router_logits", "seq_idx", "cache_position"),  # only models of other families read these
     *CACHE_NAMES,
     *_OUTPUT_FLAGS,
 }
@@ -33,6 +35,8 @@ class Call(NamedTuple):
 
 def read_call(model: Any, decoder: Decoder, arguments: dict[str, Any]) -> Call:
     """Raises `Unserved` for a call that is left to the original forward, and ValueError for one that is wrong."""
+    if any(".continuous_batching." in type(arguments.get(name)).__module__ for name in CACHE_NAMES):
+        raise Unserved("transformers' continuous batching brings its own cache")
     for name, value in arguments.items():
         if value is not None and name not in _UNDERSTOOD:
             raise Unserved(f"{name} was passed")

@@ -14,7 +14,7 @@ from ds_ops.inject.parallel.tensor_parallel import share_random_state
 from ds_ops.inject.tally import Tally
 from ds_ops.inject.wrapping import StandIn
 from ds_ops.loading.families import family_of
-from ds_ops.loading.patches import is_stock
+from ds_ops.loading.patches import is_replaced, is_stock
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.head import unfit_surroundings
 
@@ -91,7 +91,7 @@ class FusedGenerate(StandIn):
         if type(model) is not getattr(transformers, family.generating_class):
             raise Unserved(f"{type(model).__name__} is not transformers' {family.generating_class}")
         for name in _STOCK_METHODS:
-            if not is_stock(getattr(type(model), name)) or (name != "generate" and name in vars(model)):
+            if not is_stock(getattr(type(model), name)) or (name != "generate" and is_replaced(model, name)):
                 raise Unserved(f"{name} was replaced")
         if family_of(model) is not family or family.body_of(model).forward is not self._forward:
             raise Unserved("the base model or its forward was replaced")

@@ -45,7 +45,7 @@ class SequenceParallelAttention(nn.Module):
         The options are `attention`'s, for the whole sequence and all heads, and the same on every rank.
         """
         q_tokens, k_tokens = _agree(self.group, q, k, v, options)
-        # The ranks' calls are alike from here on, so whatever one refuses, all refuse at the same point.
+        # All ranks now have the same shapes and options, so a check below raises on all of them or on none.
         packed = options.get("cu_seqlens_q") is not None or options.get("cu_seqlens_k") is not None
         for name, tensor in zip("qkv", (q, k, v), strict=True):
             check_rank(name, tensor, *(("total, H, D", 3) if packed else ("B, S, H, D", 4)))

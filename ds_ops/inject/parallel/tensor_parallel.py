@@ -26,6 +26,8 @@ def rank_count(settings: DeepSpeedTPConfig) -> int:
         raise ValueError(f"tensor_parallel has enabled=False and tp_size={settings.tp_size}: leave out one of them")
     if (group := _given_group(settings)) is None:
         return settings.tp_size
+    if not isinstance(group, dist.ProcessGroup):  # `new_group` gives a number to the ranks that it leaves out
+        raise ValueError(f"tp_group is {group!r}: give each rank a ProcessGroup that it belongs to")
     if settings.tp_size not in (1, ranks := dist.get_world_size(group)):
         raise ValueError(
             f"tp_size is {settings.tp_size}, and the group that is given has {ranks} ranks: make them agree"
@@ -33,8 +35,21 @@ def rank_count(settings: DeepSpeedTPConfig) -> int:
     return ranks
 
 
+def select_device(settings: DeepSpeedTPConfig) -> None:
+    """Makes this rank's GPU the current one, if the settings speak of ranks and the script has not chosen one."""
+    group, accelerator = _given_group(settings), get_accelerator()
+    if (group is None and settings.tp_size == 1) or accelerator.device_name() == "cpu":
+        return
+    bound = dist.group.WORLD.bound_device_id if dist.group.WORLD else None  # the `device_id` of `init_process_group`
+    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+    if bound is not None:
+        accelerator.set_device(bound.index)
+    elif accelerator.current_device() == 0 and local_rank < accelerator.device_count():
+        accelerator.set_device(local_rank)
+
+
 def plan(model: Any, family: Family | None, not_fused: str | None, settings: DeepSpeedTPConfig) -> DeepSpeedTPConfig:
-    """The settings for AutoTP, with the process group up and this rank's device current. The model is unchanged."""
+    """The settings for AutoTP, with DeepSpeed's communication started. The model is unchanged."""
     ranks = rank_count(settings)
     refusal = f"ds_ops cannot split this {type(model).__name__} over {ranks} ranks"
     if family is None or not_fused:
@@ -50,9 +65,10 @@ def plan(model: Any, family: Family | None, not_fused: str | None, settings: Dee
 
     grain = _grain(model, family, ranks, settings.tp_grain_size, refusal)
     if (group := _given_group(settings)) is None:
-        _join(ranks, refusal)
-        return DeepSpeedTPConfig(tp_size=ranks, tp_grain_size=grain)
-    # DeepSpeed replaces a `tp_group` unless there is an `mpu`, and AutoTP reads only the former.
+        _check_world_size(ranks, refusal)
+    _start_deepspeed_comm()
+    group = group or dist.group.WORLD
+    # Without an `mpu`, DeepSpeed would make a group of its own and choose the device again. AutoTP reads `tp_group`.
     mpu = SimpleNamespace(get_model_parallel_group=lambda: group)
     return DeepSpeedTPConfig(tp_size=ranks, tp_grain_size=grain, tp_group=group, mpu=mpu)
 
@@ -77,7 +93,7 @@ def together(settings: DeepSpeedTPConfig) -> Iterator[None]:
 
 def settle(model: Any) -> None:
     """Frees what a split model holds of the other ranks' weights, and freezes it, as AutoTP has frozen its shares."""
-    # DeepSpeed's patch for BLOOM's original forward, which does not run split even so. It would pass for the user's.
+    # DeepSpeed patches this into BLOOM, whose own forward still cannot run split. We would take it for a user's patch.
     vars(model.base_model).pop("build_alibi_tensor", None)
     for parameter in model.parameters():
         parameter.requires_grad_(False)
@@ -113,14 +129,17 @@ def _grain(model: Any, family: Family, ranks: int, grain: int, refusal: str) -> 
     return grain
 
 
-def _join(ranks: int, refusal: str) -> None:
+def _check_world_size(ranks: int, refusal: str) -> None:
     started = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
     if started != ranks:
         raise ValueError(
             f"{refusal}: {started} {'is' if started == 1 else 'are'} running. Start the script with "
             f"`deepspeed --num_gpus {ranks}` or `torchrun --nproc-per-node {ranks}`, or pass each rank its tp_group"
         )
-    get_accelerator().set_device(int(os.environ.get("LOCAL_RANK", "0")))
+
+
+def _start_deepspeed_comm() -> None:
+    """DeepSpeed has a layer of its own over `torch.distributed`, which a script that started only that one lacks."""
     if get_accelerator().device_name() == "cpu" and not deepspeed.comm.is_initialized():
         # It would build its shared-memory all-reduce, in silence and for minutes, and that has crashed under torchrun.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from ds_ops.inject.attention.layers import WEIGHED_LAYERS
+from ds_ops.inject.attention.layers import LAYERS_WITH_WEIGHTS
 from ds_ops.inject.generate_arguments import stated
 from ds_ops.inject.wrapping import wrap
 from ds_ops.loading.inspection import OWN_ATTENTION
@@ -40,16 +40,17 @@ def _generate(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: An
         if monitor is not None:
             monitor(progress)
 
-    token = WEIGHED_LAYERS.set(None if wants_all else {layer.encoder_attn for layer in model.model.decoder.layers})
+    cross_attention = {layer.encoder_attn for layer in model.model.decoder.layers}
+    token = LAYERS_WITH_WEIGHTS.set(None if wants_all else cross_attention)
     try:
         return stock(*args, **kwargs | {"monitor_progress": before_a_segment})
     finally:
-        WEIGHED_LAYERS.reset(token)
+        LAYERS_WITH_WEIGHTS.reset(token)
         config._attn_implementation = ours
 
 
 def _encode(encoder: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """transformers' encoder insists on 30 s of frames, and a convolution on one."""
+    """Gives an empty result for a clip of no frames, on which transformers' encoder raises."""
     features = args[0] if args else kwargs.get("input_features")
     if not isinstance(features, Tensor) or features.shape[1:] != (encoder.config.num_mel_bins, 0):
         return stock(*args, **kwargs)
