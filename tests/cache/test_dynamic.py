@@ -1,17 +1,21 @@
 """A cache behaves as transformers' own does, whatever is done to it between two steps."""
 
 import copy
+import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.functional import pad
 from transformers import DynamicCache
 
 from ds_ops import ops
 from ds_ops.cache import memory
-from ds_ops.models import passes
 from ds_ops.models.compat import CACHE_NAME
+from ds_ops.runtime import prefill
 from tests.models.twins import (
     WINDOW,
     assert_ran_on_ds_ops,
@@ -42,6 +46,7 @@ EDITS = {
     "select": lambda cache: cache.batch_select_indices(torch.tensor([1])),
     "assign": drop_first_tokens,
     "write in place": halve_values,
+    "shallow copy": copy.copy,
     "deep copy": copy.deepcopy,
     "pickle": lambda cache: pickle.loads(pickle.dumps(cache)),
 }
@@ -61,15 +66,94 @@ def test_steps_after_an_edit_of_the_cache_give_the_untouched_logits(device, edit
 
 
 @torch.no_grad()
-def test_steps_crops_and_reorders_stay_in_one_workspace_of_kv_heads(device):
-    engine, _ = twins("llama", device, {"max_out_tokens": 50})
+def test_steps_append_in_place_to_one_workspace_of_kv_heads_also_after_a_reorder(device):
+    engine, _ = twins("llama", device, {"max_out_tokens": 150})
     cache = engine(token_ids(3, 10, device))[CACHE_NAME]
+    cache.reorder_cache(torch.tensor([1, 1, 0], device=device))
     first = cache.layers[1].keys
     assert first.untyped_storage().nbytes() == 3 * 2 * 50 * 64 * 4
-    cache.crop(-2)
-    cache.reorder_cache(torch.tensor([1, 1, 0], device=device))
     stepwise_logits(engine, token_ids(3, 2, device), [1, 1], cache=cache)
     assert cache.layers[1].keys.data_ptr() == first.data_ptr()
+
+
+def fork(cache):
+    twin = copy.copy(cache)
+    twin.layers = [copy.copy(layer) for layer in cache.layers]
+    return twin
+
+
+def test_whatever_is_done_to_a_cache_and_its_forks_no_tensor_that_was_handed_out_changes(device):
+    models = twins("llama", device, {"max_out_tokens": 24})
+
+    def act(model, caches, action, which, size, seed):
+        cache, ids = caches[which % len(caches)], token_ids(2, size, device, seed)
+        if action == "step":
+            return model(ids, **{CACHE_NAME: cache}).logits
+        if action == "generate":
+            mask = ids.new_ones(2, cache.get_seq_length() + size)
+            return model.generate(ids, attention_mask=mask, max_new_tokens=size, **{CACHE_NAME: cache})
+        if action == "crop" and cache.get_seq_length() > size:
+            cache.crop(-size)
+        elif action == "reorder":
+            cache.reorder_cache(torch.tensor([size % 2, 0], device=device))
+        elif action == "fork":
+            caches.append(fork(cache))
+        return None
+
+    actions = st.sampled_from(["step", "step", "generate", "crop", "reorder", "fork"])
+
+    @settings(max_examples=20)
+    @given(st.lists(st.tuples(actions, st.integers(0, 2), st.integers(1, 3)), min_size=4, max_size=10))
+    @torch.no_grad()
+    def check(script):
+        caches, handed_out = [[model(token_ids(2, 6, device))[CACHE_NAME]] for model in models], []
+        for seed, line in enumerate([*script, *(("step", which, 1) for which in range(3))]):
+            layers = [layer for cache in caches[0] for layer in cache.layers]
+            handed_out += [(each, each.clone()) for layer in layers for each in (layer.keys, layer.values)]
+            assert_same_logits(*(act(model, own, *line, seed) for model, own in zip(models, caches, strict=True)))
+        assert all(torch.equal(tensor, before) for tensor, before in handed_out)
+
+    check()
+    assert_ran_on_ds_ops(models[0])
+
+
+def through_torch_save(cache):
+    torch.save(cache, file := io.BytesIO())
+    assert b"ds_ops" not in file.getvalue()
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_torch_save])
+@pytest.mark.parametrize(("family", "cropped"), [("llama", 0), ("llama", 5), ("gemma3_text", 0)])
+@torch.no_grad()
+def test_a_saved_or_copied_cache_is_a_plain_one_that_holds_only_its_tokens(device, duplicate, family, cropped):
+    engine, untouched = twins(family, device)
+    ids = token_ids(2, 20, device)
+    cache = engine(ids[:, :19])[CACHE_NAME]
+    if cropped:
+        cache.crop(-cropped)
+    twin = duplicate(cache)
+    assert type(twin) is DynamicCache
+    for tensor in (each for layer in twin.layers for each in (layer.keys, layer.values)):
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+    rest = slice(19 - cropped, None)
+    assert_same_logits(untouched(ids[:, rest], **{CACHE_NAME: twin}).logits, untouched(ids).logits[:, rest])
+
+
+@torch.no_grad()
+def test_a_cache_that_the_first_release_saved_loads_and_goes_on(device):
+    """That release pickled the class `ds_ops.models.kv_cache.KVCache`, with layers that were views of a workspace."""
+    engine, untouched = twins("gemma3_text", device)
+    ids = token_ids(2, 20, device)
+    cache = untouched(ids[:, :18])[CACHE_NAME]
+    for layer in cache.layers:
+        layer.keys, layer.values = (pad(each, (0, 0, 3, 9))[:, :, 3:-9] for each in (layer.keys, layer.values))
+    saved = pickle.dumps(cache, 2).replace(
+        b"transformers.cache_utils\nDynamicCache", b"ds_ops.models.kv_cache\nKVCache"
+    )
+    loaded = pickle.loads(saved)
+    assert type(loaded).__name__ == "KVCache"
+    assert_same_logits(stepwise_logits(engine, ids[:, 18:], [1, 1], cache=loaded), untouched(ids).logits[:, 18:])
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", "mistral", "gemma3_text"])
@@ -145,7 +229,7 @@ def test_sliding_layers_show_the_tokens_that_transformers_would(device, records_
 
 @pytest.mark.parametrize("family", ["gemma3_text", "opt", "bloom"])
 def test_a_long_prompt_goes_through_in_chunks_with_the_same_logits(device, family, monkeypatch):
-    monkeypatch.setattr(passes, "CHUNK_TOKENS", 40)
+    monkeypatch.setattr(prefill, "CHUNK_TOKENS", 40)
     engine, untouched = twins(family, device)
     ids, mask = left_padded([25, 70], device).values()
     mask[1, 30:33] = 0
@@ -174,21 +258,37 @@ def test_the_workspace_doubles_up_to_the_models_context_and_passes_it_only_for_a
 
 
 @torch.no_grad()
-def test_scarce_memory_gives_less_spare_room_and_then_an_error_with_both_numbers(device, monkeypatch):
+def test_scarce_memory_gives_less_spare_room_and_then_a_cpu_refuses_and_a_gpu_tries(device, monkeypatch):
     engine, untouched = twins("llama", device, {"max_out_tokens": 20})
     ids = token_ids(1, 40, device)
     cache = engine(ids[:, :20])[CACHE_NAME]
     monkeypatch.setattr(memory, "free_bytes", lambda _: 30 * SLOT_BYTES)
     engine(ids[:, 20:21], **{CACHE_NAME: cache})
     assert capacity(cache) == 23
+    if device.type == "cuda":  # the figure may be too low, as on unified memory
+        assert_same_logits(engine(ids[:, 21:], **{CACHE_NAME: cache}).logits, untouched(ids).logits[:, 21:])
+        assert capacity(cache) == 40
+        return
     needed = (2 * (40 - 23) + 23) * SLOT_BYTES
     with pytest.raises(torch.OutOfMemoryError, match=f"needs {needed:,} more bytes .* has {30 * SLOT_BYTES:,} free"):
         engine(ids[:, 21:], **{CACHE_NAME: cache})
     assert_same_logits(engine(ids[:, 21:23], **{CACHE_NAME: cache}).logits, untouched(ids).logits[:, 21:23])
 
 
+def test_free_memory_is_the_drivers_figure_under_an_allocator_without_statistics(monkeypatch):
+    def no_statistics(_):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats")
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (123, 1000))
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", no_statistics)
+    assert memory.free_bytes(torch.device("cuda", 0)) == 123
+
+
+@pytest.mark.parametrize("failures", [1, 2])
 @torch.no_grad()
-def test_an_allocation_that_fails_half_way_through_a_growth_leaves_the_cache_whole(device, monkeypatch):
+def test_a_growth_that_fails_half_way_is_tried_without_spare_room_and_leaves_the_cache_whole(
+    device, monkeypatch, failures
+):
     engine, untouched = twins("llama", device, {"max_out_tokens": 8})
     ids = token_ids(1, 12, device)
     cache = engine(ids[:, :8])[CACHE_NAME]
@@ -196,13 +296,14 @@ def test_an_allocation_that_fails_half_way_through_a_growth_leaves_the_cache_who
 
     def fails_for_the_second_layer(*arguments, **options):
         calls.append(arguments)
-        if len(calls) == 3:
+        if len(calls) in (3, 6)[:failures]:
             raise torch.OutOfMemoryError
         return zeros(*arguments, **options)
 
     monkeypatch.setattr(torch, "zeros", fails_for_the_second_layer)
-    with pytest.raises(torch.OutOfMemoryError, match=r"the KV workspace needs .* free"):
-        engine(ids[:, 8:], **{CACHE_NAME: cache})
+    if failures == 2:
+        with pytest.raises(torch.OutOfMemoryError, match=r"the KV workspace needs .* free"):
+            engine(ids[:, 8:], **{CACHE_NAME: cache})
     assert_same_logits(engine(ids[:, 8:], **{CACHE_NAME: cache}).logits, untouched(ids).logits[:, 8:])
 
 

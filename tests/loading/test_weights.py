@@ -1,13 +1,16 @@
-"""Fused weights are stored once, and stay the model's own."""
+"""The parameters stay the model's own: ds_ops reads them where they lie, and follows every change."""
 
 import copy
 import io
 import weakref
 
 import pytest
+import safetensors.torch
 import torch
+from accelerate import Accelerator
 from transformers import AutoModelForCausalLM
 
+import ds_ops
 from tests.models.twins import (
     FAMILIES,
     assert_ran_on_ds_ops,
@@ -18,6 +21,7 @@ from tests.models.twins import (
     token_ids,
     twins,
 )
+from tests.runtime.test_speculation import akin
 
 
 def assert_same_model(engine, untouched):
@@ -25,17 +29,70 @@ def assert_same_model(engine, untouched):
     assert_same_logits(stepwise_logits(engine, ids, [6, 1]), stepwise_logits(untouched, ids, [7]))
 
 
-def test_projections_of_one_input_share_one_storage_with_nothing_to_spare(device):
-    engine, untouched = twins("llama", device, attention_bias=True)
-    layer = engine.module.model.layers[0]
-    for first, *others in (
-        [layer.self_attn.q_proj.weight, layer.self_attn.k_proj.weight, layer.self_attn.v_proj.weight],
-        [layer.self_attn.q_proj.bias, layer.self_attn.k_proj.bias, layer.self_attn.v_proj.bias],
-        [layer.mlp.gate_proj.weight, layer.mlp.up_proj.weight],
-    ):
-        assert {other.untyped_storage().data_ptr() for other in others} == {first.data_ptr()}
-        assert first.untyped_storage().nbytes() == sum(weight.nbytes for weight in [first, *others])
-    torch.testing.assert_close(engine.module.state_dict(), untouched.state_dict(), rtol=0, atol=0)
+def places(model):
+    return [(id(each), each.untyped_storage()._cdata, each.data_ptr(), each.stride()) for each in model.parameters()]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_parameter_keeps_its_object_storage_and_strides_in_a_target_and_in_a_drafter(device, family):
+    model, drafter = (random_model(family, seed).to(device, torch.bfloat16) for seed in (0, 1))
+    before = places(model), places(drafter)
+    engine = inject(model, device, torch.bfloat16)
+    engine.generate(token_ids(1, 5, device), max_new_tokens=4, assistant_model=drafter)
+    assert ds_ops.report(engine).loop.startswith("ds_ops, with")
+    assert (places(model), places(drafter)) == before
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_every_saver_stores_every_weight(device, family, tmp_path):
+    engine, untouched = twins(family, device)
+    assert_same_model(engine, untouched)
+    Accelerator(cpu=True).save_model(engine.module, tmp_path)
+    safetensors.torch.save_model(engine.module, tmp_path / "by_model.safetensors")
+    safetensors.torch.save_file(engine.module.state_dict(), tmp_path / "by_file.safetensors")
+    for name in ("model", "by_model", "by_file"):
+        saved = safetensors.torch.load_file(tmp_path / f"{name}.safetensors", str(device))
+        torch.testing.assert_close(saved, dict(untouched.state_dict()), rtol=0, atol=0)
+    assert torch.equal(*(torch.nn.utils.parameters_to_vector(each.parameters()) for each in (engine, untouched)))
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_weights_that_are_shared_with_another_model_go_on_following_it(device, family):
+    engine, policy = twins(family, device)
+    engine.module.load_state_dict(policy.state_dict(), assign=True)
+    assert_same_model(engine, policy)
+    policy.load_state_dict(random_model(family, seed=1).state_dict())
+    assert_same_model(engine, policy)
+    assert_ran_on_ds_ops(engine)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_all_weights_train_when_they_lie_in_one_flat_buffer_and_generate_runs_between_steps(device, family):
+    """As DeepSpeed's optimisers hold them: they update the buffer, and never look at the parameters again."""
+    models, ids = twins(family, device), token_ids(2, 6, device)
+    for model in models:
+        flat = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+        torch.nn.utils.vector_to_parameters(flat, model.parameters())
+        for _ in range(2):
+            model.generate(ids, max_new_tokens=3)
+            gradients = torch.autograd.grad(model(ids, labels=ids).loss, list(model.parameters()))
+            flat -= 0.01 * torch.cat([gradient.flatten() for gradient in gradients])
+    assert_same_logits(*(list(model.parameters()) for model in models))
+    assert torch.equal(*(model.generate(ids, max_new_tokens=5) for model in models))
+
+
+def test_layers_may_differ_in_their_heads_and_share_parameters(device):
+    untouched = random_model("llama", num_hidden_layers=3)
+    first, second, third = untouched.model.layers
+    second.self_attn = random_model("llama", 1, num_attention_heads=3, num_key_value_heads=1).model.layers[1].self_attn
+    second.self_attn.config = untouched.config
+    third.mlp.up_proj.weight = first.mlp.gate_proj.weight
+    engine, ids = inject(copy.deepcopy(untouched), device, max_out_tokens=4), token_ids(2, 5, device)
+    expected = untouched.to(device).generate(ids, max_new_tokens=20)
+    assert torch.equal(engine.generate(ids, max_new_tokens=20), expected)
+    assert torch.equal(engine.generate(ids, max_new_tokens=20, assistant_model=akin(untouched), cape=True), expected)
+    assert_same_model(engine, untouched)
+    assert_ran_on_ds_ops(engine)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -106,7 +163,7 @@ def test_a_copy_of_an_injected_model_runs_on_its_own_weights(device, duplicate):
     assert_same_model(twin, untouched)
 
 
-def test_weights_fused_under_inference_mode_can_still_be_trained(device):
+def test_weights_read_under_inference_mode_can_still_be_trained(device):
     engine, _ = twins("llama", device)
     engine.double().float()
     with torch.inference_mode():

@@ -1,6 +1,7 @@
 """Our generation loop gives transformers' tokens, and gives way to transformers' loop with a reason."""
 
 import copy
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -246,6 +247,90 @@ def test_ctrl_c_leaves_the_engine_and_the_callers_cache_usable(device):
     assert torch.equal(engine.generate(expected[:, :9], max_new_tokens=8, **{CACHE_NAME: cache}), expected)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("drafting", [{}, {"prompt_lookup_num_tokens": 2}], ids=["plain", "speculating"])
+def test_wherever_ctrl_c_falls_a_retry_from_what_the_caller_has_gives_the_same_tokens(
+    device, family, streams, drafting
+):
+    engine, untouched = twins(family, device, {"max_out_tokens": 4})
+    ids = token_ids(1, 6, device)
+    expected = untouched.generate(ids, max_length=10)
+
+    def attempt(line):
+        """Interrupts that line of ds_ops' loop and cache, and returns the number of lines that ran."""
+        cache, streamer, lines = DynamicCache(config=untouched.config), Recorder() if streams else None, 0
+        with torch.no_grad():
+            engine(ids[:, :2], **{CACHE_NAME: cache})
+
+        def trace(frame, event, _):
+            nonlocal lines
+            if not frame.f_code.co_filename.endswith(("own_loop.py", "runner.py", "token_step.py", "dynamic.py")):
+                return None
+            lines += event == "line"
+            if lines == line and event == "line":
+                raise KeyboardInterrupt
+            return trace
+
+        sys.settrace(trace)
+        try:
+            engine.generate(ids, max_length=10, streamer=streamer, **drafting, **{CACHE_NAME: cache})
+        except KeyboardInterrupt:
+            known = expected[:, : 6 + sum(call != "end" for call in streamer.calls[1:])] if streams else ids
+            if known.shape[1] < 10 and cache.get_seq_length() < 9:  # or the call was over, but for returning
+                assert cache.get_seq_length() <= known.shape[1]
+                assert torch.equal(engine.generate(known, max_length=10, **{CACHE_NAME: cache}), expected), line
+        finally:
+            sys.settrace(None)
+        return lines
+
+    lines = attempt(-1)
+    for line in range(1, lines, lines // 25):
+        attempt(line)
+
+
+def test_an_error_before_the_first_token_leaves_the_callers_cache_as_it_was(device, monkeypatch):
+    engine, untouched = twins("llama", device)
+    ids, cache = token_ids(2, 5, device), DynamicCache()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(ds_ops.ops, "choose", lambda *_: 1 / 0)
+        engine.generate(ids, max_new_tokens=4, streamer=Recorder(), **{CACHE_NAME: cache})
+    assert cache.get_seq_length() == 0
+    assert_same_tokens(engine, untouched, input_ids=ids, max_new_tokens=4)
+
+
+def test_a_cache_that_holds_the_whole_prompt_serves_and_a_longer_one_is_refused(device):
+    engine, untouched = twins("llama", device)
+    ids = token_ids(2, 5, device)
+    with torch.no_grad():
+        cache = engine(ids)[CACHE_NAME]
+    ours = engine.generate(ids, max_new_tokens=6, **{CACHE_NAME: cache})
+    assert torch.equal(ours, untouched.generate(ids, max_new_tokens=6))
+    with pytest.raises(ValueError, match="the cache holds 10 tokens, and the prompt has only 5"):
+        engine.generate(ids, max_new_tokens=6, **{CACHE_NAME: cache})
+    assert cache.get_seq_length() == 10
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt2"])
+@pytest.mark.parametrize("token", [VOCABULARY, -1, 2**40])
+@torch.no_grad()
+def test_an_id_outside_the_vocabulary_in_a_step_raises_or_spoils_its_own_row_alone(device, family, token):
+    engine, untouched = twins(family, device)
+    ids = token_ids(2, 8, device)
+    cache, expected = engine(ids[:, :5])[CACHE_NAME], untouched(ids).logits
+    for place in range(5, 8):  # launch by launch, and then as a graph
+        step = ids[:, place, None].clone()
+        step[0] = token
+        if device.type == "cuda":
+            logits = engine(step, **{CACHE_NAME: cache}).logits[:, 0]
+            assert logits[0].isnan().all()
+        else:
+            with pytest.raises(ValueError, match=f"input_ids holds {token}"):
+                engine(step, **{CACHE_NAME: cache})
+            logits = engine(ids[:, place, None], **{CACHE_NAME: cache}).logits[:, 0]
+        assert_same_logits(logits[1], expected[1, place])
+
+
 def test_sampling_from_nan_is_refused_and_the_next_call_works(device):
     engine, untouched = twins("llama", device)
     embeddings = torch.full((1, 3, 96), torch.nan, device=device)
@@ -277,7 +362,7 @@ def test_threads_and_inference_modes_that_share_an_engine_each_get_their_own_tok
 def test_a_steps_logits_err_at_most_twice_as_much_as_transformers_own(device, family, dtype, lengths, monkeypatch):
     model, inputs, steps = random_model(family).to(device), left_padded(lengths, device), 24
     engine, run, ours = inject(copy.deepcopy(model), device, dtype), TokenStep.run, []
-    monkeypatch.setattr(TokenStep, "run", lambda *arguments: ours.append(run(*arguments).clone()))
+    monkeypatch.setattr(TokenStep, "run", lambda step: ours.append(run(step)[: len(lengths)].clone()))
     before = kernels.launches.copy()
     ids = engine.generate(**inputs, max_new_tokens=steps + 1)[:, :-1]
     assert_ran_our_loop(engine)
