@@ -141,7 +141,7 @@ class MathWarp {
     const SegmentMerge merge(p_, segment);
 #pragma unroll 1
     for (unsigned cell = threadIdx.x; cell < segment.rows * kQuads; cell += kRoleThreads) {
-      Partial splits[kKeySplits], joined;
+      Partial splits[kKeySplits], joined = Partial::of_no_keys();
 #pragma unroll
       for (int split = 0; split < kKeySplits; ++split) {
         const unsigned row = split * kRows + cell / kQuads;

@@ -77,6 +77,8 @@ class SegmentMerge {
 #pragma unroll 1
     for (unsigned base = threadIdx.x; base < cells_; base += kCellsAtOnce * kThreads) {
       Partial merged[kCellsAtOnce];
+#pragma unroll
+      for (Partial& partial : merged) partial = Partial::of_no_keys();
 #pragma unroll 1
       for (int done = 0; done < count; done += kPartsAtOnce) {
         const PartialSlot *head = slots() + slot(round, first + done), *tail = slots() + slot(round, first + done + 1);
@@ -89,6 +91,7 @@ class SegmentMerge {
             const PartialSlot* source = i == 0 ? head : tail + (i - 1) * kSlotsPerBlock;
             const bool exists = done + i < count && (j == 0 || cell < cells_);
             Partial& partial = loaded[j][i];
+            partial = Partial::of_no_keys();
             ptx::load_if(exists, source->totals + cell / kQuads, partial.reference, partial.sum);
             ptx::load_if(exists, source->out + cell, partial.out);
           }

@@ -82,9 +82,10 @@ struct OnlineSoftmax {
 
 // Four channels of one row, attended over some of its keys and not yet normalised.
 struct Partial {
-  float4 out = {0, 0, 0, 0};
-  float reference = -INFINITY;
-  float sum = 0;
+  float4 out;
+  float reference, sum;
+
+  __device__ static Partial of_no_keys() { return {{0, 0, 0, 0}, -INFINITY, 0}; }
 
   // In the order given, so that the bits repeat.
   template <int kCount>
@@ -103,5 +104,8 @@ struct Partial {
     }
   }
 };
+
+static_assert(std::is_trivially_default_constructible_v<Partial>,
+              "nvcc 13.0 ignores default member initialisers past the first row of a two-dimensional array");
 
 }  // namespace ds_ops

@@ -94,6 +94,15 @@ def options_for(q, **options):
     return Options(**{"scale": q.shape[-1] ** -0.5, **options})
 
 
+def shifted(q, shifts):
+    """q with `shifts` in its last channel, where q has zeros and all keys have one value.
+
+    That moves all of a row's scores alike, and so leaves the answer as it is. The oracle takes the plain q: in half
+    precision it would round the shifted scores so coarsely that any result would pass.
+    """
+    return q if shifts is None else torch.cat((q[..., :-1], shifts), -1)
+
+
 def same_bits(a, b):
     """Equality that holds for NaN too."""
     integers = torch.int32 if a.dtype == FP32 else torch.int16
@@ -123,13 +132,13 @@ def check_packed(target, q, k, v, q_lengths, k_lengths, **options):
     return context
 
 
-def check_cached(target, q, k_cache, v_cache, k, v, lengths, rotation=None, **options):
+def check_cached(target, q, k_cache, v_cache, k, v, lengths, rotation=None, shifts=None, **options):
     """`lengths` is a list, or None where the caches are exactly T long."""
     old_k, old_v = k_cache.clone(), v_cache.clone()
     cache_lengths = None if lengths is None else target.ints(lengths)
     with target.launching(target.kernels_for(q, k_cache, v_cache, mask=options.get("mask"))):
         context = ops.attend_cached(
-            Operands(q, k_cache, v_cache, k, v, cache_lengths), rotation, options_for(q, **options)
+            Operands(shifted(q, shifts), k_cache, v_cache, k, v, cache_lengths), rotation, options_for(q, **options)
         )
 
     if lengths is None:

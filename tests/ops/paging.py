@@ -5,7 +5,7 @@ import torch
 from ds_ops import ops
 from ds_ops.options import Operands
 from tests import oracle
-from tests.ops.harness import assert_appended, cached_attention, options_for
+from tests.ops.harness import assert_appended, cached_attention, options_for, shifted
 
 STRAYS = [-1, 2**31 - 1, -(2**31), 10**6]
 
@@ -35,13 +35,13 @@ def gathered(pool, table, key_counts, like):
     return cache
 
 
-def check_paged(target, q, k_cache, v_cache, k, v, lengths, block_size, rotation=None, **options):
+def check_paged(target, q, k_cache, v_cache, k, v, lengths, block_size, rotation=None, shifts=None, **options):
     counts = [length + (0 if k is None else k.shape[1]) for length in lengths]
     table, pools = scatter((k_cache, v_cache), counts, block_size)
     allowed = target.kernels_for(q, *pools, mask=options.get("mask"))
     with target.launching(allowed if block_size % 8 == 0 or "decode" in allowed else {"prefill_portable"}):
         paging = options_for(q, block_table=table, **options)
-        context = ops.attend_cached(Operands(q, *pools, k, v, target.ints(lengths)), rotation, paging)
+        context = ops.attend_cached(Operands(shifted(q, shifts), *pools, k, v, target.ints(lengths)), rotation, paging)
 
     assert_appended(
         *(gathered(pool, table, counts, k_cache) for pool in pools), k_cache, v_cache, k, v, lengths, rotation

@@ -136,3 +136,15 @@ def test_a_large_vocabulary_is_cut_to_the_same_tokens_wherever_they_lie(device, 
     batch = logits.to(device).expand(40 if device.type == "cuda" else 8, -1)
     progress = progress_of(batch, Choice(samples=True, top_k=5, top_p=0.8, seed=5))
     assert {token for _ in range(3) for token in choose(batch, progress).tolist()} == set(likely[:3])
+
+
+@pytest.mark.parametrize("shift", [-3000, 3000])
+@pytest.mark.parametrize("settings", [{}, {"temperature": 1.5, "top_k": 4}, {"top_p": 0.8}, {"min_p": 0.2}], ids=str)
+def test_a_few_tokens_that_hold_all_the_weight_are_drawn_by_it_however_far_from_zero(device, shift, settings):
+    torch.manual_seed(0)
+    vocabulary, draws = (50_257, 2000) if device.type == "cuda" else (1000, 500)
+    logits, choice = torch.randn(vocabulary), Choice(samples=True, seed=7, **settings)
+    logits[torch.randperm(vocabulary)[:6]] = torch.tensor([40, 39.75, 39.5, 39, 38, 37.5])
+    batch = (logits + shift).to(device).expand(draws, -1)
+    counts = choose(batch, progress_of(batch, choice)).bincount(minlength=vocabulary)
+    assert_drawn_from(counts, distribution(batch[0], choice, torch.zeros(1, dtype=torch.int64)))

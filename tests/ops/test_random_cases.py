@@ -1,6 +1,7 @@
 """Seeded random calls over shapes, strides, dtypes and options at once: 5,000 on the kernels, a few on the fallback.
 
-A case follows from its number alone. Cases come in groups that share what a kernel is compiled for.
+A case follows from its number alone. Cases come in groups that share what a kernel is compiled for. Each group
+also has long cases, with many rows and with scores that are far from flat.
 """
 
 import random
@@ -12,9 +13,11 @@ import torch
 from tests.ops.harness import BF16, FP16, FP32, check_attend, check_cached, check_packed
 from tests.ops.layouts import LAYOUTS
 from tests.ops.paging import check_paged
+from tests.ops.scores import LONG, make_peaks, make_shifts
 
 GROUPS, CASES = 40, 125
 CASES_ON_THE_FALLBACK = 2
+LONG_CASES = 6
 
 
 class Build(NamedTuple):
@@ -128,14 +131,54 @@ class Case:
         return self.draw.random() < probability
 
 
-@pytest.mark.parametrize("group", range(GROUPS))
-def test_random_cases_agree_with_float64(target, group):
+class LongCase(Case):
+    """One KV head with a long cache. A group's cases go through the decode kernel's tiles of rows, then the prefill."""
+
+    def __init__(self, target, number):
+        super().__init__(target, number)
+        turn = number % CASES
+        rows = (16, 32, 64, self.pick(48, 80), 150, 400)[turn]
+        self.batch, self.heads = self.pick(1, 1, 2), self.pick(5, 8, 16) if turn < 4 else self.pick(1, 2)
+        self.tokens = rows // self.heads
+        self.shape |= {"heads": self.heads, "kv_heads": 1}
+
+    def check(self):
+        lengths = [self.draw.randint(LONG, LONG + 3000), self.key_count()][: self.batch]
+        q, k_cache, v_cache, k, v = self.target.step(self.tokens, lengths, **self.shape)
+        options = self.options(self.tokens, lengths[0] + self.tokens)
+        if "window" in options:
+            options["window"] += LONG
+        if self.chance(0.7):
+            make_peaks(k_cache, lengths[0])
+        if not self.build.softcap:  # under which a shift would change the answer
+            options["shifts"] = make_shifts(q, k_cache, k)
+        rotation = self.pick(None, self.target.rotation(self.size // 2))  # it leaves the last channel alone
+        arguments = self.target, q, k_cache, v_cache, k, v, lengths
+        if self.build.paged:
+            check_paged(*arguments, self.pick(64, 120, 256), rotation, **options)
+        else:
+            check_cached(*arguments, rotation, **options)
+
+
+def check_group(target, group, kind, turns):
     if not target.prefill and build_of(group).dtype is FP32:
         pytest.skip("the float32 fallback is the plain implementation in another order: which errs more is luck")
     failures = []
-    for number in range(group * CASES, group * CASES + (CASES if target.prefill else CASES_ON_THE_FALLBACK)):
+    for number in (group * CASES + turn for turn in turns):
         try:
-            Case(target, number).check()
+            kind(target, number).check()
         except AssertionError as error:
             failures.append(f"case {number}: {error}")
     assert not failures, "\n".join([f"{len(failures)} cases of {build_of(group)} failed", *failures])
+
+
+@pytest.mark.parametrize("group", range(GROUPS))
+def test_random_cases_agree_with_float64(target, group):
+    check_group(target, group, Case, range(CASES if target.prefill else CASES_ON_THE_FALLBACK))
+
+
+@pytest.mark.parametrize("group", range(GROUPS))
+def test_long_random_cases_with_uneven_scores_agree_with_float64(target, group):
+    if not target.prefill and group >= LONG_CASES:
+        pytest.skip("the fallback has no variants, so a few groups are enough")
+    check_group(target, group, LongCase, range(LONG_CASES) if target.prefill else [group])
