@@ -17,11 +17,11 @@ from tqdm import tqdm
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))  # so that it also runs as a plain script
 
-from benchmarks import overheads, runs, timing, towers  # noqa: E402
+from benchmarks import overheads, ragged, runs, timing, towers  # noqa: E402
 from benchmarks.contenders import CONTENDERS, OURS, TOLERANCE, Problem, missing_peers  # noqa: E402
 from benchmarks.workloads import COMPARISONS, GRIDS, Comparison, Workload  # noqa: E402
 
-PARTS = [*GRIDS, "towers", *COMPARISONS, "overheads"]
+PARTS = [*GRIDS, "towers", *COMPARISONS, "ragged", "overheads"]
 SPACER = "the kernel between spaced calls"
 
 
@@ -83,7 +83,7 @@ def measure(parts: list[str]) -> dict[str, Any]:
     limits = timing.hardware_limits()
     rows = {name: [functools.partial(grid_row, row, peers, limits) for row in grid] for name, grid in GRIDS.items()}
     rows |= {name: [functools.partial(feature_row, row) for row in pairs] for name, pairs in COMPARISONS.items()}
-    rows |= {"towers": towers.ROWS, "overheads": overheads.ROWS}
+    rows |= {"towers": towers.ROWS, "ragged": ragged.ROWS, "overheads": overheads.ROWS}
 
     measured: dict[str, list[dict[str, Any]]] = {part: [] for part in parts}
     too_large = []

@@ -124,6 +124,7 @@ _TABLES = {
     "features": _features,
     "paged-decode": _paged,
     "paged-prefill": _paged,
+    "ragged": _features,
     "towers": _pairs,
     "overheads": _overheads,
     "generation": _steps,

@@ -49,6 +49,24 @@ struct Pages {
   int shift;
 };
 
+// A ragged batch, as partition.cu lists it in device memory. A sequence that brings up to `step_tokens` is a step, for
+// the decode kernel. One that brings more is a chunk, for append and a prefill. One that brings none is in no list.
+struct Partition {
+  struct Counts {
+    int steps, chunks, chunk_tokens;
+  };
+
+  struct Entry {
+    int batch, first_query, queries;
+    int keys;           // negative for a broken sequence
+    int tokens_before;  // of the earlier chunks
+  };
+
+  Counts* counts;
+  Entry *steps, *chunks;  // each has room for B + 1
+  int step_tokens;
+};
+
 // Every kernel's parameters begin with this.
 struct Queue {
   int device;
@@ -60,12 +78,12 @@ struct Params : Queue {
   Vectors new_k, new_v;  // null unless the call appends
   int batch, heads, kv_heads, head_size;
   int group;     // H / Hkv
-  int queries;   // S, or the total of packed sequences
+  int queries;   // S, or the total of packed or ragged sequences
   int capacity;  // the length of k and v along the tokens
 
   Table<int> lengths;              // [B] keys stored before this call; null means that k and v end up full
   int lengths_lead;                // taken off each length, for a count that includes the new tokens
-  Table<int> cu_queries, cu_keys;  // [B + 1]; null unless packed
+  Table<int> cu_queries, cu_keys;  // [B + 1]; null unless packed, but a ragged call has the first
 
   int before, after;  // a query at position p sees keys p - before to p + after
   Scoring scoring;
@@ -81,6 +99,7 @@ struct Params : Queue {
 
   Pages pages;
   Table<int64_t> ancestors;  // [B, S]: bit j says that a new token follows from new token j, or is it
+  Partition partition;
 };
 
 // The two symbols of a kernel library. A launch returns null, the text of its error, or "" to decline the call.

@@ -1,6 +1,8 @@
 // The step before a prefill: rotates Q into `out`, where the prefill then works in place, and appends rotated K and
 // plain V to the cache.
 //
+// In a ragged batch it serves the chunks alone, since the decode kernel does the same for the steps.
+//
 // A thread takes eight channels of one token through kHeadsAtOnce heads, and computes their sines once.
 #include "attention/cache.cuh"
 #include "attention/rotary.cuh"
@@ -57,7 +59,7 @@ class OctetTurn {
     if (turned_ <= 0) return;
     float position = sequence.position(query);
     const float* inv_freq = rotary.inv_freq;
-    if (rotary.positions.data) position = *entry(rotary.positions, sequence.batch, query);
+    if (rotary.positions.data) position = *entry(rotary.positions, sequence.batch, sequence.first_query + query);
     if (rotary.angles.data) position = 1, inv_freq = entry(rotary.angles, sequence.batch, query);
     float frequencies[8];
 #pragma unroll
@@ -99,12 +101,20 @@ __global__ void __launch_bounds__(kThreads) append(const __grid_constant__ Param
   const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   const int64_t token = thread / groups.threads_per_token(p);
   const int within_token = thread - token * groups.threads_per_token(p);
-  const int batch = token / p.queries, query = token % p.queries;
+  int batch = token / p.queries, query = token % p.queries;
   const int group = within_token / (p.head_size / 8), channel = within_token % (p.head_size / 8) * 8;
   ptx::wait_for_earlier_kernels();
-  if (batch >= p.batch) return;
+  if (kRagged ? token >= p.partition.counts->chunk_tokens : batch >= p.batch) return;
 
-  const Sequence sequence = batched_sequence(p, batch, stored_keys(p, batch));
+  Sequence sequence;
+  if constexpr (kRagged) {
+    const auto start_of = [](int tokens_before, int) { return tokens_before; };
+    const Partition::Entry chunk = p.partition.chunks[find_chunk(p, token, start_of)];
+    sequence = listed_sequence(chunk), batch = chunk.batch, query = token - chunk.tokens_before;
+  } else {
+    sequence = batched_sequence(p, batch, stored_keys(p, batch));
+  }
+  const int row = sequence.first_query + query;
   const bool is_q = group < groups.of_q, is_v = group >= groups.of_q + groups.of_k;
   const int slot = sequence.position(query), page = page_of(p, batch, slot, !is_q && !sequence.broken);
   if (!is_q && (sequence.broken || !is_page(p, page))) return;
@@ -118,19 +128,19 @@ __global__ void __launch_bounds__(kThreads) append(const __grid_constant__ Param
   PairedOctet octets[kHeadsAtOnce];
 #pragma unroll
   for (int i = 0; i < kHeadsAtOnce; ++i) {
-    if (i < heads) octets[i] = load_paired(rotary, HeadVectors(source, batch, first_head + i)[query], channel);
+    if (i < heads) octets[i] = load_paired(rotary, HeadVectors(source, batch, first_head + i)[row], channel);
   }
   const OctetTurn turn(rotary, sequence, query, channel);
 #pragma unroll
   for (int i = 0; i < kHeadsAtOnce; ++i) {
-    Element* vector = is_q ? HeadVectors(target, batch, first_head + i)[query]
+    Element* vector = is_q ? HeadVectors(target, batch, first_head + i)[row]
                            : CachedHead(target, batch, first_head + i).at(p, page, slot);
     if (i < heads) octet_at(vector + channel) = turn(octets[i]);
   }
 }
 
 void launch_append(const Params& p) {
-  const int64_t threads = int64_t(p.batch) * p.queries * HeadGroups(p).threads_per_token(p);
+  const int64_t threads = int64_t(batch_rows(p)) * p.queries * HeadGroups(p).threads_per_token(p);
   launch<append>({ceil_div<int64_t>(threads, kThreads), kThreads}, p);
 }
 

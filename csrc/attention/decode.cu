@@ -171,12 +171,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 
   // The first segment is worked out while the kernel before this one ends, and again if that changed a length.
+  // A ragged batch's lists hold anything until that kernel has ended.
   Schedule schedule(p, shared);
   Loader loader(p, shared, stages);
   Segment first;
   bool has_work;
-  const bool plans_early = p.batch <= kRememberedLengths;
+  const bool plans_early = !kRagged && p.batch <= kRememberedLengths;
   if (!plans_early) ptx::wait_for_earlier_kernels();
+  if (kRagged && p.partition.counts->steps == 0) return;
 #pragma unroll 1
   for (bool is_early = plans_early;; is_early = false) {
     schedule.start();
@@ -208,12 +210,13 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 void launch_decode(const Params& p) {
   const int64_t items = int64_t(p.kv_heads) * Schedule::row_groups(p);
-  const int64_t most_tiles = p.batch * items * std::max(ceil_div(p.capacity, kKeys), 1);
+  const int64_t most_tiles = (p.batch + kRagged) * items * std::max(ceil_div(p.capacity, kKeys), 1);
   check_work_count(most_tiles);
-  if (p.queries > kMostTokens || int64_t(p.heads) * p.queries >= kSmallDividends) {
+  const int tokens = Schedule::most_tokens(p);
+  if (tokens > kMostTokens || int64_t(p.heads) * tokens >= kSmallDividends) {
     throw std::runtime_error("a decode step takes up to " + std::to_string(kMostTokens) +
                              " tokens, and tokens x heads under " + std::to_string(kSmallDividends) + ", not " +
-                             std::to_string(p.queries) + " x " + std::to_string(p.heads) + ": split the heads");
+                             std::to_string(tokens) + " x " + std::to_string(p.heads) + ": split the heads");
   }
   const int blocks = std::min(device_attribute<cudaDevAttrMultiProcessorCount>(p.device), kCounters / kSlotsPerBlock);
   const int room = shared_room<decode>(p.device) - sizeof(Shared);

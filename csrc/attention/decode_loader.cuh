@@ -114,8 +114,8 @@ class Loader {
       if (base + kRowsAtOnce >= max(segment.rows, segment.new_tokens)) break;
     }
     const Sequence& sequence = segment.sequence;
-    ptx::copy_value_async(p_.rotary.positions.data && index() < p_.queries, header.positions + index(),
-                          entry(p_.rotary.positions, sequence.batch, index()));
+    ptx::copy_value_async(p_.rotary.positions.data && index() < sequence.queries, header.positions + index(),
+                          entry(p_.rotary.positions, sequence.batch, sequence.first_query + index()));
     if constexpr (kPaged) {
       ptx::copy_value_async(index() < segment.new_tokens, shared_.new_pages[header_at_.stage] + index(),
                             table_entry(p_, sequence.batch, sequence.position(index())));

@@ -33,7 +33,10 @@ struct alignas(128) Shared {
   Ring<kMostStages> tile_ring;
   float2 totals[kRoleWarps * 16];  // at a segment's end: the reference and the sum of each warp's rows
   bool merges[2];                  // whether this block merges the item of its last segment, and that of its first
-  int lengths[kRememberedLengths];
+  union {
+    int lengths[kRememberedLengths];
+    Partition::Entry steps[kRagged ? kRememberedLengths : 1];
+  };
   int new_pages[2][kPaged ? kMostTokens : 1];  // with each header, those of its new tokens
   int pages[kRememberedPages];                 // the loaders' stretch of one sequence's block table
 

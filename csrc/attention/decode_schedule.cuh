@@ -5,6 +5,9 @@
 // cache costs nothing extra. The part of an item that falls to one block is a segment.
 //
 // An item's tiles count back from its last key, so the first of them holds all the new tokens.
+//
+// Of a ragged batch only the steps count, and a sequence's number here is its place in their list. Each has as many
+// items as the longest step would: a group's rows fill one tile, or else a step is one token.
 #pragma once
 
 #include "attention/decode_plan.cuh"
@@ -64,18 +67,23 @@ struct Segment {
 // Every warp keeps its own copy, and the whole block calls start() and is_outdated() together.
 class Schedule {
  public:
-  __host__ __device__ static int row_groups(const Params& p) { return ceil_div(p.group * p.queries, kRows); }
+  __host__ __device__ static int most_tokens(const Params& p) { return kRagged ? p.partition.step_tokens : p.queries; }
+  __host__ __device__ static int row_groups(const Params& p) { return ceil_div(p.group * most_tokens(p), kRows); }
 
-  __device__ Schedule(const Params& p, Shared& shared)
-      : p_(p), lengths_(shared.lengths), items_(p.kv_heads * row_groups(p)) {}
+  __device__ Schedule(const Params& p, Shared& shared) : p_(p), shared_(shared), items_(p.kv_heads * row_groups(p)) {}
 
-  // Reads the lengths, and finds this block's run.
+  // Reads the lengths, and finds this block's run. There must be a sequence.
   __device__ void start() {
-    if (threadIdx.x < p_.batch) lengths_[threadIdx.x] = stored_keys(p_, threadIdx.x);
+    if constexpr (kRagged) {
+      steps_ = p_.partition.counts->steps;
+      if (threadIdx.x < steps_) shared_.steps[threadIdx.x] = p_.partition.steps[threadIdx.x];
+    } else if (threadIdx.x < p_.batch) {
+      shared_.lengths[threadIdx.x] = stored_keys(p_, threadIdx.x);
+    }
     __syncthreads();
     int total = 0, longest = 0;
 #pragma unroll 1
-    for (int batch = lane(); batch < p_.batch; batch += kWarp) {
+    for (int batch = lane(); batch < sequences(); batch += kWarp) {
       const int count = tiles(sequence(batch));
       total += count;
       longest = max(longest, count);
@@ -85,12 +93,12 @@ class Schedule {
     next_ = blockIdx.x * run_;
     end_ = min(next_ + run_, total);
     batch_ = sequence_start_ = 0;
-    if (has_next() && p_.batch > 1) find_first_sequence();
+    if (has_next() && sequences() > 1) find_first_sequence();
   }
 
-  // Whether a length has changed since start(). For batches of up to kRememberedLengths.
+  // Whether a length has changed since start(). For batches of up to kRememberedLengths that are not ragged.
   __device__ bool is_outdated() const {
-    return __syncthreads_or(threadIdx.x < p_.batch && lengths_[threadIdx.x] != stored_keys(p_, threadIdx.x));
+    return __syncthreads_or(threadIdx.x < p_.batch && shared_.lengths[threadIdx.x] != stored_keys(p_, threadIdx.x));
   }
 
   __device__ bool has_next() const { return next_ < end_; }
@@ -98,23 +106,24 @@ class Schedule {
   __device__ Segment next() {
     Segment segment;
     segment.sequence = sequence(batch_);
+    const int batch = segment.sequence.batch, first_query = segment.sequence.first_query;
     const int count = tiles(segment.sequence), item = quotient(next_ - sequence_start_, count);
     const int item_start = sequence_start_ + item * count, tile = next_ - item_start;
     const int taken = min(count - tile, end_ - next_), kv_head = small_quotient(item, row_groups(p_));
 
     segment.first_head = kv_head * p_.group;
     segment.first_row = (item - kv_head * row_groups(p_)) * kRows;
-    segment.rows = min(p_.group * p_.queries - segment.first_row, kRows);
+    segment.rows = min(p_.group * segment.sequence.queries - segment.first_row, kRows);
     const KeyRange all = keys_of(segment.sequence);
     segment.keys.end = all.end - tile * kKeys;
     segment.keys.begin = max(segment.keys.end - taken * kKeys, all.begin);
-    segment.new_tokens = tile == 0 && !segment.sequence.broken ? appended_tokens(p_) : 0;
-    segment.q = {p_.q, batch_, segment.first_head};
-    segment.out = {p_.out, batch_, segment.first_head};
-    segment.k = {cached_keys(p_), batch_, kv_head};
-    segment.v = {cached_values(p_), batch_, kv_head};
-    segment.new_k = {p_.new_k, batch_, kv_head};
-    segment.new_v = {p_.new_v, batch_, kv_head};
+    segment.new_tokens = tile == 0 && !segment.sequence.broken && p_.new_k.data ? segment.sequence.queries : 0;
+    segment.q = HeadVectors(p_.q, batch, segment.first_head).from(first_query);
+    segment.out = HeadVectors(p_.out, batch, segment.first_head).from(first_query);
+    segment.k = {cached_keys(p_), batch, kv_head};
+    segment.v = {cached_values(p_), batch, kv_head};
+    segment.new_k = HeadVectors(p_.new_k, batch, kv_head).from(first_query);
+    segment.new_v = HeadVectors(p_.new_v, batch, kv_head).from(first_query);
     segment.first_block = quotient(item_start, run_);
     segment.parts = quotient(item_start + count - 1, run_) - segment.first_block + 1;
     segment.starts_late = item_start != segment.first_block * run_;
@@ -138,8 +147,12 @@ class Schedule {
     return one_round <= share + kMergeTiles ? max(share, one_round) : share;
   }
 
+  __device__ int sequences() const { return kRagged ? steps_ : p_.batch; }
+
   __device__ Sequence sequence(int batch) const {
-    return batched_sequence(p_, batch, batch < kRememberedLengths ? lengths_[batch] : stored_keys(p_, batch));
+    if constexpr (kRagged)
+      return listed_sequence(batch < kRememberedLengths ? shared_.steps[batch] : p_.partition.steps[batch]);
+    return batched_sequence(p_, batch, batch < kRememberedLengths ? shared_.lengths[batch] : stored_keys(p_, batch));
   }
 
   __device__ KeyRange keys_of(const Sequence& sequence) const {
@@ -153,7 +166,7 @@ class Schedule {
 
   __device__ void find_first_sequence() {
     for (int base = 0, passed = 0;; base += kWarp) {
-      const int own = base + lane() < p_.batch ? tiles(sequence(base + lane())) * items_ : 0;
+      const int own = base + lane() < sequences() ? tiles(sequence(base + lane())) * items_ : 0;
       const int end = running_sum(own) + passed;
       if (const unsigned reaching = __ballot_sync(kAllLanes, end > next_)) {
         const int found = __ffs(reaching) - 1;
@@ -166,8 +179,9 @@ class Schedule {
   }
 
   const Params& p_;
-  int* const lengths_;
+  Shared& shared_;
   const int items_;             // of one sequence
+  int steps_;                   // of a ragged batch
   int run_, next_, end_;        // in tiles
   int batch_, sequence_start_;  // the sequence that holds tile next_, and its first tile
 };

@@ -68,7 +68,7 @@ struct Shared {
 
 struct Plan {
   CUtensorMap q, k, v;
-  int blocks;         // of queries, for each head
+  int blocks;         // of queries, for each head; a ragged batch counts its own on the device
   int all_heads;      // batch rows x H
   int section_heads;  // how many heads are worked on together
   int box_keys;       // the keys of one load, which lie in one page

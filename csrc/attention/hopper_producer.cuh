@@ -13,7 +13,7 @@ class Producer {
   __device__ Producer(const Params& p, const Plan& plan, Shared& shared) : p_(p), plan_(plan), shared_(shared) {}
 
   __device__ void run() {
-    const unsigned total = plan_.blocks * plan_.all_heads;
+    const unsigned total = blocks() * plan_.all_heads;
     for (unsigned index = blockIdx.x; index < total;) {
       feed_block(index);
       // As late as possible, so that the longest blocks left go to the SMs that are free first. There is one draw for
@@ -34,12 +34,14 @@ class Producer {
     int token, head, batch;
   };
 
+  __device__ int blocks() const { return kRagged ? chunk_blocks<kRows>(p_) : plan_.blocks; }
+
   // Heads are taken a section at a time, so that their K and V stay in L2. Within a section the blocks run from the
   // last queries to the first, which under a causal mask is from the longest to the shortest.
   __device__ void feed_block(unsigned index) {
-    const unsigned first_head = index / (plan_.section_heads * plan_.blocks) * plan_.section_heads;
+    const unsigned first_head = index / (plan_.section_heads * blocks()) * plan_.section_heads;
     const unsigned heads = min(plan_.section_heads, plan_.all_heads - first_head);
-    index -= first_head * plan_.blocks;
+    index -= first_head * blocks();
     const unsigned batch_head = first_head + index % heads;
     const int batch_row = batch_head / p_.heads, head = batch_head % p_.heads;
     const QueryBlock block = query_block<kRows>(p_, batch_row, index / heads);
@@ -50,7 +52,7 @@ class Producer {
     const KeyRange keys = band(p_, sequence.keys, sequence.position(max(block.first, 0)), position + kRows - 1);
     const KeyRange seen_by_all = band(p_, sequence.keys, position + kRows - 1, position);
     const float slope = alibi_slope(p_, sequence.batch, head);
-    const int kv_head = unsigned(head) / p_.group;
+    const int kv_head = unsigned(head) / p_.group, cache_row = kRagged ? sequence.batch : batch_row;
     if (lane() == 0) {
       shared_.outputs[blocks_fed_++ % kOutputs] = {
           HeadVectors(p_.out, sequence.batch, head)[sequence.first_query + block.first], -block.first, sequence.broken};
@@ -60,11 +62,11 @@ class Producer {
     int starts_block = Step::kStartsBlock;
     const int lowest = kPaged ? keys.begin - unsigned(keys.begin) % plan_.box_keys : keys.begin;
     for (int first = lowest + max(keys.end - lowest - 1, 0) / kKeys * kKeys; first >= lowest; first -= kKeys) {
-      Place place = {sequence.first_key + first, kv_head, batch_row};
+      Place place = {sequence.first_key + first, kv_head, cache_row};
       // In a paged cache, each of the first lanes loads a box of the tile.
       const int own_key = first + lane() * plan_.box_keys;
       const bool has_box = kPaged && own_key < min(first + kKeys, sequence.keys);
-      if constexpr (kPaged) place = {row_in_page(p_, own_key), kv_head, page_of(p_, batch_row, own_key, has_box)};
+      if constexpr (kPaged) place = {row_in_page(p_, own_key), kv_head, page_of(p_, cache_row, own_key, has_box)};
       shared_.k_ring.wait_until_empty(k_at_);
       const TermSummary terms =
           kHasTerms ? stage_terms(TermRow(p_, sequence.batch, head, 0), first, sequence.keys) : TermSummary{};

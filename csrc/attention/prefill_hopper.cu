@@ -230,7 +230,8 @@ int section_heads(const Params& p) {
 void launch_prefill(const Params& p) {
   const int64_t blocks = int64_t(batch_rows(p)) * p.heads * query_blocks<kRows>(p);
   check_work_count(blocks);
-  const int pages = kPaged ? p.pages.count : batch_rows(p), page_size = kPaged ? p.pages.size : p.capacity;
+  const int pages = kPaged ? p.pages.count : kRagged ? p.batch : batch_rows(p);
+  const int page_size = kPaged ? p.pages.size : p.capacity;
   const int box_keys = kPaged ? std::gcd(page_size, kKeys) : kKeys;
   const Plan plan = {tensor_map(p, p.q, p.queries, p.heads, batch_rows(p), kRows),
                      tensor_map(p, p.k, page_size, p.kv_heads, pages, box_keys),

@@ -25,6 +25,7 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_con
   const int blocks = query_blocks<kRows>(p);
   const int head = blockIdx.x % p.heads, kv_head = head / p.group;
   ptx::wait_for_earlier_kernels();
+  if (kRagged && blockIdx.x / p.heads >= chunk_blocks<kRows>(p)) return;
   const QueryBlock block = query_block<kRows>(p, blockIdx.x / p.heads / blocks, blockIdx.x / p.heads % blocks);
   const Sequence& sequence = block.sequence;
   if (block.first + kRows <= 0) return;

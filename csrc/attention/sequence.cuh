@@ -16,6 +16,12 @@ class HeadVectors {
   __device__ Element* operator[](int token) const { return first_ + token * stride_; }
   __device__ int64_t stride() const { return stride_; }
 
+  __device__ HeadVectors from(int token) const {
+    HeadVectors later = *this;
+    later.first_ = (*this)[token];
+    return later;
+  }
+
  private:
   Element* first_;
   int64_t stride_;
@@ -48,6 +54,25 @@ __device__ inline Sequence batched_sequence(const Params& p, int batch, int stor
   return {batch, 0, p.queries, 0, broken ? 0 : stored + appended_tokens(p), broken};
 }
 
+__device__ inline Sequence listed_sequence(const Partition::Entry& entry) {
+  return {entry.batch, entry.first_query, entry.queries, 0, max(entry.keys, 0), entry.keys < 0};
+}
+
+// The last chunk that starts at `place` or before it, by start_of(the tokens before it, its number). There must be one.
+template <typename Start>
+__device__ int find_chunk(const Params& p, int place, Start start_of) {
+  int low = 0, high = p.partition.counts->chunks - 1;
+  while (low < high) {
+    const int middle = (low + high + 1) / 2;
+    if (start_of(p.partition.chunks[middle].tokens_before, middle) <= place) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return low;
+}
+
 // The first query of packed sequence `index`. Queries past the last sequence count as one more, which is broken.
 __device__ inline int packed_boundary(const Params& p, int index) {
   if (index == 0) return 0;
@@ -74,16 +99,29 @@ struct QueryBlock {
 };
 
 // Packed sequences are numbered without a prefix sum: sequence i starts at block first_query / kRows + i. That leaves
-// gaps, which are blocks with no query.
+// gaps, which are blocks with no query. For a ragged batch this is the most that its chunks can have.
 template <int kRows>
 __host__ __device__ int query_blocks(const Params& p) {
+  if constexpr (kRagged) return p.queries / kRows + min(p.batch + 1, p.queries / (p.partition.step_tokens + 1));
   return p.cu_queries.data ? p.queries / kRows + p.batch + 1 : ceil_div(p.queries, kRows);
+}
+
+// The blocks of a ragged batch's chunks, numbered as if they alone were packed.
+template <int kRows>
+__device__ int chunk_blocks(const Params& p) {
+  return p.partition.counts->chunk_tokens / kRows + p.partition.counts->chunks;
 }
 
 __host__ __device__ inline int batch_rows(const Params& p) { return p.cu_queries.data ? 1 : p.batch; }
 
 template <int kRows>
 __device__ QueryBlock query_block(const Params& p, int batch_row, int block) {
+  if constexpr (kRagged) {  // `block` is under chunk_blocks()
+    const auto start_of = [](int tokens_before, int chunk) { return tokens_before / kRows + chunk; };
+    const int chunk = find_chunk(p, block, start_of);
+    const Partition::Entry entry = p.partition.chunks[chunk];
+    return {listed_sequence(entry), entry.queries - (block - start_of(entry.tokens_before, chunk) + 1) * kRows};
+  }
   if (!p.cu_queries.data) {
     return {batched_sequence(p, batch_row, stored_keys(p, batch_row)), p.queries - (block + 1) * kRows};
   }

@@ -98,8 +98,19 @@ inline Params common_params(int batch, int queries, int heads, const Tensor& k, 
   return p;
 }
 
+inline int64_t partition_bytes(int64_t batch) {
+  return sizeof(Partition::Counts) + 2 * (batch + 1) * sizeof(Partition::Entry);
+}
+
+// From the memory for the lists, of partition_bytes(), and the most tokens of a step.
+inline Partition read_partition(const py::tuple& partition, int batch) {
+  auto* const counts = static_cast<Partition::Counts*>(Tensor(partition[0]).data());
+  auto* const steps = reinterpret_cast<Partition::Entry*>(counts + 1);
+  return {counts, steps, steps + batch + 1, partition[1].cast<int>()};
+}
+
 inline bool attend(const Library& library, py::handle out, const py::tuple& operands, py::handle rotation,
-                   const py::tuple& options, py::handle scratch) {
+                   const py::tuple& options, py::handle scratch, py::handle partition) {
   using Field = OperandsField;
   const Tensor q(operands[Field::kQ]), k(operands[Field::kKCache]), v(operands[Field::kVCache]);
   const Tensor new_k(operands[Field::kK]), new_v(operands[Field::kV]);
@@ -117,6 +128,7 @@ inline bool attend(const Library& library, py::handle out, const py::tuple& oper
   p.cu_queries = table<int>(cu_queries);
   p.cu_keys = table<int>(Tensor(operands[Field::kCuSeqlensK]));
   p.place = static_cast<const Vectors*>(Tensor(operands[Field::kPlace]).data());
+  if (!partition.is_none()) p.partition = read_partition(partition.cast<py::tuple>(), batch);
   return library.launch(p, q);
 }
 

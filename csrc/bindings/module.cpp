@@ -9,8 +9,10 @@ PYBIND11_MODULE(ds_ops_binding, module) {
   py::class_<Library>(module, "Kernel", py::module_local())
       .def(py::init<const std::string&>())
       .def("scratch_bytes", &Library::scratch_bytes, "The scratch memory that a launch needs, given the SM count.")
+      .def_static("partition_bytes", attention::partition_bytes, "The memory for the lists of a ragged batch of B.")
       .def("attend", attention::attend,
-           "attend(out, operands, rotation, options, scratch). False, and no launch, unless every head vector is dense "
+           "attend(out, operands, rotation, options, scratch, partition). False, and no launch, unless every head "
+           "vector is dense "
            "and 16-byte aligned.")
       .def(
           "attend_fused", attention::attend_fused,

@@ -21,6 +21,7 @@ constexpr bool kSoftcap = DS_OPS_SOFTCAP;
 constexpr bool kAlibi = DS_OPS_ALIBI;
 constexpr bool kPaged = DS_OPS_PAGED;
 constexpr bool kTree = DS_OPS_TREE;
+constexpr bool kRagged = DS_OPS_RAGGED;
 constexpr bool kHasTerms = !std::is_void_v<MaskElement> || !std::is_void_v<KeyBiasElement>;
 
 constexpr int kWarp = 32;

@@ -4,8 +4,11 @@ import torch
 from torch import Tensor
 
 
-def lacking_pages(table: Tensor, key_counts: Tensor, tokens: int, window: int | None, cache: Tensor) -> Tensor:
-    """Which entries of a block table [B, pages] name no block, though one of the last `tokens` may see their keys."""
+def lacking_pages(table: Tensor, key_counts: Tensor, tokens: int | Tensor, window: int | None, cache: Tensor) -> Tensor:
+    """Which entries of a block table [B, pages] name no block, though one of the last `tokens` may see their keys.
+
+    `tokens` may be [B, 1].
+    """
     blocks, _, block_size, _ = cache.shape
     starts = torch.arange(table.shape[1], device=table.device) * block_size
     used = starts < key_counts[:, None]
@@ -19,14 +22,20 @@ def gather(cache: Tensor, table: Tensor) -> Tensor:
     return cache[table.clamp(0, len(cache) - 1)].transpose(1, 2).flatten(2, 3)
 
 
-def store(cache: Tensor, table: Tensor, gathered: Tensor, slots: Tensor, fits: Tensor) -> None:
-    """Copies some slots [B, S] of the sequences that fit [B] back from `gathered`, where the cache has their page."""
-    block_size = cache.shape[2]
-    pages = table.gather(1, slots // block_size)
-    wanted = (fits[:, None] & (pages >= 0) & (pages < len(cache))).flatten()
+def store(
+    caches: tuple[Tensor, Tensor],
+    new: tuple[Tensor, Tensor],
+    table: Tensor,
+    sequences: Tensor,
+    slots: Tensor,
+    wanted: Tensor,
+) -> None:
+    """Writes new K and V [..., Hkv, D] to their sequences' `slots` [...], where that is wanted and the page exists."""
+    blocks, _, block_size, _ = caches[0].shape
+    pages = table[sequences, slots // block_size]
+    wanted = (wanted & (pages >= 0) & (pages < blocks)).flatten()
     # The host never learns which are wanted. The others repeat a wanted write, or if there is none, change nothing.
     chosen = torch.where(wanted, torch.arange(len(wanted), device=wanted.device), wanted.int().argmax())
-    pages, rows = pages.flatten()[chosen].clamp(0, len(cache) - 1), slots.flatten()[chosen]
-    new = gathered[chosen // slots.shape[1], :, rows]
-    place = pages, slice(None), rows % block_size
-    cache[place] = torch.where(wanted[chosen, None, None], new, cache[place])
+    place = pages.flatten()[chosen].clamp(0, blocks - 1), slice(None), slots.flatten()[chosen] % block_size
+    for cache, vectors in zip(caches, new, strict=True):
+        cache[place] = torch.where(wanted[chosen, None, None], vectors.flatten(0, -3)[chosen], cache[place])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 HOPPER = (9, 0)
 DTYPES = ("float16", "bfloat16", "float32")
-FEATURES = ("softcap", "alibi", "tree", "paged")  # what a build ahead of time can add to the plain kernels
+FEATURES = ("softcap", "alibi", "tree", "paged", "ragged")  # what a build ahead of time can add
 
 _STEP_KERNELS = ("normalize", "activate", "choose", "project")
 _LAYER_KERNELS = (*_STEP_KERNELS, "move")
@@ -25,6 +25,7 @@ class Variant(NamedTuple):
     key_bias: str | None = None  # the key bias's dtype
     paged: bool = False
     tree: bool = False  # the new tokens form a tree
+    ragged: bool = False  # each sequence brings its own number of tokens
 
     @property
     def source(self) -> str:
@@ -45,6 +46,7 @@ class Variant(NamedTuple):
             self.key_bias and f"bias_{self.key_bias}",
             self.paged and "paged",
             self.tree and "tree",
+            self.ragged and "ragged",
         ]
         return "-".join(str(part) for part in parts if part)
 
@@ -61,6 +63,7 @@ class Variant(NamedTuple):
             "DS_OPS_KEY_BIAS": _C_TYPES[self.key_bias],
             "DS_OPS_PAGED": int(self.paged),
             "DS_OPS_TREE": int(self.tree),
+            "DS_OPS_RAGGED": int(self.ragged),
         }
 
     def runs_on(self, arch: tuple[int, int]) -> bool:
@@ -73,9 +76,12 @@ def padded_head_size(head_size: int) -> int:
     return -(-head_size // 16) * 16
 
 
-def decode_rows(head_size: int, is_paged_or_tree: bool = False) -> tuple[int, ...]:
-    """The choices for `Variant.rows`. Above a head size of 128 a warp lacks the registers for the largest."""
-    if is_paged_or_tree and head_size > 192:  # more would not fit the shared memory of the smallest Ampere parts
+def decode_rows(head_size: int, has_tables: bool = False) -> tuple[int, ...]:
+    """The choices for `Variant.rows`. Above a head size of 128 a warp lacks the registers for the largest.
+
+    A paged, tree or ragged variant `has_tables` of its own in shared memory.
+    """
+    if has_tables and head_size > 192:  # more would not fit the shared memory of the smallest Ampere parts
         return (16,)
     return (16, 32, 64) if head_size <= 128 else (16, 32)
 
@@ -112,6 +118,12 @@ def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, feature
     if "tree" in features:
         variants.append(Variant("move", dtype))
         variants += [variant._replace(tree=True) for variant in attention if variant.kernel == checks_trees]
+    cached = [Variant("append", dtype), *attention]
     if "paged" in features:
-        variants += [variant._replace(paged=True) for variant in (Variant("append", dtype), *attention)]
+        paged = [variant._replace(paged=True) for variant in cached]
+        variants += paged
+        cached += paged
+    if "ragged" in features:
+        variants.append(Variant("partition", "float32"))
+        variants += [variant._replace(ragged=True) for variant in cached]
     return variants

@@ -53,11 +53,12 @@ def check_packed(q: Tensor, k: Tensor, v: Tensor, options: Options, cu_seqlens_q
 
 def check_cached(operands: Operands, rotation: Rotation | None, options: Options) -> None:
     """Checks q [B, S, H, D] against the caches [B, Hkv, capacity, D], and that k and v [B, S, Hkv, D] fit in them."""
-    q, k_cache, v_cache, k, v, cache_lengths, _, cu_seqlens_k, place = operands
+    q, k_cache, v_cache, k, v, cache_lengths, cu_seqlens_q, cu_seqlens_k, place = operands
     if cu_seqlens_k is not None or place is not None:
         raise ValueError("attend_cached takes neither cu_seqlens_k nor place: call attend or attend_placed")
     device, dtype = q.device, q.dtype
-    batch, tokens, heads, head_size = _check_queries(q)
+    rows, tokens, heads, head_size = _check_queries(q)
+    batch = rows if cu_seqlens_q is None else _check_ragged(operands, cu_seqlens_q, options)
     cache_shape = _check_pair("k_cache", k_cache, "v_cache", v_cache, "B, Hkv, capacity, D", 4, dtype, device)
     cache_batch, kv_heads, capacity, cache_size = cache_shape
     if (table := options.block_table) is not None:
@@ -67,13 +68,16 @@ def check_cached(operands: Operands, rotation: Rotation | None, options: Options
 
     if k is not None and v is not None:
         new_shape = _check_pair("k", k, "v", v, "B, S, Hkv, D", 4, dtype, device)
-        if new_shape != (batch, tokens, kv_heads, head_size):
+        if new_shape != (rows, tokens, kv_heads, head_size):
+            layout, first = ("B, S, Hkv, D", 0) if cu_seqlens_q is None else ("total, Hkv, D", 1)
             raise ValueError(
-                f"k must be [B, S, Hkv, D] = {[batch, tokens, kv_heads, head_size]} to match q and k_cache, "
-                f"not {list(new_shape)}"
+                f"k must be [{layout}] = {[rows, tokens, kv_heads, head_size][first:]} to match q and k_cache, "
+                f"not {list(new_shape[first:])}"
             )
-        if tokens > capacity:
+        if cu_seqlens_q is None and tokens > capacity:
             _refuse_overflow(capacity, tokens, "this call")
+        if cu_seqlens_q is not None and tokens > capacity * batch:
+            _refuse_overflow(capacity, -(-tokens // batch), "at least one sequence")
         if batch and tokens and kv_heads:
             _check_writable("k_cache", k_cache, cache_shape)
             _check_writable("v_cache", v_cache, cache_shape)
@@ -82,13 +86,33 @@ def check_cached(operands: Operands, rotation: Rotation | None, options: Options
     elif k is not None or v is not None:
         raise ValueError(f"{'k' if k is None else 'v'} is missing: give both k and v, or neither")
 
+    counts = cu_seqlens_q.diff() if cu_seqlens_q is not None and cu_seqlens_q.is_cpu else tokens
     if cache_lengths is not None:
-        _check_lengths(cache_lengths, batch, 0 if k is None else tokens, capacity, device)
+        _check_lengths(cache_lengths, batch, 0 if k is None else counts, capacity, device)
     if rotation is not None:
-        _check_rotation(rotation, batch, tokens, head_size, device)
+        _check_rotation(rotation, rows, tokens, head_size, device)
     _check_options(options, batch, heads, tokens, device)
     if table is not None and cache_lengths is not None and table.is_cpu:
-        _check_pages(table, cache_lengths + (0 if k is None else tokens), tokens, options.window, k_cache)
+        _check_pages(table, cache_lengths + (0 if k is None else counts), counts, options.window, k_cache)
+
+
+def _check_ragged(operands: Operands, cu_seqlens_q: Tensor, options: Options) -> int:
+    """Checks what only a ragged batch needs, and returns its number of sequences."""
+    q = operands.q
+    if len(q) != 1:
+        raise ValueError(f"with cu_seqlens_q, q must be [1, total, H, D], not {list(q.shape)}")
+    _check_kind("cu_seqlens_q", cu_seqlens_q, (torch.int32,), q.device)
+    check_bounds("cu_seqlens_q", cu_seqlens_q, q.shape[1], q.device)
+    if operands.cache_lengths is None:
+        raise ValueError("cache_lengths is missing: a call with cu_seqlens_q needs each sequence's length")
+    if options.ancestors is not None:
+        raise ValueError("ancestors cannot be given with cu_seqlens_q: pad the trees to a batch")
+    if options.mask is not None and options.mask.shape[2:3] != (1,):
+        raise ValueError(
+            f"with cu_seqlens_q a mask can only hide whole keys, as [B, T] or [B, H, 1, T], and this one is "
+            f"{list(options.mask.shape)}: pad the sequences to a batch"
+        )
+    return len(cu_seqlens_q) - 1
 
 
 def check_rotate(x: Tensor, angles: Tensor) -> None:
@@ -198,16 +222,19 @@ def _check_writable(name: str, cache: Tensor, shape: torch.Size) -> None:
         span += stride * (size - 1)
 
 
-def _check_lengths(cache_lengths: Tensor, batch: int, new_tokens: int, capacity: int, device: torch.device) -> None:
+def _check_lengths(
+    cache_lengths: Tensor, batch: int, new_tokens: int | Tensor, capacity: int, device: torch.device
+) -> None:
     _check_kind("cache_lengths", cache_lengths, (torch.int32,), device)
     if cache_lengths.shape != (batch,):
         raise ValueError(f"cache_lengths must be [B] = [{batch}], not {list(cache_lengths.shape)}")
     if cache_lengths.is_cpu:
-        for sequence, length in enumerate(cache_lengths.tolist()):
+        counts = new_tokens.tolist() if isinstance(new_tokens, Tensor) else [new_tokens] * batch
+        for sequence, (length, count) in enumerate(zip(cache_lengths.tolist(), counts, strict=True)):
             if length < 0:
                 raise ValueError(f"cache_lengths[{sequence}] is {length}, and it must be at least 0")
-            if length + new_tokens > capacity:
-                _refuse_overflow(capacity, length + new_tokens, f"the sequence at cache_lengths[{sequence}]")
+            if length + count > capacity:
+                _refuse_overflow(capacity, length + count, f"the sequence at cache_lengths[{sequence}]")
 
 
 def _paged_capacity(table: Tensor, batch: int, cache_shape: torch.Size, device: torch.device) -> int:
@@ -231,8 +258,10 @@ def _check_page_strides(*caches: Tensor) -> None:
             raise ValueError(f"a paged cache's blocks or tokens lie {step} bytes apart, and the limit is {2**32 - 1}")
 
 
-def _check_pages(table: Tensor, key_counts: Tensor, tokens: int, window: int | None, cache: Tensor) -> None:
+def _check_pages(table: Tensor, key_counts: Tensor, tokens: int | Tensor, window: int | None, cache: Tensor) -> None:
     blocks, _, block_size, _ = cache.shape
+    if isinstance(tokens, Tensor):  # a sequence that brings no token reads no page
+        key_counts, tokens = key_counts * (tokens > 0), tokens[:, None]
     lacking = lacking_pages(table, key_counts, tokens, window, cache)
     for sequence, index in lacking.nonzero()[:1].tolist():
         raise ValueError(

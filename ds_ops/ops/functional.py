@@ -70,6 +70,7 @@ def attention_with_cache(
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     mask: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
 ) -> Tensor:
     """Rotates q [B, S, H, D] and k, appends k and v [B, S, Hkv, D] to the caches in place, and attends to them.
 
@@ -84,7 +85,14 @@ def attention_with_cache(
         rotary: turns q and k, but not the keys that are already cached.
         position_ids: [B, S] or [1, S], the rotary's positions; T - S + i by default.
         mask: its last dimension may have any length up to the capacity. The keys past it are hidden.
+        cu_seqlens_q: int32 [B + 1] on q's device, where each sequence's new tokens start. q, k and v are then
+            [total, heads, D], `position_ids` is [total], and a mask must be the same for all of a sequence's queries.
     """
+    if cu_seqlens_q is not None:
+        check_is_tensor("cu_seqlens_q", cu_seqlens_q)
+        check_rank("q", q, "total, H, D", 3)
+        q, k, v = q[None], _as_one_row("k", k, "total, Hkv, D", 3), _as_one_row("v", v, "total, Hkv, D", 3)
+        position_ids = _as_one_row("position_ids", position_ids, "total", 1)
     check_rank("q", q, "B, S, H, D", 4)
     check_rank("k_cache", k_cache, "B, Hkv, capacity, D", 4)
     check_is_tensor("v_cache", v_cache)
@@ -106,7 +114,15 @@ def attention_with_cache(
     if mask is not None:
         mask = broadcast_mask(mask, capacity, may_be_short=True)
     options = Options(_scale(scale, q), causal, window, softcap, _slopes(alibi_slopes), mask, block_table=block_table)
-    return routing.attend_cached(Operands(q, k_cache, v_cache, k, v, cache_lengths), rotation, options)
+    context = routing.attend_cached(Operands(q, k_cache, v_cache, k, v, cache_lengths, cu_seqlens_q), rotation, options)
+    return context if cu_seqlens_q is None else context[0]
+
+
+def _as_one_row(name: str, tensor: Tensor | None, layout: str, rank: int) -> Tensor | None:
+    if tensor is None:
+        return None
+    check_rank(name, tensor, layout, rank)
+    return tensor[None]
 
 
 def _check_optional_tensors(**arguments: Tensor | None) -> None:

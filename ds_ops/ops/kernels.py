@@ -107,20 +107,16 @@ def attend(
 
 
 def attend_cached(operands: Operands, rotation: Rotation | None, options: Options) -> Tensor:
-    q, k_cache, v_cache, k, v, _, _, _, _ = operands
+    q, k_cache, v_cache, k, v, _, cu_seqlens_q, _, _ = operands
     _, tokens, heads, size = shape = q.shape
     out = _empty(q, tuple(shape), (tokens * heads * size, heads * size, size, 1))
-    if decode := _decode(q, k_cache.shape[1], options):
+    if cu_seqlens_q is not None:
+        launched = _launch_ragged(out, operands, len(cu_seqlens_q) - 1, rotation, options)
+    elif decode := _decode(q, tokens, k_cache.shape[1], options):
         launched = _launch(decode, out, operands, rotation, options)
     else:
-        # The append kernel leaves the rotated queries in `out`, and the prefill works on them in place.
-        rotated = operands if rotation is None else Operands(out, *operands[1:])
-        prefill = _prefill(rotated, options)
-        launched = k is None and rotation is None
-        launched = launched or _launch(
-            load("append", q.device, q.dtype, paged=options.block_table is not None), out, operands, rotation, options
-        )
-        launched = launched and _launch(prefill, out, rotated, rotation, options)
+        stages = _prefill_stages(out, operands, rotation, options)
+        launched = all(_launch(kernel, out, own, rotation, options) for kernel, own in stages)
     if launched:
         return out
 
@@ -150,7 +146,7 @@ def place_of(cache: Tensor) -> tuple[int, ...]:
 
 
 def fused_decode(q: Tensor, k: Tensor, rotation: Rotation | None, options: Options) -> FusedDecode | None:
-    kernel = _decode(q, k.shape[2], options)
+    kernel = _decode(q, q.shape[1], k.shape[2], options)
     if kernel is None or (queue := _current_queue()) is None or queue[0] != q.get_device():
         return None
     batch, tokens, heads, head_size = q.shape
@@ -197,16 +193,45 @@ def _current_queue() -> tuple[int, int] | None:
     return device, torch._C._cuda_getCurrentRawStream(device)
 
 
-def _decode(q: Tensor, kv_heads: int, options: Options) -> _Kernel | None:
-    """The decode kernel where it serves."""
-    _, tokens, heads, head_size = q.shape
+def _launch_ragged(out: Tensor, operands: Operands, batch: int, rotation: Rotation | None, options: Options) -> bool:
+    """Only the device knows which sequences decode and which bring a chunk, so the kernels of both are launched."""
+    q, kv_heads = operands.q, operands.k_cache.shape[1]
+    # As many tokens as fit the smallest tile of rows: a larger tile would slow down the sequences that bring one.
+    step_tokens = max(variants.decode_rows(q.shape[3])[0] // (q.shape[2] // kv_heads), 1)
+    partitioner = load("partition", q.device, torch.float32)
+    stages = [(partitioner, operands)]
+    if decode := _decode(q, step_tokens, kv_heads, options, ragged=True):
+        stages.append((decode, operands))
+    else:
+        step_tokens = 0
+    if q.shape[1] > step_tokens:  # else there can be no chunk, and a grid cannot be empty
+        stages += _prefill_stages(out, operands, rotation, options, ragged=True)
+    partition = q.new_empty(partitioner.binding.partition_bytes(batch), dtype=torch.uint8), step_tokens
+    return all(_launch(kernel, out, own, rotation, options, partition) for kernel, own in stages)
+
+
+def _prefill_stages(
+    out: Tensor, operands: Operands, rotation: Rotation | None, options: Options, ragged: bool = False
+) -> list[tuple[_Kernel, Operands]]:
+    """The append kernel leaves the rotated queries in `out`, and the prefill works on them in place."""
+    rotated = operands if rotation is None else Operands(out, *operands[1:])
+    prefill = _prefill(rotated, options, ragged), rotated
+    if operands.k is None and rotation is None:
+        return [prefill]
+    append = load("append", out.device, out.dtype, paged=options.block_table is not None, ragged=ragged)
+    return [(append, operands), prefill]
+
+
+def _decode(q: Tensor, tokens: int, kv_heads: int, options: Options, ragged: bool = False) -> _Kernel | None:
+    """The decode kernel, where it serves sequences that bring up to `tokens`."""
+    _, _, heads, head_size = q.shape
     is_short = tokens <= MAX_DECODE_TOKENS or options.ancestors is not None
     if not is_short or q.dtype is torch.float32 or tokens * heads >= DECODE_ROW_LIMIT:
         return None
-    return _kernel("decode", q, head_size, heads // kv_heads * tokens, options)
+    return _kernel("decode", q, head_size, heads // kv_heads * tokens, options, ragged)
 
 
-def _prefill(operands: Operands, options: Options) -> _Kernel:
+def _prefill(operands: Operands, options: Options, ragged: bool = False) -> _Kernel:
     """The Hopper kernel where it serves: TMA cannot describe an empty or expanded tensor; it takes key masks only.
 
     A page must fill whole runs of the eight rows that TMA swizzles together.
@@ -224,18 +249,25 @@ def _prefill(operands: Operands, options: Options) -> _Kernel:
         and (table is None or (k.shape[2] % 8 == 0 and table.shape[1] > 0))
         and not any(map(_is_expanded, (q, k, v)))
     )
-    return _kernel("prefill_hopper" if on_hopper else "prefill_portable", q, q.shape[3], 0, options)
+    return _kernel("prefill_hopper" if on_hopper else "prefill_portable", q, q.shape[3], 0, options, ragged)
 
 
-def _launch(kernel: _Kernel, out: Tensor, operands: Operands, rotation: Rotation | None, options: Options) -> bool:
+def _launch(
+    kernel: _Kernel,
+    out: Tensor,
+    operands: Operands,
+    rotation: Rotation | None,
+    options: Options,
+    partition: tuple[Tensor, int] | None = None,
+) -> bool:
     """False, with nothing launched, if a tensor's head vectors are not dense and aligned."""
     scratch = _empty(out, (kernel.scratch_bytes // out.itemsize,), (1,)) if kernel.scratch_bytes else None
-    launched: bool = kernel.binding.attend(out, operands, rotation, options, scratch)
+    launched: bool = kernel.binding.attend(out, operands, rotation, options, scratch, partition)
     launches[kernel.name] += launched
     return launched
 
 
-def _kernel(name: str, like: Tensor, head_size: int, rows: int, options: Options) -> _Kernel:
+def _kernel(name: str, like: Tensor, head_size: int, rows: int, options: Options, ragged: bool = False) -> _Kernel:
     _, _, _, softcap, slopes, mask, key_bias, ancestors, block_table = options
     return load(
         name,
@@ -249,6 +281,7 @@ def _kernel(name: str, like: Tensor, head_size: int, rows: int, options: Options
         None if key_bias is None else key_bias.dtype,
         block_table is not None,
         ancestors is not None,
+        ragged,
     )
 
 
@@ -265,12 +298,13 @@ def load(
     key_bias: torch.dtype | None = None,
     paged: bool = False,
     tree: bool = False,
+    ragged: bool = False,
 ) -> _Kernel:
     if rows:
-        tiles = variants.decode_rows(head_size, paged or tree)
+        tiles = variants.decode_rows(head_size, paged or tree or ragged)
         rows = next((tile for tile in tiles if tile >= rows), tiles[-1])
     mask_name, bias_name = (None if term is None else _name(term) for term in (mask, key_bias))
-    features = softcap, alibi, mask_name, bias_name, paged, tree
+    features = softcap, alibi, mask_name, bias_name, paged, tree, ragged
     variant = jit.Variant(name, _name(dtype), variants.padded_head_size(head_size), rows, *features)
     extension = jit.extension()
     (library,) = jit.libraries([variant], _arch(device))

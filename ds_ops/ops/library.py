@@ -40,12 +40,18 @@ def _attend_cached(
     force_fallback: bool,
     *fields: Any,
 ) -> Tensor:
+    options_end = len(NO_ROTATION) + len(Options._fields)
     rotation = None if fields[0] is None else Rotation(*fields[: len(NO_ROTATION)])
-    options = Options(*fields[len(NO_ROTATION) :])
-    return eager.attend_cached(Operands(q, k_cache, v_cache, k, v, cache_lengths), rotation, options, force_fallback)
+    options = Options(*fields[len(NO_ROTATION) : options_end])
+    operands = Operands(q, k_cache, v_cache, k, v, cache_lengths, *fields[options_end:])
+    return eager.attend_cached(operands, rotation, options, force_fallback)
 
 
-_AFTER_CACHES = f"Tensor? k, Tensor? v, Tensor? cache_lengths, bool force_fallback, {_ROTATION}, {_OPTIONS}"
+# `cu_seqlens_q` comes last, with a default, so that a program that was exported without it still runs.
+_AFTER_CACHES = (
+    f"Tensor? k, Tensor? v, Tensor? cache_lengths, bool force_fallback, {_ROTATION}, {_OPTIONS}, "
+    "Tensor? cu_seqlens_q=None"
+)
 attend_cached = torch.library.custom_op(
     "ds_ops::attend_cached",
     _attend_cached,

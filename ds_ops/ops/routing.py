@@ -42,7 +42,8 @@ def attend_cached(
         return eager.attend_cached(operands, rotation, options, force_fallback)
     options = eager.without_endless_window(options)
     op = library.attend_stored if operands.k is None else library.attend_cached
-    return no_backward.call(op, *operands[:6], force_fallback, *rotation_fields, *options)
+    *tensors, cu_seqlens_q, _, _ = operands
+    return no_backward.call(op, *tensors, force_fallback, *rotation_fields, *options, cu_seqlens_q)
 
 
 def rotate(x: Tensor, angles: Tensor, *, interleaved: bool = False) -> Tensor:

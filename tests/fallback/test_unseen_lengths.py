@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from ds_ops import fallback
-from ds_ops.fallback.cache import attend_ragged
+from ds_ops.fallback.rectangle import attend_unequal
+from ds_ops.options import Operands
 from tests import oracle
 from tests.ops.harness import Target, assert_appended, cached_attention, options_for, same_bits
 
@@ -17,7 +18,7 @@ def test_a_sequence_that_does_not_fit_keeps_its_cache_and_gets_nan(bad_length):
     q, *caches, k, v = CPU.step(3, [17, 9, 0], spare=0)
     old_caches, rotation = [cache.clone() for cache in caches], CPU.rotation(64)
     key_counts = torch.tensor([17, bad_length, 0]) + 3
-    context = attend_ragged(q, *caches, k, v, key_counts, rotation, options_for(q, window=5))
+    context = attend_unequal(Operands(q, *caches, k, v), key_counts, rotation, options_for(q, window=5))
 
     assert context[1].isnan().all()
     assert all(same_bits(cache[1], old[1]) for cache, old in zip(caches, old_caches, strict=True))

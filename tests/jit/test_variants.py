@@ -32,6 +32,7 @@ def asked(monkeypatch):
 
     extension = Mock()
     extension.Kernel.return_value.scratch_bytes.return_value = 0
+    extension.Kernel.return_value.partition_bytes.return_value = 0
     extension.Kernel.return_value.attend.return_value = True
     monkeypatch.setenv("DS_OPS_BACKEND", "fallback")
     monkeypatch.setattr(jit, "extension", lambda: extension)
@@ -103,3 +104,17 @@ def test_the_paged_feature_has_the_kernels_of_a_paged_cache(asked, monkeypatch, 
         q, k = (torch.zeros(1, tokens, heads, head_size, dtype=torch.bfloat16) for heads in (4, 1))
         attention_with_cache(q, *pages, k, k, rotary=Rotary(torch.ones(4)), **state)
     assert asked and asked <= set(prebuilt_variants(arch, "bfloat16", head_size, ["paged"]))
+
+
+@pytest.mark.parametrize("arch", [AMPERE, HOPPER], ids=str)
+@pytest.mark.parametrize(("dtype", "head_size"), [("bfloat16", 64), ("bfloat16", 200), ("float32", 64)])
+def test_the_ragged_feature_has_the_kernels_of_a_ragged_batch(asked, monkeypatch, arch, dtype, head_size):
+    monkeypatch.setattr(kernels, "_arch", lambda _: arch)
+    zeros = functools.partial(torch.zeros, dtype=getattr(torch, dtype))
+    state = {"cache_lengths": torch.tensor([3, 0]).int(), "cu_seqlens_q": torch.tensor([0, 1, 21]).int()}
+    for features, table in ((["ragged"], None), (["ragged", "paged"], torch.tensor([[1], [0]]).int())):
+        for heads in (4, 40):
+            q, k = zeros(21, heads, head_size), zeros(21, 1, head_size)
+            attention_with_cache(q, *zeros(2, 2, 1, 32, head_size), k, k, block_table=table, **state)
+        assert any(variant.ragged for variant in asked)
+        assert asked <= set(prebuilt_variants(arch, dtype, head_size, features))

@@ -8,6 +8,7 @@ from ds_ops.ops import kernels
 from ds_ops.options import Choice, Norm, Operands, Options, Projection
 from tests.ops.harness import BF16, FP32, Target, frequencies
 from tests.ops.paging import scatter
+from tests.ops.ragged import RaggedBatch
 from tests.ops.test_choose import progress_of
 from tests.ops.test_tree import ancestors_of, moved_in_place
 
@@ -32,6 +33,11 @@ def paged(tokens, lengths, block_size):
     table, caches = scatter(caches, [length + tokens for length in lengths], block_size)
     table[-1, 0] = 2**30
     return ds_ops.attention_with_cache(q, *caches, k, v, cache_lengths=target.ints(lengths), block_table=table)[:-1]
+
+
+def ragged(counts, lengths, block_size=None):
+    batch = RaggedBatch(target, counts, lengths, block_size)
+    return batch.attend(rotary=ds_ops.Rotary(frequencies(64)))
 
 
 def tree(tokens):
@@ -75,6 +81,8 @@ def results():
     yield packed()
     yield paged(2, [300, 15, 40], 16)
     yield paged(150, [30, 0], 48)
+    yield ragged([1, 0, 150, 3, 20], [1500, 9, 30, 0, 200], 16)
+    yield ragged([1] * 300 + [40], [5] * 301)  # more steps than the decode kernel remembers
     yield tree(41)
     yield moved_in_place(target.randn(2, 2, 2, 2, 9, 64), target.ints([7, 3]), target.ints([2, 3]))
     yield ops.rotate(target.randn(2, 5, 3, 64), target.randn(1, 5, 12, dtype=FP32))
@@ -82,6 +90,7 @@ def results():
         yield paged(150, [30, 0], 16)
         yield step(150, [0, 40], masked=True)
         yield packed()
+        yield ragged([1, 150], [70, 30], 16)
     yield step(40, [0, 9], dtype=FP32)
     yield ops.softmax(target.randn(1, 2, 3, 300), Options(1.0, causal=True))
     yield project(3, 1096, 5001, gated=False)  # several tiles to a block, and a partial chunk
