@@ -15,7 +15,7 @@ from transformers import DynamicCache, GenerationConfig
 import ds_ops
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.ops import kernels
-from ds_ops.runtime.tree import Layout
+from ds_ops.runtime.speculation.tree import Layout
 from tests.inject.both_tiers import model_of
 from tests.models.twins import FAMILIES, VOCABULARY, assert_same_logits, inject, left_padded, token_ids
 

@@ -1,4 +1,4 @@
-"""A step's dummy rows, its limit and the loop's running ahead. On a CPU a stand-in graph replays the step's function."""
+"""A step's dummy rows and limit, and the loop's running ahead. On a CPU a stand-in graph calls the step again."""
 
 import gc
 
@@ -11,7 +11,7 @@ import ds_ops
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.runtime import graphs, step
 from ds_ops.runtime.speculation import round as rounds
-from tests.inject.whispers import whisper_twins
+from tests.inject.whispers import whispers
 from tests.models.twins import assert_same_logits, left_padded, stepwise_logits, token_ids, twins
 from tests.runtime.test_endurance import Interrupt, held_bytes
 from tests.runtime.test_speculation import akin, glide
@@ -70,7 +70,7 @@ def test_dummy_rows_change_no_token_as_batches_of_several_sizes_take_turns(devic
 
 
 def test_whispers_steps_take_dummy_rows(device, as_on_a_gpu):
-    engine, untouched = whisper_twins(device)
+    engine, untouched = whispers(device)
     torch.manual_seed(0)
     config = untouched.config
     features = torch.randn(10, config.num_mel_bins, 2 * config.max_source_positions, device=device)
@@ -104,7 +104,7 @@ def test_memory_follows_the_tokens_that_are_made_and_not_the_limit(device, mode,
     options = {
         "min_new_tokens": 4,
         "eos_token_id": list(range(1, 97)),
-        "suppress_tokens": None,
+       
         **MODES[mode](untouched),
     }
     engine.lm_head.weight.data[0] = 0  # so that the fifth token ends each row
