@@ -24,18 +24,20 @@ def mixed_batch(decoding: int, chunk: int, page_size: int) -> dict[str, Any]:
     counts, pages = [1] * decoding + [chunk], KEYS // page_size
     lengths, bounds = ints([KEYS - 1] * decoding + [0]), ints([0, *accumulate(counts)])
     table = torch.randperm(len(counts) * pages, device="cuda", dtype=torch.int32).view(-1, pages)
-    layers = [randn(2, table.numel(), kv_heads, page_size, size).unbind() for _ in range(LAYERS)]
+    layers = [randn(2, table.numel(), kv_heads, page_size, size) for _ in range(LAYERS)]
     q, k, v = randn(sum(counts), heads + 2 * kv_heads, size).split([heads, kv_heads, kv_heads], 1)
     rotary = ds_ops.Rotary(10000 ** -(torch.arange(0, size, 2) / size))
     attend = functools.partial(ds_ops.attention_with_cache, rotary=rotary)
 
-    def together(caches: tuple[Tensor, ...]) -> list[Tensor]:
-        return [attend(q, *caches, k, v, cache_lengths=lengths, block_table=table, cu_seqlens_q=bounds)]
+    def together(caches: Tensor) -> list[Tensor]:
+        return [attend(q, caches[0], caches[1], k, v, cache_lengths=lengths, block_table=table, cu_seqlens_q=bounds)]
 
-    def apart(caches: tuple[Tensor, ...]) -> list[Tensor]:
+    def apart(caches: Tensor) -> list[Tensor]:
         parts = [((slice(decoding), None), slice(-1)), ((None, slice(decoding, None)), slice(-1, None))]
         return [
-            attend(q[new], *caches, k[new], v[new], cache_lengths=lengths[own], block_table=table[own]).flatten(0, 1)
+            attend(
+                q[new], caches[0], caches[1], k[new], v[new], cache_lengths=lengths[own], block_table=table[own]
+            ).flatten(0, 1)
             for new, own in parts[: 1 + bool(chunk)]
         ]
 

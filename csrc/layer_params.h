@@ -52,9 +52,9 @@ constexpr int kScratchPadding = 1 << 14;  // SCRATCH_PADDING in ds_ops/ops/layer
 
 // ds_ops.options.Progress, and the logits that it goes on from.
 struct ChooseParams : Queue {
-  const void* logits;  // [B, V]
-  void* scratch;       // float32 [B, V rounded up to kScratchPadding]
-  const Choice* choice;
+  const void* logits;     // [B, V]
+  void* scratch;          // float32 [B, V rounded up to kScratchPadding]; if null, a launch that needs it declines
+  Table<double> choices;  // a Choice in each row
   int64_t *tokens, *positions;
   int* lengths;
   bool* finished;

@@ -100,7 +100,7 @@ class Choice(NamedTuple):
     min_p: float = 0.0
     least_length: int = 0  # a shorter sequence gets no token that is marked ENDS
     pad_token: int = 0  # for the sequences that have ended
-    seed: int = 0  # without `Progress.streams`, the fallback draws from torch's generator
+    seed: int = 0  # under 2^53. With one `Choice` for all rows and no streams, the fallback uses torch's generator
 
 
 SEEN, ENDS = 1, 2
@@ -110,12 +110,13 @@ NO_TOKEN = -1  # logged for a sequence whose scores are no distribution
 class Progress(NamedTuple):
     """Where B sequences stand, on the device. Choosing a token updates all but `choice`."""
 
-    choice: Tensor  # a `Choice` in float64
+    choice: Tensor  # float64 [B or 1, fields]: a `Choice` for each row, or one for all, which may be a vector
     tokens: Tensor  # int64 [B, 1]: the last ones, which have not passed the model yet
     positions: Tensor  # int64 [B, 1]: theirs
     lengths: Tensor  # int32 [B]: the tokens before them
     finished: Tensor  # bool [B]
     marks: Tensor  # uint8 [B, V]: SEEN and ENDS
     log: Tensor  # int64 [R, B] in host memory, pinned for a GPU: the last tokens, at their `lengths` modulo R
-    # int32 [B]. Rows of one stream and length draw with the same noise, so similar scores mostly give one token.
+    # int32 [B], by default the rows' numbers. A row's noise depends on its seed, its stream and its length alone, so
+    # rows that share those mostly draw one token from similar scores.
     streams: Tensor | None = None

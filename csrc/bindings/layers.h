@@ -82,12 +82,12 @@ inline bool project(const Library& library, py::handle out_object, bool adds, py
   return library.launch(p, x);
 }
 
-inline void choose(const Library& library, py::handle logits_object, py::handle scratch, const py::tuple& progress) {
-  const Tensor logits(logits_object), log(progress[ProgressField::kLog]);
+inline bool choose(const Library& library, py::handle logits_object, py::handle scratch, const py::tuple& progress) {
+  const Tensor logits(logits_object), log(progress[ProgressField::kLog]), choices(progress[ProgressField::kChoice]);
   ChooseParams p{};
   p.logits = logits.data();
   p.scratch = Tensor(scratch).data();
-  p.choice = static_cast<const Choice*>(Tensor(progress[ProgressField::kChoice]).data());
+  p.choices = {static_cast<const double*>(choices.data()), choices.axes() == 2 ? choices.stride(0) : 0, 1};
   p.tokens = static_cast<int64_t*>(Tensor(progress[ProgressField::kTokens]).data());
   p.positions = static_cast<int64_t*>(Tensor(progress[ProgressField::kPositions]).data());
   p.lengths = static_cast<int*>(Tensor(progress[ProgressField::kLengths]).data());
@@ -98,7 +98,7 @@ inline void choose(const Library& library, py::handle logits_object, py::handle 
   p.batch = logits.size(0);
   p.vocabulary = logits.size(1);
   p.log_length = log.size(0);
-  library.launch(p, logits);
+  return library.launch(p, logits);
 }
 
 inline void move(const Library& library, py::handle places_object, py::handle sources_object, py::handle targets,

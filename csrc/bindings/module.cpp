@@ -27,5 +27,7 @@ PYBIND11_MODULE(ds_ops_binding, module) {
       .def("project", layers::project,
            "project(out, adds, x, norm, weight, bias, activation, gated). False, and no launch, if the rows are not "
            "16-byte aligned or the tokens do not fit in shared memory.")
-      .def("choose", layers::choose, "choose(logits, scratch, progress)");
+      .def("choose", layers::choose,
+           "choose(logits, scratch, progress). False, and no launch, if scratch is None and the scores do not fit in "
+           "shared memory.");
 }

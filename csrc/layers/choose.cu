@@ -49,7 +49,7 @@ class Chooser {
  public:
   __device__ Chooser(const ChooseParams& p, Team& team, int blocks, float4* scores)
       : p_(p),
-        choice_(*p.choice),
+        choice_(*reinterpret_cast<const Choice*>(p.choices.data + blockIdx.x / blocks * p.choices.row)),
         team_(team),
         row_(blockIdx.x / blocks),
         first_((blockIdx.x % blocks * kThreads + threadIdx.x) * kQuad),
@@ -64,7 +64,7 @@ class Chooser {
     if (!choice_.samples) return token_of(best);
     best_ = score_of(best);
     if (!isfinite(best_)) return -1;
-    to_distance_ = kFieldMask / span();
+    to_distance_ = kFieldMask / distance_range();
     if (choice_.top_k > 0) keep_top_k();
     if (choice_.top_p < 1) keep_top_p();
     return token_of(team_.largest(draw()));
@@ -88,9 +88,9 @@ class Chooser {
   // Stores the scores for the later passes, and returns this thread's best.
   __device__ uint64_t score() const {
     const Element* logits = static_cast<const Element*>(p_.logits) + int64_t(row_) * p_.vocabulary;
-    const float penalty = choice_.penalty, coldness = 1 / float(choice_.temperature);
-    const uint8_t forbidden = length_ + 1 < choice_.least_length ? kEnds : 0;
     const bool samples = choice_.samples;
+    const float penalty = choice_.penalty, inverse_temperature = samples ? 1 / float(choice_.temperature) : 1;
+    const uint8_t forbidden = length_ + 1 < choice_.least_length ? kEnds : 0;
     uint64_t best = 0;
     constexpr int kQuadsAtOnce = 4;
     float4* stored = scores_;
@@ -109,7 +109,8 @@ class Chooser {
         for (int i = 0; i < kQuad; ++i) {
           float score = raw[quad][i];
           if (marks[quad][i] & kSeen) score = score < 0 ? score * penalty : score / penalty;
-          scores[i] = marks[quad][i] & forbidden || start + i >= p_.vocabulary ? -INFINITY : score * coldness;
+          scores[i] =
+              marks[quad][i] & forbidden || start + i >= p_.vocabulary ? -INFINITY : score * inverse_temperature;
           best = max(best, candidate(scores[i], start + i));
         }
         if (samples && start < p_.vocabulary) *stored = {scores[0], scores[1], scores[2], scores[3]};
@@ -120,7 +121,7 @@ class Chooser {
 
   // visit(how far below the best each of four scores is, the first of their tokens)
   template <typename Visitor>
-  __device__ void for_own_quads(Visitor visit) const {
+  __device__ void for_each_quad(Visitor visit) const {
     const float4* stored = scores_;
     for (int start = first_; start < p_.vocabulary; start += stride_, stored += kThreads) {
       const float4 scores = *stored;
@@ -130,8 +131,8 @@ class Chooser {
 
   // visit(gap, key), for the tokens that are still kept
   template <typename Visitor>
-  __device__ void for_own_kept(Visitor visit) const {
-    for_own_quads([&](const float (&gaps)[kQuad], int start) {
+  __device__ void for_each_kept(Visitor visit) const {
+    for_each_quad([&](const float (&gaps)[kQuad], int start) {
 #pragma unroll
       for (int i = 0; i < kQuad; ++i) {
         if (const uint64_t own = key(gaps[i], start + i); own <= last_key_) visit(gaps[i], own);
@@ -145,28 +146,28 @@ class Chooser {
   }
 
   // A high temperature draws the scores together, and the distances must still tell them apart.
-  __device__ float span() {
+  __device__ float distance_range() {
     if (choice_.temperature <= 1) return kFarthest;
     float widest = 0;
-    for_own_kept([&](float gap, uint64_t) { widest = isfinite(gap) ? fmaxf(widest, gap) : widest; });
+    for_each_kept([&](float gap, uint64_t) { widest = isfinite(gap) ? fmaxf(widest, gap) : widest; });
     return fminf(fmaxf(__uint_as_float(team_.largest(__float_as_uint(widest))), 1e-30f), kFarthest);
   }
 
   // It keeps all that tie with the k-th.
   __device__ void keep_top_k() {
     last_key_ = team_.select(min(choice_.top_k, double(p_.vocabulary)), 2 * kFieldBits, kFieldBits, [&](auto add) {
-      for_own_kept([&](float, uint64_t key) { add(key, [] { return 1u; }); });
+      for_each_kept([&](float, uint64_t key) { add(key, [] { return 1u; }); });
     });
   }
 
   // Probabilities count in units of 2^-31.
   __device__ void keep_top_p() {
     float own = 0;
-    for_own_kept([&](float gap, uint64_t) { own += __expf(-gap); });
+    for_each_kept([&](float gap, uint64_t) { own += __expf(-gap); });
     const float to_units = 0x1p63f / team_.sum(own * 0x1p32f);
     const uint32_t target = max(choice_.top_p * 0x1p31, 1.);
     const uint64_t last = team_.select(target, 2 * kFieldBits, 0, [&](auto add) {
-      for_own_kept(
+      for_each_kept(
           [&](float gap, uint64_t key) { add(key, [&] { return __float2uint_rn(__expf(-gap) * to_units); }); });
     });
     last_key_ = min(last_key_, last);
@@ -177,7 +178,7 @@ class Chooser {
     const uint64_t seed = choice_.seed;
     const int stream = p_.streams ? p_.streams[row_] : row_;
     uint64_t best = 0;
-    for_own_quads([&](const float (&gaps)[kQuad], int start) {
+    for_each_quad([&](const float (&gaps)[kQuad], int start) {
       bool kept[kQuad], any = false;
 #pragma unroll
       for (int i = 0; i < kQuad; ++i) any |= kept[i] = gaps[i] <= widest && key(gaps[i], start + i) <= last_key_;
@@ -221,6 +222,7 @@ void launch_choose(const ChooseParams& p) {
   const int blocks = kIsHopperOrLater && p.vocabulary > kThreads * kQuad * 2 ? kMostBlocks : 1;
   const int quads = ceil_div(p.vocabulary, blocks * kThreads * kQuad) * kThreads, bytes = quads * sizeof(float4);
   const bool fits = bytes <= shared_room<choose>(p.device);
+  if (!fits && !p.scratch) throw Declined{};
   launch<choose>({int64_t(p.batch) * blocks, kThreads, fits ? bytes : 0, /*shares_sm=*/true, blocks}, p, blocks,
                  fits ? 0 : quads);
 }

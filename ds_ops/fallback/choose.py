@@ -1,5 +1,7 @@
 """The choice of the next token."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 
@@ -8,23 +10,23 @@ from ds_ops.options import ENDS, NO_TOKEN, SEEN, Choice, Progress
 
 def choose(logits: Tensor, progress: Progress) -> None:
     settings, tokens, positions, lengths, finished, marks, log, streams = progress
-    choice = Choice(*settings.tolist())
+    choices = [Choice(*fields) for fields in torch.atleast_2d(settings).tolist()]
+    rows = torch.arange(len(logits), device=logits.device)
     lengths += 1
     positions += 1
-    scores = logits.float()
-    if choice.penalty != 1:
-        punished = torch.where(scores < 0, scores * choice.penalty, scores / choice.penalty)
-        scores = torch.where((marks & SEEN).bool(), punished, scores)
-    if (too_short := lengths < choice.least_length).any():
-        scores = scores.masked_fill((marks & ENDS).bool() & too_short[:, None], -torch.inf)
-    if choice.samples:
-        noise = None if streams is None else _noise(int(choice.seed), streams, lengths, scores)
-        chosen = _draw(scores / choice.temperature, choice, noise)
+    if len(choices) == 1:
+        seeds = None if streams is None else [int(choices[0].seed)] * len(rows)
+        chosen = _choose_alike(logits, choices[0], progress, slice(None), seeds)
     else:
-        chosen = scores.argmax(1)
-    chosen.masked_fill_(finished, int(choice.pad_token))
+        chosen = torch.empty_like(rows)
+        alike = defaultdict(list)
+        for row, choice in enumerate(choices):
+            alike[choice._replace(seed=0)].append(row)
+        progress = progress._replace(streams=rows if streams is None else streams)
+        for choice, members in alike.items():
+            seeds = [int(choices[row].seed) for row in members]
+            chosen[members] = _choose_alike(logits, choice, progress, members, seeds)
 
-    rows = torch.arange(len(chosen), device=chosen.device)
     log[lengths.to(log.device) % len(log), rows.to(log.device)] = chosen.to(log.device)
     chosen.masked_fill_((chosen < 0) | (chosen >= marks.shape[1]), 0)  # a pad token need not be one that the model has
     tokens[:, 0] = chosen
@@ -32,12 +34,31 @@ def choose(logits: Tensor, progress: Progress) -> None:
     marks[rows, chosen] |= SEEN
 
 
-def _noise(seed: int, streams: Tensor, lengths: Tensor, scores: Tensor) -> Tensor:
-    """An exponential variate for each score, which depends on the seed, the row's stream and its length alone."""
-    keys = list(zip(streams.tolist(), lengths.tolist(), strict=True))
+def _choose_alike(
+    logits: Tensor, choice: Choice, progress: Progress, rows: slice | list[int], seeds: list[int] | None
+) -> Tensor:
+    """The tokens of some rows whose choices differ at most in their seeds. Without those, torch's generator draws."""
+    scores, lengths, marks = logits[rows].float(), progress.lengths[rows], progress.marks[rows]
+    if choice.penalty != 1:
+        penalised = torch.where(scores < 0, scores * choice.penalty, scores / choice.penalty)
+        scores = torch.where((marks & SEEN).bool(), penalised, scores)
+    if (too_short := lengths < choice.least_length).any():
+        scores = scores.masked_fill((marks & ENDS).bool() & too_short[:, None], -torch.inf)
+    if choice.samples:
+        streams = progress.streams
+        noise = None if seeds is None or streams is None else _noise(seeds, streams[rows], lengths, scores)
+        chosen = _draw(scores / choice.temperature, choice, noise)
+    else:
+        chosen = scores.argmax(1)
+    return chosen.masked_fill_(progress.finished[rows], int(choice.pad_token))
+
+
+def _noise(seeds: list[int], streams: Tensor, lengths: Tensor, scores: Tensor) -> Tensor:
+    """An exponential variate for each score, which depends on the row's seed, its stream and its length alone."""
+    keys = list(zip(seeds, streams.tolist(), lengths.tolist(), strict=True))
     generator = torch.Generator(scores.device)
     rows = {
-        key: scores.new_empty(scores.shape[1]).exponential_(generator=generator.manual_seed(hash((seed, *key))))
+        key: scores.new_empty(scores.shape[1]).exponential_(generator=generator.manual_seed(hash(key)))
         for key in set(keys)
     }
     return torch.stack([rows[key] for key in keys])

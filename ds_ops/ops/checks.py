@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ds_ops.fallback import lacking_pages
-from ds_ops.options import MAX_TREE_TOKENS, Operands, Options, Rotation
+from ds_ops.options import MAX_TREE_TOKENS, Choice, Operands, Options, Rotation
 
 # The kernels count in int32: sums and differences of two token counts must fit, and so must the rows of a call.
 TOKEN_LIMIT = 2**30
@@ -134,6 +134,17 @@ def check_softmax(scores: Tensor, options: Options) -> None:
     if max(tokens, key_count) >= TOKEN_LIMIT or batch * heads * tokens >= _ROW_LIMIT:
         _refuse_size("scores", max(tokens, key_count), batch * heads * tokens)
     _check_options(options, batch, heads, tokens, scores.device)
+
+
+def check_choices(choices: Tensor, logits: Tensor) -> None:
+    """Checks `Progress.choice` against logits [B, V]."""
+    _check_kind("the choice", choices, (torch.float64,), logits.device)
+    rows, fields = len(logits), len(Choice._fields)
+    if choices.shape not in ((fields,), (1, fields), (rows, fields)) or choices.stride(-1) != 1:
+        raise ValueError(
+            f"the choice must be [B or 1, fields] = [{rows} or 1, {fields}] with dense rows, not "
+            f"{list(choices.shape)} with strides {list(choices.stride())}"
+        )
 
 
 def check_is_tensor(name: str, value: object) -> None:

@@ -49,9 +49,11 @@ def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor
 
 
 def choose(logits: Tensor, progress: Progress) -> None:
-    batch, vocabulary = logits.shape
-    scratch = logits.new_empty(batch, -(-vocabulary // SCRATCH_PADDING) * SCRATCH_PADDING, dtype=torch.float32)
-    _binding("choose", logits).choose(logits.contiguous(), scratch, progress)
+    binding, logits = _binding("choose", logits), logits.contiguous()
+    if not binding.choose(logits, None, progress):  # the scores do not fit in shared memory
+        batch, vocabulary = logits.shape
+        scratch = logits.new_empty(batch, -(-vocabulary // SCRATCH_PADDING) * SCRATCH_PADDING, dtype=torch.float32)
+        binding.choose(logits, scratch, progress)
     launches["choose"] += 1
 
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from ds_ops import fallback
-from ds_ops.ops import choice, layer_kernels
+from ds_ops.ops import checks, choice, layer_kernels
 from ds_ops.ops.routing import unwatched
 from ds_ops.options import Norm, Progress, Projection
 
@@ -25,6 +25,7 @@ def project(x: Tensor, projection: Projection, *, norm: Norm | None = None, add_
 
 def choose(logits: Tensor, progress: Progress) -> None:
     """Chooses each sequence's next token from its logits [B, V], and moves `progress` on by it."""
+    checks.check_choices(progress.choice, logits)
     _run(layer_kernels.choose, fallback.choose, logits, progress)
 
 

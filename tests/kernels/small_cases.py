@@ -62,7 +62,7 @@ def project(tokens, inputs, outputs, gated, normed=True):
 
 def choose(vocabulary):
     logits = target.randn(2, vocabulary, dtype=BF16)
-    progress = progress_of(logits, Choice(samples=True, temperature=1.5, top_k=50, top_p=0.9))
+    progress = progress_of(logits, [Choice(samples=True, temperature=1.5, top_k=50, top_p=0.9), Choice()])
     ops.choose(logits, progress)
     return progress.tokens
 

@@ -148,3 +148,84 @@ def test_a_few_tokens_that_hold_all_the_weight_are_drawn_by_it_however_far_from_
     batch = (logits + shift).to(device).expand(draws, -1)
     counts = choose(batch, progress_of(batch, choice)).bincount(minlength=vocabulary)
     assert_drawn_from(counts, distribution(batch[0], choice, torch.zeros(1, dtype=torch.int64)))
+
+
+def test_each_row_follows_its_own_settings(device):
+    torch.manual_seed(0)
+    logits, draws = 2 * torch.randn(97), 5000 if device.type == "cuda" else 1500
+    seen = logits.topk(2).indices
+    samplers = [Choice(samples=True, **SAMPLERS[index]) for index in (1, 2, 7)]
+    kinds = [Choice(temperature=0.0), Choice(penalty=100.0), *samplers]
+    choices = [kind._replace(seed=seed) for seed in range(draws) for kind in kinds]
+    batch = logits.to(device).expand(len(choices), -1)
+    marks = torch.zeros(batch.shape, dtype=torch.uint8, device=device).index_fill_(1, seen.to(device), SEEN)
+    progress = progress_of(batch, choices, marks)
+    greedy, penalised, *drawn = (
+        choose(batch, progress._replace(streams=torch.zeros_like(progress.lengths))).view(draws, -1).T
+    )
+    assert set(greedy.tolist()) == {int(logits.argmax())}
+    assert set(penalised.tolist()) == {int(logits.topk(3).indices[2])}
+    for tokens, choice in zip(drawn, samplers, strict=True):
+        assert_drawn_from(tokens.bincount(minlength=97), distribution(batch[0], choice, seen))
+
+
+def test_each_row_has_its_own_least_length_and_pad_token(device):
+    logits = torch.tensor([[0.0, 9, 3]] * 3, device=device)
+    marks = torch.tensor([[0, ENDS, 0]] * 3, dtype=torch.uint8, device=device)
+    choices = [Choice(pad_token=70), Choice(least_length=LENGTH + 2), Choice(pad_token=80)]
+    progress = progress_of(logits, choices, marks)
+    assert [choose(logits, progress).tolist() for _ in range(2)] == [[1, 2, 1], [70, 1, 80]]
+
+
+@pytest.mark.parametrize("vocabulary", [301, 9001])
+def test_a_rows_draws_depend_on_its_seed_stream_and_length_and_not_on_its_place(device, vocabulary):
+    logits = torch.randn(vocabulary, generator=torch.Generator().manual_seed(0)).to(device)
+
+    def drawn(*rows):
+        batch = logits.expand(len(rows), -1)
+        progress = progress_of(batch, [choice for choice, _ in rows])
+        progress = progress._replace(streams=progress.lengths.new_tensor([stream for _, stream in rows]))
+        return torch.stack([choose(batch, progress) for _ in range(6)], 1).tolist()
+
+    own = Choice(samples=True, top_p=0.95, seed=2**52 + 1)
+    (alone,) = drawn((own, 3))
+    others = (Choice(), 3), (own._replace(seed=1), 3), (own, 4), (Choice(samples=True, top_k=9), 3)
+    _, other_seed, other_stream, _, among_others = drawn(*others, (own, 3))
+    assert among_others == alone
+    assert len(set(alone)) > 3
+    assert other_seed != alone and other_stream != alone
+
+
+def test_rows_with_choices_of_their_own_and_no_streams_draw_apart_and_repeatably(device):
+    logits = torch.zeros(20, 5000, device=device)
+    first, again = (choose(logits, progress_of(logits, [Choice(samples=True, seed=9)] * 20)) for _ in range(2))
+    assert torch.equal(first, again) and len(first.unique()) > 15
+
+
+@pytest.mark.parametrize("is_vector", [True, False])
+def test_the_fallback_draws_from_torchs_generator_for_one_shared_choice(monkeypatch, is_vector):
+    monkeypatch.setenv("DS_OPS_BACKEND", "fallback")
+    logits, choice = torch.randn(7, 301), Choice(samples=True, seed=5)
+    torch.manual_seed(1)
+    expected = logits.softmax(1).multinomial(1)[:, 0]
+    torch.manual_seed(1)
+    assert torch.equal(choose(logits, progress_of(logits, choice if is_vector else [choice])), expected)
+
+
+def test_choices_for_another_number_of_rows_are_refused_before_any_sequence_moves(device):
+    logits = torch.zeros(3, 9, device=device)
+    progress = progress_of(logits, [Choice()] * 2)
+    with pytest.raises(ValueError, match=r"the choice must be .* \[3 or 1, 9\] .* not \[2, 9\]"):
+        ops.choose(logits, progress)
+    assert progress.lengths.tolist() == [LENGTH] * 3
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_the_kernel_allocates_nothing_for_scores_that_fit_in_shared_memory(monkeypatch):
+    monkeypatch.setenv("DS_OPS_BACKEND", "cuda")
+    logits = torch.randn(8, 16_000, device="cuda")
+    progress = progress_of(logits, Choice(samples=True, top_p=0.9))
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    ops.choose(logits, progress)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
+    assert progress.lengths.tolist() == [LENGTH + 1] * 8
