@@ -24,20 +24,27 @@ from ds_ops.loading.checkpoint.reader import read_weights
 from ds_ops.loading.families import family_of
 from ds_ops.loading.inspection import parts, stock_parts, unknown_part
 from ds_ops.loading.precision import cast, check_cast
+from ds_ops.op_binding import hook as op_hook
 
 _stock_init = InferenceEngine.__init__
 
 
-def install() -> None:
-    """Makes `deepspeed.init_inference(model, replace_with_kernel_inject=True)` inject ds_ops. Idempotent."""
+def install(*, ops: bool = False) -> None:
+    """Makes `deepspeed.init_inference(model, replace_with_kernel_inject=True)` inject ds_ops. Idempotent.
+
+    With `ops`, DeepSpeed's op classes and inference layers that are made from now on run on ds_ops too.
+    """
     InferenceEngine.__init__ = _init
     paths.attach()
+    if ops:
+        op_hook.install()
 
 
 def uninstall() -> None:
-    """Gives `deepspeed.init_inference` its own kernel injection back. Models that are injected stay so."""
+    """Gives DeepSpeed its own kernel injection and its own ops back. Models that are injected stay so."""
     InferenceEngine.__init__ = _stock_init
     paths.detach()
+    op_hook.uninstall()
 
 
 @functools.wraps(_stock_init)
