@@ -125,6 +125,7 @@ _TABLES = {
     "paged-decode": _paged,
     "paged-prefill": _paged,
     "towers": _pairs,
+    "DeepSpeed's layers": _pairs,
     "overheads": _overheads,
     "generation": _steps,
     "generation costs": _costs,
