@@ -5,6 +5,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from ds_ops import script
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns the exit status."""
@@ -14,6 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    # A script gets the process as Python made it: its signals and its logging untouched, and torch not yet imported.
+    if script_argv := script.arguments_of(sys.argv[1:]):
+        sys.exit(script.run(script_argv))
     # Ctrl-C ends it at once, with no traceback. The cache survives that, and train-drafter has a handler of its own.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)

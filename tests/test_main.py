@@ -31,6 +31,7 @@ DS_OPS = [sys.executable, "-c", _HEEDING_CTRL_C]
         ("build --head-size 264", "'264' is not a multiple of 8 from 8 to 256"),
         ("build --head-size 64,", "'' is not a multiple of 8"),
         ("build --features window", "'window' is none of softcap, alibi, tree, paged"),
+        ("run", "required: SCRIPT\n"),
         ("generate", "required: MODEL"),
         ("generate m --max-new-tokens 0", "'0' is not a whole number from 1"),
         ("generate m --top-k 1.5", "'1.5' is not a whole number from 1"),
@@ -46,7 +47,7 @@ def test_a_mistake_is_named_and_exits_with_an_error(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("command", ["", "report", "build", "generate", "train-drafter"])
+@pytest.mark.parametrize("command", ["", "report", "build", "generate", "run", "train-drafter"])
 def test_each_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([*command.split(), "--help"])
