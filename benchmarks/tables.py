@@ -126,6 +126,7 @@ _TABLES = {
     "paged-prefill": _paged,
     "ragged": _features,
     "towers": _pairs,
+    "DeepSpeed's layers": _pairs,
     "overheads": _overheads,
     "generation": _steps,
     "generation costs": _costs,
