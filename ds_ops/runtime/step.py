@@ -88,7 +88,7 @@ class Step(ABC):
     @classmethod
     def limit_for(cls, rows: int, tokens: int) -> int:
         """A limit costs a padded batch a byte for each row and token, so only a small batch starts with a high one."""
-        return 1 << (max(tokens, min(cls.least_limit, 2**20 // rows)) - 1).bit_length()
+        return 1 << (max(tokens, cls.least_limit * EXACT_ROWS // max(rows, EXACT_ROWS)) - 1).bit_length()
 
     @abstractmethod
     def forward(self) -> Tensor: ...

@@ -30,7 +30,7 @@ def uneven_rows(draw, *shape, like):
 
 
 def projection_of(weight, bias, activation, gated):
-    return Projection(weight, bias, activation, gated)
+    return Projection((weight,), (bias,), activation, gated)
 
 
 def check_projection(draw, like, tokens, inputs, outputs):
