@@ -23,9 +23,13 @@ __device__ inline float quad_sum(float value) {
 // are floating-point numbers, so this costs no precision.
 template <int kSlack = 0>
 struct OnlineSoftmax {
+  // In float32, the many small weights that follow a large one would each be rounded away, and the result would show
+  // it.
+  using Sum = std::conditional_t<kIsFloat32, double, float>;
+
   float reference[2] = {-INFINITY, -INFINITY};
-  float lane_sum[2] = {0, 0};  // this lane's share of the row's sum
-  float correction[2];         // what the last weigh() asks of everything accumulated before it
+  Sum lane_sum[2] = {0, 0};  // this lane's share of the row's sum
+  float correction[2];       // what the last weigh() asks of everything accumulated before it
 
   // Turns a tile's scores into weights.
   template <int kKeys>
@@ -45,8 +49,8 @@ struct OnlineSoftmax {
       shifts[half] = finite_reference(reference[half]);
     }
     const float2 sums = exponentiate(scores, to_log2, shifts);
-    lane_sum[0] = fmaf(lane_sum[0], correction[0], sums.x);
-    lane_sum[1] = fmaf(lane_sum[1], correction[1], sums.y);
+    lane_sum[0] = fma(lane_sum[0], Sum(correction[0]), Sum(sums.x));
+    lane_sum[1] = fma(lane_sum[1], Sum(correction[1]), Sum(sums.y));
   }
 
   // What weigh() gives where no reference has to move, to the bit, without the cost of finding the maxima: small sums

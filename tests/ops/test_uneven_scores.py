@@ -1,5 +1,7 @@
 """Long rows of scores that lie far from zero, or in which a few keys hold all the weight."""
 
+import math
+
 import pytest
 import torch
 
@@ -31,6 +33,17 @@ def test_a_prefill_appends_to_a_long_cache_in_which_a_few_keys_hold_the_weight(t
     make_peaks(k_cache, LONG)
     shifts = make_shifts(q, k_cache, k)
     check_cached(target, q, k_cache, v_cache, k, v, [LONG], target.rotation(32), shifts, causal=True)
+
+
+def test_float32_keeps_the_many_small_weights_that_follow_a_large_one(target):
+    """Each is 2^-30 of the first key's, and together they take a hundred-thousandth of the weight."""
+    if not target.prefill:
+        pytest.skip("the fallback's sum is torch's own")
+    q, k, v = (x.zero_() for x in target.qkv(1, LONG, batch=1, heads=1, kv_heads=1, dtype=FP32))
+    q[..., 0], k[:, 0, :, 0], v[:, 0] = 1, 30, 1
+    with target.launching({"prefill_portable"}):
+        context = ops.attend(q, k, v, Options(math.log(2)))
+    assert (context.double() - 1 / (1 + (LONG - 1) * 2**-30)).abs().max() < 4 * torch.finfo(FP32).eps
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
