@@ -19,7 +19,7 @@ def note_injection(engine: InferenceEngine) -> None:
 
 
 def register_peft_hook() -> None:
-    nn.modules.module.register_module_module_registration_hook(_model_for_peft)
+    nn.modules.module.register_module_module_registration_hook(_model_for_peft)  # type: ignore[arg-type]
 
 
 class InjectedEngine(InferenceEngine):

@@ -2,6 +2,8 @@
 
 import copy
 import json
+import os
+from unittest import mock
 
 import peft
 import pytest
@@ -196,6 +198,7 @@ def test_the_forward_of_another_module_of_the_same_class_is_a_patch(device):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
+@mock.patch.dict(os.environ)  # a Trainer leaves its settings there
 def test_a_trainer_evaluates_on_the_fused_tier(device, tmp_path, family):
     rows = [{"input_ids": ids, "labels": ids} for ids in token_ids(4, 6, "cpu")]
     arguments = TrainingArguments(tmp_path, use_cpu=device.type == "cpu", report_to=[], disable_tqdm=True)

@@ -25,7 +25,7 @@ _stock_init = ContinuousMixin.init_continuous_batching
 
 def register() -> None:
     """Patches the class and not each model, which keeps our attention after its engine is destroyed."""
-    ContinuousMixin.init_continuous_batching = _init  # type: ignore[method-assign]
+    ContinuousMixin.init_continuous_batching = _init  # type: ignore[method-assign, assignment]
 
 
 class _Manager(ContinuousBatchingManager):
