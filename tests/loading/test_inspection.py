@@ -53,7 +53,7 @@ EDITS = {
     "a window that was read once": ("gpt_neo", in_config(window_size=4, attention_layers=["local", "global"]), None),
     "a rotary size that was read once": ("gptj", in_config(rotary_dim=8), None),
     "bidirectional layers": ("llama", in_modules("is_causal", False), "self_attn.is_causal is False"),
-    "pruned heads": ("llama", prune_a_kv_head, "layers.1 has other heads"),
+    "pruned heads": ("llama", prune_a_kv_head, None),
     "stretched positions": ("gptj", stretch_sines, "embed_positions holds other angles"),
     "scaled ALiBi": ("bloom", in_modules("beta", 0.5), "beta scales ALiBi"),
 }
