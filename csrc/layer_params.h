@@ -33,16 +33,19 @@ struct ActivateParams : Queue {
 
 constexpr int kMostWeightParts = 3;
 
-// Some rows of a projection's weights, which together are [outputs, inputs], or with `gated` [2 * outputs, inputs].
+// The weights of some adjacent outputs. A gated projection has one part, with the weights of the gate.
 struct WeightPart {
-  const void *weight, *bias;  // the bias may be null
-  int first_row;              // past the last row, for a part that is not used
+  const void *weight, *bias;                // a bias may be null
+  const void *scaled_weight, *scaled_bias;  // of what the gate scales
+  int first_output, outputs;
 };
 
 struct ProjectParams : Queue {
   const void* x;  // [tokens, inputs]
   WeightPart parts[kMostWeightParts];
-  bool transposed;  // there is one part, and it lies in memory as [inputs, rows]
+  int part_count;
+  int stride;       // the elements from one row of any weights to the next
+  bool transposed;  // there is one part, and its rows are inputs, not outputs
   void* out;
   bool adds;
   int tokens, inputs, outputs;

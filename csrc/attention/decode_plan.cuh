@@ -1,8 +1,8 @@
 // What the loaders and the math warps of the decode kernel agree on: tile sizes and shared memory.
 #pragma once
 
-#include "attention/pipeline.cuh"
 #include "attention/tile.cuh"
+#include "runtime/pipeline.cuh"
 
 namespace ds_ops {
 

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "attention/pipeline.cuh"
+#include "runtime/pipeline.cuh"
 #include "runtime/variant.cuh"
 
 namespace ds_ops {

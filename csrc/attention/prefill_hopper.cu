@@ -14,6 +14,7 @@
 #include "attention/softmax.cuh"
 #include "ptx/wgmma.cuh"
 #include "runtime/counters.cuh"
+#include "runtime/tensor_map.cuh"
 
 namespace ds_ops {
 
@@ -203,19 +204,12 @@ __global__ void __launch_bounds__((1 + kGroups) * kGroupThreads, 1)
 }
 
 CUtensorMap tensor_map(const Params& p, const Vectors& vectors, int tokens, int heads, int rows, int box_tokens) {
-  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   // An axis of size 1 has stride 0 here, and TMA wants a positive one.
   const auto bytes = [](int64_t stride) { return std::max<cuuint64_t>(stride * sizeof(Element), 16); };
   const cuuint64_t sizes[4] = {cuuint64_t(p.head_size), cuuint64_t(tokens), cuuint64_t(heads), cuuint64_t(rows)};
   const cuuint64_t strides[3] = {bytes(vectors.token), bytes(vectors.head), bytes(vectors.batch)};
-  const cuuint32_t box[4] = {kPanelChannels, cuuint32_t(box_tokens), 1, 1}, steps[4] = {1, 1, 1, 1};
-  CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, vectors.data, sizes, strides, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS)
-    throw std::runtime_error("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
-  return map;
+  return encode_tensor_map<4>(vectors.data, sizes, strides, {kPanelChannels, cuuint32_t(box_tokens), 1, 1},
+                              CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 // The heads whose K and V fit a third of L2, which is in two halves that may each hold a copy. Sections are made

@@ -1,8 +1,6 @@
 // From tensors and options to the parameters of the kernels in csrc/layers.
 #pragma once
 
-#include <climits>
-
 #include "bindings/fields.h"
 #include "bindings/library.h"
 #include "layer_params.h"
@@ -66,25 +64,44 @@ inline void activate(const Library& library, py::handle out_object, py::handle x
   library.launch(p, out);
 }
 
-// False if the kernel cannot read the weights where they lie.
+// Turns the gate's rows and the scaled ones, in two equal parts or as the halves of one, into the kernels' one part.
+inline bool pair_halves(int element_bytes, ProjectParams& p) {
+  WeightPart &gate = p.parts[0], &scaled = p.parts[1];
+  if (p.outputs % 2 || (p.part_count > 1 && (p.part_count > 2 || gate.outputs != scaled.outputs))) return false;
+  p.outputs /= 2;
+  if (p.part_count == 1) {
+    const int64_t bytes = int64_t(p.outputs) * element_bytes;
+    scaled.weight = static_cast<const char*>(gate.weight) + bytes * (p.transposed ? 1 : p.stride);
+    scaled.bias = gate.bias ? static_cast<const char*>(gate.bias) + bytes : nullptr;
+  }
+  gate = {gate.weight, gate.bias, scaled.weight, scaled.bias, 0, p.outputs};
+  p.part_count = 1;
+  return true;
+}
+
+// False if the kernels cannot read the weights where they lie.
 inline bool read_weights(const py::tuple& projection, const Tensor& x, ProjectParams& p) {
-  const auto weights = projection[ProjectionField::kWeights].cast<py::tuple>(),
-             biases = projection[ProjectionField::kBiases].cast<py::tuple>();
-  if (weights.size() > kMostWeightParts) return false;
-  for (WeightPart& part : p.parts) part.first_row = INT_MAX;
-  int64_t first_row = 0;
-  for (size_t i = 0; i < weights.size(); ++i) {
+  const auto weights = projection[ProjectionField::kWeights].cast<py::tuple>();
+  const auto biases = projection[ProjectionField::kBiases].cast<py::tuple>();
+  if ((p.part_count = weights.size()) > kMostWeightParts) return false;
+  for (int i = 0; i < p.part_count; ++i) {
     const Tensor weight(weights[i]), bias(biases[i]);
     const int64_t rows = weight.size(0);
     p.parts[i] = {checked("a projection's weight", weights[i], {rows, p.inputs}, x),
-                  checked("a projection's bias", biases[i], {rows}, x), int(first_row)};
-    first_row += rows;
-    p.transposed = weights.size() == 1 && weight.stride(0) == 1 && weight.stride(1) == rows;
-    const bool is_dense = weight.stride(1) == 1 && (rows == 1 || weight.stride(0) == p.inputs);
-    if (!(is_dense || p.transposed) || bias.stride(0) > 1 || (bias.size(0) > 1 && bias.stride(0) == 0)) return false;
+                  checked("a projection's bias", biases[i], {rows}, x),
+                  nullptr,
+                  nullptr,
+                  p.outputs,
+                  int(rows)};
+    p.outputs += rows;
+    const bool transposed = weight.stride(1) != 1;
+    const int64_t stride = rows == 1 ? p.inputs : weight.stride(transposed);
+    if (i == 0) p.transposed = transposed, p.stride = stride;
+    const bool is_dense = (transposed ? weight.stride(0) == 1 && stride >= rows : stride >= p.inputs) && rows > 0;
+    if (!is_dense || transposed != p.transposed || stride != p.stride || (bias.size(0) > 1 && bias.stride(0) != 1))
+      return false;
   }
-  p.outputs = first_row >> p.gated;
-  return p.outputs > 0 && int64_t(p.outputs) << p.gated == first_row;
+  return (!p.gated || pair_halves(x.element_bytes(), p)) && (!p.transposed || p.part_count == 1);
 }
 
 inline bool project(const Library& library, py::handle out, bool adds, py::handle x_object, py::handle norm,

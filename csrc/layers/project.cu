@@ -4,7 +4,8 @@
 // One block runs on each SM and takes its share of the outputs, a tile at a time. The warps take turns at a tile's
 // chunks of inputs, each through a ring of its own, and sum their results at the tile's end. A gated tile is half gate,
 // and half the outputs that those scale. The weights are read where the model has them: in up to three matrices
-// [outputs, inputs], or in one that is transposed.
+// [outputs, inputs], of which each block reads one, or in one that is transposed. That may have few tiles and many
+// inputs, and then the blocks of a cluster share a tile's chunks.
 //
 // The weights do not depend on earlier kernels. So a block starts as soon as one of the kernel before the last has
 // left its SM, and fills its rings in just the gap in which that last kernel fetches its tokens.
@@ -14,9 +15,10 @@
 #include <algorithm>
 
 #include "layers/row.cuh"
+#include "layers/weight_parts.cuh"
+#include "ptx/cluster.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/mma.cuh"
-#include "runtime/launch.cuh"
 
 namespace ds_ops {
 
@@ -26,6 +28,7 @@ constexpr int kLinePieces = 8, kLine = kLinePieces * kPiece;   // a cache line
 constexpr int kWeightLines = 16;                               // of a stage
 constexpr int kMostStages = 5, kFewestStages = 3;              // more do not help, and fewer starve the memory
 constexpr int kMostStreamedTiles = 4;  // a block reads streamed tokens again for each of its tiles
+constexpr int kMostSplits = 4;         // blocks to a tile: more would not fill the GPU any better
 constexpr int kSharedUnit = 128;       // the bytes by which an SM hands out shared memory
 
 #ifndef TROWS
@@ -45,13 +48,18 @@ struct alignas(128) Line {
   uint4 pieces[kLinePieces];
 };
 
-// Permuted against bank conflicts.
-__device__ void* piece_at(Line* lines, unsigned index) {
-  const unsigned line = index / kLinePieces;
-  return &lines[line].pieces[index % kLinePieces ^ line % 8];
+// The piece whose number is the sum of a lane's own and a constant, which have no bit in common. Pieces are permuted
+// against bank conflicts, in a way that costs the constant one instruction.
+__device__ void* piece_at(Line* lines, unsigned own, unsigned constant) {
+  const auto permuted = [](unsigned piece) {
+    return (piece ^ piece / kLinePieces % kLinePieces) * unsigned(sizeof(uint4));
+  };
+  return reinterpret_cast<char*>(lines) + (permuted(own) ^ permuted(constant));
 }
 
 struct Plan {
+  PartBlocks blocks;
+  int splits;  // the blocks that share a tile
   int stages, stage_lines;
 
   // Of a staged row: whole lines, and one piece more against bank conflicts.
@@ -59,32 +67,30 @@ struct Plan {
   __host__ __device__ int ring_lines() const { return stages * stage_lines; }
 };
 
-// A block's outputs. Transposed tiles are dealt out in turn, so that all blocks read one stretch of memory together.
+// A block's outputs, within its part. Transposed tiles are dealt out in turn, so that all blocks read one stretch of
+// memory together.
 template <bool kTransposed>
 struct Run {
+  WeightPart part;
   int begin, end;
   int width, step;  // the outputs of a tile, and the distance to the next
+  int split, splits;
 
-  __device__ explicit Run(const ProjectParams& p) : width(Tile<kTransposed>::kOutputs >> p.gated) {
-    const int block = blockIdx.x;
+  __device__ Run(const ProjectParams& p, const Plan& plan) : width(Tile<kTransposed>::kOutputs >> p.gated) {
     if constexpr (kTransposed) {
-      begin = block * width, end = p.outputs, step = gridDim.x * width;
+      part = p.parts[0], splits = plan.splits, split = blockIdx.x % splits;
+      begin = blockIdx.x / splits * width, end = p.outputs, step = gridDim.x / splits * width;
     } else {
-      const int share = p.outputs / gridDim.x, longer = p.outputs % gridDim.x;
-      begin = block * share + min(block, longer), end = begin + share + (block < longer), step = width;
+      const OwnPart own = plan.blocks.find(p, blockIdx.x);
+      const int share = own.part.outputs / own.blocks, longer = own.part.outputs % own.blocks;
+      part = own.part, splits = 1, split = 0;
+      begin = own.index * share + min(own.index, longer), end = begin + share + (own.index < longer), step = width;
     }
   }
-};
 
-// The part that holds a row of the joined weights. Selects, because an index would put the parameters on the stack.
-__device__ WeightPart part_of(const ProjectParams& p, int row) {
-  WeightPart part = p.parts[0];
-#pragma unroll
-  for (int i = 1; i < kMostWeightParts; ++i) {
-    if (row >= p.parts[i].first_row) part = p.parts[i];
-  }
-  return part;
-}
+  __device__ int first_column(int warp) const { return (split * kWarps + warp) * Tile<kTransposed>::kChunk; }
+  __device__ int column_step() const { return splits * kWarps * Tile<kTransposed>::kChunk; }
+};
 
 // Copies a warp's chunks of the weights or of the tokens, tile after tile.
 template <bool kTransposed>
@@ -94,67 +100,62 @@ class Stream {
  public:
   __device__ Stream(const ProjectParams& p, const Run<kTransposed>& run, int first_column)
       : p_(p), run_(run), first_column_(first_column), output_(run.begin), column_(first_column) {
-    find_sources();
+#pragma unroll
+    for (int i = 0; i < kSources; ++i) {
+      const int own = kTransposed ? own_piece() * kPiece : own_row(i);
+      const bool is_scaled = own >= run.width;
+      outputs_[i] = is_scaled ? own - run.width : own;
+      const auto* weight = static_cast<const Element*>(is_scaled ? run.part.scaled_weight : run.part.weight);
+      sources_[i] = weight + offset_of(outputs_[i], 0);
+    }
   }
 
   __device__ void copy_weights(Line* stage) const {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      const int column = column_ + own_column(i);
+      const int column = column_ + (kTransposed ? own_row(i) : own_piece() * kPiece), source = i % kSources;
       const bool inside = column < p_.inputs;
-      const int64_t step = kTransposed ? p_.outputs << p_.gated : 1;
-      const Element* source = sources_[kTransposed ? 0 : i];
-      ptx::copy_async(source && column_ < p_.inputs, piece_at(stage, i * kWarp + lane()),
-                      source + (inside ? column * step : 0), inside);
+      ptx::copy_async(outputs_[source] < run_.end - output_ && column_ < p_.inputs, piece_at(stage, lane(), i * kWarp),
+                      sources_[source] + offset_of(output_, inside ? column : 0), inside);
     }
   }
 
   __device__ void copy_tokens(Line* stage) const {
     const int offset = lane() % kLinePieces * kPiece, column = column_ + offset;
-    const bool wanted = output_ < run_.end && column_ < p_.inputs && offset < Shape::kChunk,
-               inside = column < p_.inputs;
+    const bool wanted = has_more() && column_ < p_.inputs && offset < Shape::kChunk, inside = column < p_.inputs;
 #pragma unroll
     for (int i = 0; i < kMostTokens * kLinePieces / kWarp; ++i) {
-      const int index = i * kWarp + lane(), token = index / kLinePieces;
+      const int token = (i * kWarp + lane()) / kLinePieces;
       const Element* source = static_cast<const Element*>(p_.x) + token * p_.inputs + (inside ? column : 0);
-      ptx::copy_async(wanted && token < p_.tokens, piece_at(stage + kWeightLines, index), source, inside);
+      ptx::copy_async(wanted && token < p_.tokens, piece_at(stage + kWeightLines, lane(), i * kWarp), source, inside);
     }
   }
 
-  // Always ends one group of copies, so that a warp can wait for a chunk by count.
+  __device__ bool has_more() const { return output_ < run_.end; }
+
   __device__ void advance() {
-    ptx::end_group_of_copies();
-    column_ += kWarps * Shape::kChunk;
-    if (column_ >= p_.inputs) column_ = first_column_, output_ += run_.step, find_sources();
+    column_ += run_.column_step();
+    if (column_ >= p_.inputs) column_ = first_column_, output_ += run_.step;
   }
 
  private:
   static constexpr int kCopies = kWeightLines * kLinePieces / kWarp;  // of a lane, for one stage
-  static constexpr int kSources = kTransposed ? 1 : kCopies;
+  static constexpr int kSources = kTransposed ? 1 : kCopies;          // the outputs of a tile that those begin at
 
-  // Where a lane's copy number i begins within the chunk, and within the tile.
-  __device__ static int own_column(int i) { return kTransposed ? own_row(i) : own_piece() * kPiece; }
-  __device__ static int own_output(int i) { return kTransposed ? own_piece() * kPiece : own_row(i); }
+  // Where a lane's copy number i lies among the stage's rows, and in its row.
   __device__ static int own_row(int i) { return (i * kWarp + lane()) / Shape::kRowPieces; }
   __device__ static int own_piece() { return lane() % Shape::kRowPieces; }
 
-  __device__ void find_sources() {
-#pragma unroll
-    for (int i = 0; i < kSources; ++i) {
-      const bool is_scaled = own_output(i) >= run_.width;
-      const int output = output_ + own_output(i) - (is_scaled ? run_.width : 0);
-      const int row = output + (is_scaled ? p_.outputs : 0);
-      const WeightPart part = kTransposed ? p_.parts[0] : part_of(p_, row);
-      const int64_t offset = kTransposed ? row : int64_t(row - part.first_row) * p_.inputs;
-      sources_[i] = output < run_.end ? static_cast<const Element*>(part.weight) + offset : nullptr;
-    }
+  __device__ int64_t offset_of(int output, int column) const {
+    return int64_t(kTransposed ? column : output) * p_.stride + (kTransposed ? output : column);
   }
 
   const ProjectParams& p_;
   const Run<kTransposed>& run_;
   const int first_column_;
   int output_, column_;
-  const Element* sources_[kSources];  // the weights of the first input; null past the block's last output
+  int outputs_[kSources];
+  const Element* sources_[kSources];  // their weights in the part's first tile
 };
 
 // The count is part of the instruction.
@@ -193,40 +194,79 @@ __device__ void stage_tokens(const ProjectParams& p, Element* rows) {
   __syncthreads();
 }
 
-// One output of one token. It asks for its inputs at the tile's start, since loads queue behind the weights.
+// How the blocks that share a tile hand their sums to the first of them. All their threads call each method once.
+class SplitSums {
+ public:
+  __device__ void open(int splits, int senders) {
+    if (threadIdx.x == 0) arrived_.init(1), arrived_.arrive_with_bytes((splits - 1) * senders * sizeof(float));
+    ptx::publish_barriers_to_cluster();
+  }
+
+  // The total, in the first block. Only the first `senders` threads have a value.
+  __device__ float add_up(float value, int split, int splits, int senders) {
+    if (threadIdx.x >= senders) return value;
+    if (split) {
+      ptx::send_to_block(0, &values_[split - 1][threadIdx.x], value, arrived_);
+    } else {
+      arrived_.wait(0);
+      for (int i = 1; i < splits; ++i) value += values_[i - 1][threadIdx.x];
+    }
+    return value;
+  }
+
+ private:
+  ptx::Mbarrier arrived_;
+  float values_[kMostSplits - 1][kThreads];
+};
+
+__device__ SplitSums& split_sums() {
+  __shared__ SplitSums sums;
+  return sums;
+}
+
+// One output of one token, in tile after tile. It asks for its inputs early, since loads queue behind the weights.
 template <bool kTransposed>
 class Result {
   using Shape = Tile<kTransposed>;
 
  public:
-  __device__ Result(const ProjectParams& p, const Run<kTransposed>& run, int first_output)
-      : p_(p), row_(threadIdx.x % Shape::kOutputs), token_(threadIdx.x / Shape::kOutputs) {
-    const int output = first_output + row_;
-    exists_ = row_ < run.width && output < run.end && token_ < p.tokens;
-    out_ = static_cast<Element*>(p.out) + int64_t(token_) * p.outputs + output;
-    if (exists_) bias_ = bias_of(output);
-    if (exists_ && p.gated) scaled_bias_ = bias_of(p.outputs + output);
-    if (exists_ && p.adds) residual_ = *out_;
+  __device__ Result(const ProjectParams& p, const Run<kTransposed>& run)
+      : p_(p), run_(run), row_(threadIdx.x % Shape::kOutputs), token_(threadIdx.x / Shape::kOutputs) {
+    out_ = static_cast<Element*>(p.out) + int64_t(token_) * p.outputs + run.part.first_output;
   }
 
+  // This much does not depend on earlier kernels.
+  __device__ void begin(int first_output) {
+    output_ = first_output + row_;
+    exists_ = row_ < run_.width && output_ < run_.end && token_ < p_.tokens;
+    if (exists_ && run_.part.bias) bias_ = static_cast<const Element*>(run_.part.bias)[output_];
+    if (exists_ && run_.part.scaled_bias) scaled_bias_ = static_cast<const Element*>(run_.part.scaled_bias)[output_];
+  }
+
+  __device__ void load_residual() {
+    if (exists_ && p_.adds) residual_ = out_[output_];
+  }
+
+  // All threads call it.
   __device__ void store(const typename Shape::Sums& sums) const {
-    if (!exists_) return;
-    float value = bias_, scaled = scaled_bias_;
+    float value = 0, scaled = scaled_bias_;
+    if (exists_) {
 #pragma unroll
-    for (int i = 0; i < kWarps; ++i) {
-      value += sums[i][token_][row_], scaled += sums[i][token_][row_ ^ Shape::kOutputs / 2];
+      for (int i = 0; i < kWarps; ++i)
+        value += sums[i][token_][row_], scaled += sums[i][token_][row_ ^ Shape::kOutputs / 2];
     }
-    *out_ = fmaf(activated(p_.activation, value), p_.gated ? scaled : 1, float(residual_));
+    if (kTransposed && run_.splits > 1) {
+      value = split_sums().add_up(value, run_.split, run_.splits, p_.tokens * Shape::kOutputs);
+    }
+    if (!exists_ || run_.split) return;
+    out_[output_] = fmaf(activated(p_.activation, value + float(bias_)), p_.gated ? scaled : 1, float(residual_));
   }
 
  private:
-  __device__ Element bias_of(int row) const {
-    const WeightPart part = part_of(p_, row);
-    return part.bias ? static_cast<const Element*>(part.bias)[row - part.first_row] : Element(0.f);
-  }
-
   const ProjectParams& p_;
+  const Run<kTransposed>& run_;
   const int row_, token_;
+  int output_;
   bool exists_;
   Element* out_;
   Element bias_ = 0.f, scaled_bias_ = 0.f, residual_ = 0.f;
@@ -237,33 +277,42 @@ template <bool kTransposed>
 __device__ void load_weights(uint32_t (&weights)[4], Line* stage, int output, int column) {
   constexpr int kRowPieces = Tile<kTransposed>::kRowPieces;
   if constexpr (kTransposed) {
-    const int row = column + lane() / 16 * 8 + lane() % 8;
-    ptx::load_matrices_transposed(weights, piece_at(stage, row * kRowPieces + output / kPiece + lane() / 8 % 2));
+    const int own = (lane() / 16 * 8 + lane() % 8) * kRowPieces + lane() / 8 % 2;
+    ptx::load_matrices_transposed(weights, piece_at(stage, own, column * kRowPieces + output / kPiece));
   } else {
-    ptx::load_matrices(weights, piece_at(stage, (output + lane() % 16) * kRowPieces + column / kPiece + lane() / 16));
+    ptx::load_matrices(weights,
+                       piece_at(stage, lane() % 16 * kRowPieces + lane() / 16, output * kRowPieces + column / kPiece));
   }
 }
 
 // Three blocks' worth of registers: so one fits beside a block of the decode kernel.
 template <bool kTransposed, bool kStreams>
-__global__ void __launch_bounds__(kThreads, 3) project(const __grid_constant__ ProjectParams p, Plan plan) {
+__global__ void __launch_bounds__(kThreads, 3)
+    project(const __grid_constant__ ProjectParams p, const __grid_constant__ Plan plan) {
   using Shape = Tile<kTransposed>;
-  constexpr int kChunk = Shape::kChunk, kHeight = Shape::kOutputs / kMmaRows, kDepth = kChunk / kMmaDepth;  // in mmas
-  __shared__ typename Shape::Sums tile_sums[2];
+  constexpr int kHeight = Shape::kOutputs / kMmaRows, kDepth = Shape::kChunk / kMmaDepth;  // in mmas
+  __shared__ typename Shape::Sums tile_sums[kTransposed ? 1 : 2];  // a second spares a barrier, where it is small
   extern __shared__ Line lines[];
   ptx::let_next_kernel_start();
-  const int own_warp = warp(), first_column = own_warp * kChunk;
-  const Run<kTransposed> run(p);
+  const Run<kTransposed> run(p, plan);
+  const int own_warp = warp(), first_column = run.first_column(own_warp);
   Line *const ring = lines + own_warp * plan.ring_lines(), *const ring_end = ring + plan.ring_lines();
   Element* const rows = reinterpret_cast<Element*>(lines + kWarps * plan.ring_lines());
   Stream<kTransposed> stream(p, run, first_column), first_tokens = stream;
 #pragma unroll 1
-  for (Line* stage = ring; stage != ring_end; stage += plan.stage_lines) stream.copy_weights(stage), stream.advance();
+  for (Line* stage = ring; stage != ring_end; stage += plan.stage_lines) {
+    stream.copy_weights(stage), stream.advance();
+    ptx::end_group_of_copies();  // one for each stage, also an empty one, so that a warp can wait for a chunk by count
+  }
+  Result<kTransposed> result(p, run);
+  result.begin(run.begin);
+  if (kTransposed && run.splits > 1) split_sums().open(run.splits, p.tokens * Shape::kOutputs);
   if constexpr (kStreams) {
     ptx::wait_for_earlier_kernels();
 #pragma unroll 1
     for (Line* stage = ring; stage != ring_end; stage += plan.stage_lines) {
       first_tokens.copy_tokens(stage), first_tokens.advance();
+      ptx::end_group_of_copies();
     }
   } else {
     stage_tokens(p, rows);
@@ -272,10 +321,10 @@ __global__ void __launch_bounds__(kThreads, 3) project(const __grid_constant__ P
   const int token = min(lane() % 8, p.tokens - 1);
   const Element* const staged = rows + token * Plan::row_length(p.inputs) + lane() / 8 * kPiece;
   Line* stage = ring;
-  for (int output = run.begin, tile = 0; output < run.end; output += run.step, ++tile) {
-    const Result<kTransposed> result(p, run, output);
+  for (int output = run.begin, tile = 0;; ++tile) {
+    result.load_residual();
     float sum[kHeight][4] = {};
-    for (int column = first_column; column < p.inputs; column += kWarps * kChunk) {
+    for (int column = first_column; column < p.inputs; column += run.column_step()) {
       uint32_t tokens[kDepth / 2][4], weights[kDepth * kHeight][4];
       for (int i = 0; i < kDepth / 2 && !kStreams; ++i) {
         ptx::load_matrices(tokens[i], staged + column + 2 * i * kMmaDepth);
@@ -283,7 +332,7 @@ __global__ void __launch_bounds__(kThreads, 3) project(const __grid_constant__ P
       wait_for_oldest_stage(plan.stages);
       __syncwarp();
       for (int i = 0; i < kDepth / 2 && kStreams; ++i) {
-        ptx::load_matrices(tokens[i], piece_at(stage + kWeightLines, token * kLinePieces + 4 * i + lane() / 8));
+        ptx::load_matrices(tokens[i], piece_at(stage + kWeightLines, token * kLinePieces + lane() / 8, 4 * i));
       }
 #pragma unroll
       for (int i = 0; i < kDepth * kHeight; ++i) {
@@ -295,19 +344,25 @@ __global__ void __launch_bounds__(kThreads, 3) project(const __grid_constant__ P
         ptx::mma<Element>(sum[i % kHeight], weights[i], pair[0], pair[1]);
       }
       __syncwarp();
-      if constexpr (kStreams) stream.copy_tokens(stage);
-      stream.copy_weights(stage);
-      stream.advance();
+      if (stream.has_more()) {  // a small projection's time is that of its last lap's instructions
+        if constexpr (kStreams) stream.copy_tokens(stage);
+        stream.copy_weights(stage);
+        stream.advance();
+      }
+      ptx::end_group_of_copies();
       stage += plan.stage_lines;
       if (stage == ring_end) stage = ring;
     }
-    auto& sums = tile_sums[tile % 2];
+    auto& sums = tile_sums[kTransposed ? 0 : tile % 2];
 #pragma unroll
     for (int i = 0; i < 4 * kHeight; ++i) {
       sums[own_warp][lane() % 4 * 2 + i % 2][lane() / 4 + i / 2 * 8] = sum[i / 4][i % 4];
     }
     __syncthreads();
     result.store(sums);
+    if ((output += run.step) >= run.end) return;
+    result.begin(output);
+    if constexpr (kTransposed) __syncthreads();
   }
 }
 
@@ -317,39 +372,51 @@ __global__ void __launch_bounds__(kThreads, 3) project(const __grid_constant__ P
 // read all the weights, and later kernels would inherit the pairs. In a layer, what follows such a block is the output
 // projection of attention or of the MLP. So those take just over half of an SM, and the others just under.
 template <bool kTransposed, bool kStreams>
-void launch_fitting(const ProjectParams& p, int blocks) {
+void launch_fitting(const ProjectParams& p, const PartBlocks& blocks, int splits) {
   constexpr auto kKernel = project<kTransposed, kStreams>;
   const int64_t rows = kStreams ? 0 : p.tokens + (p.norm.weight != nullptr) + (p.norm.bias != nullptr);
   const int whole = shared_room<kKernel>(p.device);
   const int half = whole - device_attribute<cudaDevAttrMaxSharedMemoryPerMultiprocessor>(p.device) / 2;
   const int share = kIsHopperOrLater ? half + (p.is_output ? kSharedUnit : -kSharedUnit) : 0;
   for (const int room : {share, whole}) {
-    for (Plan plan{kMostStages, kWeightLines + (kStreams ? p.tokens : 0)}; plan.stages >= kFewestStages;
+    for (Plan plan{blocks, splits, kMostStages, kWeightLines + (kStreams ? p.tokens : 0)}; plan.stages >= kFewestStages;
          --plan.stages) {
       const int64_t bytes =
           kWarps * plan.ring_lines() * sizeof(Line) + rows * Plan::row_length(p.inputs) * sizeof(Element);
       if (bytes > room) continue;
-      const Grid grid{blocks, kThreads, std::max(int(bytes), p.is_output ? share : 0), /*shares_sm=*/true};
+      const Grid grid{blocks.total() * splits, kThreads, std::max(int(bytes), p.is_output ? share : 0),
+                      /*shares_sm=*/true, splits};
       return launch<kKernel>(grid, p, plan);
     }
   }
   throw Declined();
 }
 
+inline int knob(const char* name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
+
+// Enough blocks to a transposed tile that their rings hold all its weights, as far as there are SMs for them.
+int split_count(const ProjectParams& p, int tiles, int multiprocessors) {
+  const int needed = ceil_div(p.inputs, knob("SPLIT", kFewestStages) * kWarps * Tile<true>::kChunk);
+  return kIsHopperOrLater && !p.gated ? std::clamp(std::min(needed, multiprocessors / tiles), 1, kMostSplits) : 1;
+}
+
 template <bool kTransposed>
 void launch_tiles(const ProjectParams& p) {
+  const int multiprocessors = device_attribute<cudaDevAttrMultiProcessorCount>(p.device);
   const int tiles = ceil_div(p.outputs, Tile<kTransposed>::kOutputs >> p.gated);
-  const int blocks =
-      std::min(device_attribute<cudaDevAttrMultiProcessorCount>(p.device), kTransposed ? tiles : p.outputs);
-  const bool streams = !p.norm.exists && tiles <= blocks * kMostStreamedTiles;
-  streams ? launch_fitting<kTransposed, true>(p, blocks) : launch_fitting<kTransposed, false>(p, blocks);
+  const PartBlocks blocks(p, [&](int outputs) {
+    const int share = int64_t(multiprocessors) * outputs / p.outputs;
+    return std::clamp(share, 1, kTransposed ? tiles : outputs);
+  });
+  const int splits = kTransposed ? split_count(p, tiles, multiprocessors) : 1;
+  const bool streams = !p.norm.exists && tiles <= blocks.total() * kMostStreamedTiles;
+  streams ? launch_fitting<kTransposed, true>(p, blocks, splits)
+          : launch_fitting<kTransposed, false>(p, blocks, splits);
 }
 
 void launch_project(const ProjectParams& p) {
-  uintptr_t offsets = (p.inputs | (p.transposed ? p.outputs : 0)) * sizeof(Element);
-  for (const void* data : {p.x, p.norm.weight, p.norm.bias}) offsets |= reinterpret_cast<uintptr_t>(data);
-  for (const WeightPart& part : p.parts) offsets |= reinterpret_cast<uintptr_t>(part.weight);
-  if (offsets % 16 || p.tokens > kMostTokens) throw Declined();
+  decline_unless_aligned(p);
+  if (p.tokens > kMostTokens) throw Declined();
   p.transposed ? launch_tiles<true>(p) : launch_tiles<false>(p);
 }
 

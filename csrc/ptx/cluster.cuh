@@ -1,7 +1,7 @@
-// Blocks that read each other's shared memory. Before Hopper a cluster is one block.
+// Blocks that use each other's shared memory. Before Hopper a cluster is one block.
 #pragma once
 
-#include <cstdint>
+#include "ptx/sync.cuh"
 
 namespace ds_ops::ptx {
 
@@ -20,6 +20,27 @@ __device__ inline const T* in_block(int rank, const T* shared) {
   asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
 #endif
   return shared;
+}
+
+// All threads of the cluster meet, and may then use the mbarriers that any has initialised. It waits for no other
+// access to memory, as sync_cluster() would.
+__device__ inline void publish_barriers_to_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+                   : "memory");
+#endif
+}
+
+// Writes a variable of another block, and counts its bytes at that block's barrier.
+__device__ inline void send_to_block(int rank, float* shared, float value, Mbarrier& barrier) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %3; mapa.shared::cluster.u32 barrier, %2, %3;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %1, [barrier]; }" ::"r"(
+          shared_address(shared)),
+      "r"(__float_as_uint(value)), "r"(barrier.address()), "r"(rank)
+      : "memory");
+#endif
 }
 
 }  // namespace ds_ops::ptx

@@ -20,9 +20,11 @@ class Mbarrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
 
-  // The phase also waits for this many bytes of TMA loads.
+  // The phase also waits for this many bytes of asynchronous writes. On Hopper and later.
   __device__ void arrive_with_bytes(int bytes) {
+#if __CUDA_ARCH__ >= 900
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+#endif
   }
 
   __device__ void wait(int parity) {

@@ -20,6 +20,14 @@ __device__ inline void load_box(void* shared, const CUtensorMap& map, Mbarrier& 
       : "memory");
 }
 
+__device__ inline void load_box(void* shared, const CUtensorMap& map, Mbarrier& barrier, int x, int y) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];" ::"r"(
+          shared_address(shared)),
+      "l"(&map), "r"(barrier.address()), "r"(x), "r"(y)
+      : "memory");
+}
+
 // Orders this thread's ordinary shared-memory accesses against TMA and wgmma.
 __device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -7,7 +7,7 @@ HOPPER = (9, 0)
 DTYPES = ("float16", "bfloat16", "float32")
 FEATURES = ("softcap", "alibi", "tree", "paged", "ragged")  # what a build ahead of time can add
 
-_STEP_KERNELS = ("embed", "normalize", "activate", "choose", "project")
+_STEP_KERNELS = ("embed", "normalize", "activate", "choose", "project", "project_hopper")
 _LAYER_KERNELS = (*_STEP_KERNELS, "move")
 _C_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16", "float32": "float", "bool": "bool", None: "void"}
 
@@ -68,7 +68,7 @@ class Variant(NamedTuple):
 
     def runs_on(self, arch: tuple[int, int]) -> bool:
         """Whether this variant can be compiled for a compute capability."""
-        return arch == HOPPER if self.kernel == "prefill_hopper" else arch >= (8, 0)
+        return arch == HOPPER if self.kernel.endswith("_hopper") else arch >= (8, 0)
 
 
 def padded_head_size(head_size: int) -> int:
@@ -92,7 +92,8 @@ def model_variants(
     """The variants that generation needs for a model, with and without padding."""
     size, is_half = padded_head_size(head_size), dtype != "float32"
     fused = ("append", *_STEP_KERNELS) if is_fused else ()
-    variants = [Variant(kernel, dtype) for kernel in fused if is_half or kernel != "project"]
+    variants = [Variant(kernel, dtype) for kernel in fused if is_half or not kernel.startswith("project")]
+    variants = [variant for variant in variants if variant.runs_on(arch)]
     prefill = "prefill_hopper" if is_half and arch == HOPPER else "prefill_portable"
     for mask in (None, "bool"):
         variants.append(Variant(prefill, dtype, size, 0, softcap, alibi, mask))

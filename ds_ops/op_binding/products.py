@@ -7,7 +7,7 @@ int8 weights, which are refused.
 import torch
 from torch import Tensor
 
-from ds_ops import fallback, ops
+from ds_ops import ops
 from ds_ops.op_binding.pointwise import activation_of
 from ds_ops.options import Activation, Norm, Projection
 
@@ -135,16 +135,11 @@ def _mlp(
     activation: Activation,
     gated: bool,
 ) -> Tensor:
-    # DeepSpeed's gate is the second half of the outputs, and a Projection's is the first.
-    if not gated:
-        x = ops.project(x, _projection(weight_in, transposed, bias, activation), norm=norm)
-    elif transposed:
-        _await_writes(weight_in)
+    projection = _projection(weight_in, transposed, bias, activation)
+    if gated:  # DeepSpeed's gate is the second half of the outputs, and a Projection's is the first
         biases = (None, None) if bias is None else bias.chunk(2)[::-1]
-        x = ops.project(x, Projection(weight_in.chunk(2)[::-1], biases, activation, True), norm=norm)
-    else:  # half of the columns is no dense weight, so the halves cannot change places
-        scaled, gate = ops.project(x, _projection(weight_in, False, bias), norm=norm).chunk(2, 2)
-        x = fallback.activate(gate, activation, False) * scaled
+        projection = Projection(projection.weights[0].chunk(2)[::-1], biases, activation, True)
+    x = ops.project(x, projection, norm=norm)
     return ops.project(x, _projection(weight_out, transposed, is_output=True))
 
 

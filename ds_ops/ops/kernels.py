@@ -239,7 +239,7 @@ def _prefill(operands: Operands, options: Options, ragged: bool = False) -> _Ker
     q, k, v = operands[:3]
     mask, table = options.mask, options.block_table
     on_hopper = (
-        _arch(q.device) == variants.HOPPER
+        is_hopper(q.device)
         and q.dtype != torch.float32
         and not _portable_only.get()
         and options.ancestors is None
@@ -315,6 +315,10 @@ def load(
             f"a kernel does not load ({error}): delete {library.parent} to have it rebuilt"
         ) from error
     return _Kernel(name, binding, binding.scratch_bytes(torch.cuda.get_device_properties(device).multi_processor_count))
+
+
+def is_hopper(device: torch.device) -> bool:
+    return _arch(device) == variants.HOPPER
 
 
 @functools.cache

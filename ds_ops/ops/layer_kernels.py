@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ds_ops import fallback
-from ds_ops.ops.kernels import launches, load
+from ds_ops.ops.kernels import is_hopper, launches, load
 from ds_ops.options import Activation, Norm, Progress, Projection
 
 ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")  # in the order of csrc/layer_params.h
 MAX_PROJECTED_TOKENS = 8
+WIDE = lambda p, n: len(p.weights) > 1 and n <= 256
 SCRATCH_PADDING = 2**14
 
 
@@ -37,17 +38,17 @@ def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor
     weights, biases, activation, gated, _ = projection
     batch, tokens, inputs = x.shape
     x = x.contiguous()
-    is_small = batch * tokens <= MAX_PROJECTED_TOKENS and x.dtype is not torch.float32
+    may_fuse = x.dtype is not torch.float32 and activation in ACTIVATIONS
     # The kernel reads the norm while earlier kernels still run, so it cannot take a copy that one of them makes.
-    if is_small and activation in ACTIVATIONS and (norm is None or _dense(norm) is norm):
-        binding = _binding("project", x)
-        out = x.new_empty(batch, tokens, _row_count(weights) >> gated) if add_to is None else add_to
-        if binding.project(out, add_to is not None, x, norm, projection, ACTIVATIONS.index(activation)):
-            launches["project"] += 1
-            return out
+    is_few = may_fuse and batch * tokens <= MAX_PROJECTED_TOKENS and (norm is None or _dense(norm) is norm)
+    if is_few and (out := _project("project", x, projection, norm, add_to)) is not None:
+        return out
 
     if norm is not None:
         x = normalize(x, norm, None)
+    beats_cublas = may_fuse and WIDE(projection, batch * tokens) and is_hopper(x.device)
+    if beats_cublas and (out := _project("project_hopper", x, projection, None, add_to)) is not None:
+        return out
     if add_to is not None and len(weights) == 1 and biases[0] is None and activation is None:
         add_to.view(batch * tokens, -1).addmm_(x.view(-1, inputs), weights[0].t())
         return add_to
@@ -70,6 +71,16 @@ def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor)
     _, kv_heads, _, head_size = caches[0].shape
     _binding("move", caches[0]).move(places, sources.contiguous(), targets.contiguous(), kv_heads, head_size)
     launches["move"] += 1
+
+
+def _project(kernel: str, x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor | None) -> Tensor | None:
+    """None, with nothing launched, if the kernel cannot take these weights or this many tokens."""
+    binding, activation = _binding(kernel, x), ACTIVATIONS.index(projection.activation)
+    out = x.new_empty(*x.shape[:2], _row_count(projection.weights) >> projection.gated) if add_to is None else add_to
+    if not binding.project(out, add_to is not None, x, norm, projection, activation):
+        return None
+    launches[kernel] += 1
+    return out
 
 
 def _row_count(weights: tuple[Tensor, ...]) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ds_ops.cache.growing import GrowingWorkspace
 from ds_ops.cache.store import Store
-from ds_ops.models.batch import LAST_TOKEN, Batch
+from ds_ops.models.batch import Batch
 from ds_ops.models.decoder import Decoder
 from ds_ops.options import NO_TOKEN
 from ds_ops.runtime import step as steps
@@ -75,13 +75,12 @@ class Runner:
             if drafting.decoder is not None:  # a round keeps its drafter's weights alive
                 self._graphs.discard(lambda step: isinstance(step, Round) and step.has_other_drafter(drafting))
         loop = _Loop(self.decoder, request, workspace)
-        hidden = prefill(self.decoder, prompt._replace(logit_rows=LAST_TOKEN), workspace)
         with self._graphs.borrow(shape, make) as step:
             try:
-                return loop.run(step, hidden, on_tokens)
+                return loop.run(step, on_tokens)
             finally:
-                if hidden.is_cuda:  # a step that is under way still writes to the host's memory
-                    torch.cuda.current_stream(hidden.device).synchronize()
+                if prompt.tokens.is_cuda:  # a step that is under way still writes to the host's memory
+                    torch.cuda.current_stream(self.decoder.device).synchronize()
 
     def _shape(self, kind: type[Step], batch: Batch, tokens: int, purpose: Hashable) -> Shape:
         device = self.decoder.device
@@ -113,9 +112,9 @@ class _Loop:
         self._going = set(range(len(prompt.tokens)))  # whose end has not been read
         self._passes = self._gained = 0  # of those, summed
 
-    def run(self, step: TokenStep, hidden: Tensor, on_tokens: Callable[[list[int]], None]) -> Summary:
+    def run(self, step: TokenStep, on_tokens: Callable[[list[int]], None]) -> Summary:
         sampling, unfinished = self._request.sampling, set(self._going)
-        self._note(step.begin(self._request, self._workspace, hidden, self._most))
+        self._note(step.begin(self._request, self._workspace, self._most))
         for index in range(sampling.most_tokens):
             self._decoder.embedding.check_positions(self._last_position + index)
             while (fewest := min(map(len, self._tokens))) <= index:

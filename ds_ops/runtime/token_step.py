@@ -8,10 +8,11 @@ from torch.nn.functional import pad
 
 from ds_ops import ops
 from ds_ops.cache.growing import GrowingWorkspace
-from ds_ops.models.batch import Batch
+from ds_ops.models.batch import LAST_TOKEN, Batch
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.linear import Head
 from ds_ops.runtime import sampling
+from ds_ops.runtime.prefill import prefill
 from ds_ops.runtime.sampling import Sampling
 from ds_ops.runtime.step import Shape, Step
 
@@ -41,14 +42,16 @@ class TokenStep(Step):
         )
         self._length = 0  # before the last token that was launched
 
-    def begin(self, request: Request, workspace: GrowingWorkspace, hidden: Tensor, most_tokens: int) -> Tensor:
-        """Chooses the first of at most `most_tokens`, from the hidden states of the prompt's last."""
+    def begin(self, request: Request, workspace: GrowingWorkspace, most_tokens: int) -> Tensor:
+        """Takes the prompt through the decoder, and chooses the first of at most `most_tokens`."""
         prompt = request.prompt
         if self.mask is not None:
             self.mask.fill_(True)
-        self.start(prompt, workspace)
+        self.start(prompt, workspace)  # first, since its copies from the host wait for the device
         sampling.start(self.progress, request.sampling, self.sequences)
-        self._choose(pad(hidden, (0, 0, 0, 0, 0, self.shape.rows - self.sequences)))
+        hidden = prefill(self.decoder, prompt._replace(logit_rows=LAST_TOKEN), workspace)
+        dummies = self.shape.rows - self.sequences
+        self._choose(pad(hidden, (0, 0, 0, 0, 0, dummies)) if dummies else hidden)
         self._length = int(prompt.lengths) + prompt.tokens.shape[1]
         return self._outcome()
 

@@ -76,9 +76,9 @@ class Round(TokenStep):
     def obstacle(self) -> str | None:
         return super().obstacle() or (graph_obstacle(self._drafter) if self._drafter else None)
 
-    def begin(self, request: Request, workspace: GrowingWorkspace, hidden: Tensor, most_tokens: int) -> Tensor:
+    def begin(self, request: Request, workspace: GrowingWorkspace, most_tokens: int) -> Tensor:
         assert request.ids is not None
-        first = super().begin(request, workspace, hidden, most_tokens)
+        first = super().begin(request, workspace, most_tokens)
         self._marks.copy_(self.progress.marks[:, None])
         self._final_lengths.copy_((self.lengths + self.is_real * (most_tokens - 1))[:, None])  # a dummy row stays put
         self._proposer.start(request.ids, request.prompt.mask, workspace)

@@ -1,0 +1,244 @@
+// A projection of more tokens than project.cu takes, with the bias, activation, gate and residual after it. It reads
+// all the parts of the weights in one launch, where cuBLAS needs one for each.
+//
+// A block computes up to 128 outputs of up to 128 tokens. The weights are on wgmma's 64-row side, a warpgroup to each
+// 64 outputs, and a gate's and its scaled outputs' sums lie in the same threads. One thread of a further warp fetches
+// with TMA. It starts on the weights before the kernel ahead has ended.
+//
+// Shared memory holds the ring's barriers, and then its stages: 64 inputs of the block's weights, of their scaled
+// twins, and of the tokens. In the end the sums pass through the same memory, so that they are stored in whole pieces.
+#include <algorithm>
+
+#include "layers/row.cuh"
+#include "layers/weight_parts.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
+#include "runtime/pipeline.cuh"
+#include "runtime/tensor_map.cuh"
+
+namespace ds_ops {
+
+constexpr int kGroupThreads = 4 * kWarp, kGroupRows = 64, kGroups = 2;  // the warpgroups that multiply
+constexpr int kThreads = kGroups * kGroupThreads + kWarp;
+constexpr int kRowBytes = 128, kChunk = kRowBytes / sizeof(Element), kMmaDepth = 16;
+constexpr int kRowUnit = 8;          // the rows that TMA swizzles together
+constexpr int kMostStages = 24;      // what the smallest stages need to keep the memory busy
+constexpr int kBarrierBytes = 1024;  // a multiple of the swizzle's period
+constexpr int kSumPadding = 4;       // floats after a token's sums, against bank conflicts
+
+inline int knob(const char* name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
+
+struct Plan {
+  CUtensorMap tokens, weights[kMostWeightParts];  // a gated projection has one part, whose scaled weights come second
+  PartBlocks tiles;
+  int rows;  // a block's outputs
+  int token_tiles, stages;
+};
+
+template <int kTokens, bool kGated>
+class Block {
+ public:
+  static constexpr int kMatrices = 1 + kGated;
+  __host__ __device__ static int stage_bytes(int rows) { return (kMatrices * rows + kTokens) * kRowBytes; }
+  static int sum_bytes(int rows) { return kMatrices * kTokens * (rows + kSumPadding) * sizeof(float); }
+
+  __device__ Block(const ProjectParams& p, const Plan& plan, char* memory)
+      : p_(p),
+        plan_(plan),
+        ring_(*reinterpret_cast<Ring<kMostStages>*>(memory)),
+        stages_(memory + kBarrierBytes),
+        own_(plan.tiles.find(p, blockIdx.x / plan.token_tiles)),
+        first_output_(own_.index * plan.rows),
+        first_token_(blockIdx.x % plan.token_tiles * kTokens),
+        chunks_(ceil_div(p.inputs, kChunk)) {}
+
+  __device__ void run() {
+    const int groups = ceil_div(plan_.rows, kGroupRows), group = warp() / (kGroupThreads / kWarp);
+    if (threadIdx.x < plan_.stages) {
+      ring_.full[threadIdx.x].init(1), ring_.empty[threadIdx.x].init(groups * kGroupThreads / kWarp);
+      ptx::fence_async_proxy();
+    }
+    __syncthreads();
+    float sums[kMatrices][kTokens / 2];
+    if (group < groups) multiply(group, sums);
+    if (threadIdx.x == kGroups * kGroupThreads) fetch();
+    __syncwarp();
+    __syncthreads();
+    if (group < groups) pass_on(group, sums);
+    ptx::wait_for_earlier_kernels();
+    __syncthreads();
+    store();
+  }
+
+ private:
+  // Matrix number kMatrices is the tokens.
+  __device__ char* matrix(int stage, int number) const {
+    return stages_ + stage * stage_bytes(plan_.rows) + number * plan_.rows * kRowBytes;
+  }
+
+  __device__ float* sums_of(int number, int token) const {
+    return reinterpret_cast<float*>(stages_) + (number * kTokens + token) * (plan_.rows + kSumPadding);
+  }
+
+  __device__ void fetch_weights(int stage, int chunk) const {
+    ring_.full[stage].arrive_with_bytes(stage_bytes(plan_.rows));
+#pragma unroll
+    for (int i = 0; i < kMatrices; ++i) {
+      ptx::load_box(matrix(stage, i), plan_.weights[own_.number + i], ring_.full[stage], chunk * kChunk, first_output_);
+    }
+  }
+
+  __device__ void fetch_tokens(int stage, int chunk) const {
+    ptx::load_box(matrix(stage, kMatrices), plan_.tokens, ring_.full[stage], chunk * kChunk, first_token_);
+  }
+
+  __device__ void fetch() const {
+    ptx::prefetch_tensor_map(plan_.tokens);
+    const int first_lap = min(plan_.stages, chunks_);
+    for (int chunk = 0; chunk < first_lap; ++chunk) fetch_weights(chunk, chunk);
+    ptx::wait_for_earlier_kernels();
+    for (int chunk = 0; chunk < first_lap; ++chunk) fetch_tokens(chunk, chunk);
+    Cursor at{0, 1};
+    for (int chunk = first_lap; chunk < chunks_; ++chunk, at.advance(plan_.stages)) {
+      ring_.wait_until_empty(at);
+      fetch_weights(at.stage, chunk), fetch_tokens(at.stage, chunk);
+    }
+  }
+
+  // Rows past the block's outputs read whatever follows in shared memory, and their sums are dropped.
+  __device__ void multiply(int group, float (&sums)[kMatrices][kTokens / 2]) const {
+    Cursor at;
+#pragma unroll 1
+    for (int chunk = 0, previous = 0; chunk < chunks_; ++chunk, previous = at.stage, at.advance(plan_.stages)) {
+      const ptx::SharedOperand tokens(matrix(at.stage, kMatrices), 0);
+      ring_.wait_until_full(at);
+      ptx::begin_products();
+#pragma unroll
+      for (int offset = 0; offset < kRowBytes; offset += kMmaDepth * sizeof(Element)) {
+#pragma unroll
+        for (int i = 0; i < kMatrices; ++i) {
+          const ptx::SharedOperand weights(matrix(at.stage, i) + group * kGroupRows * kRowBytes, 0);
+          ptx::wgmma<Element>(sums[i], weights.descriptor(offset), tokens.descriptor(offset), chunk || offset);
+        }
+      }
+      ptx::commit_products();
+      ptx::wait_for_products<1>();
+      if (chunk && lane() == 0) ring_.empty[previous].arrive();
+    }
+    ptx::wait_for_products<0>();
+#pragma unroll
+    for (auto& each : sums) ptx::pin(each);
+  }
+
+  __device__ void pass_on(int group, const float (&sums)[kMatrices][kTokens / 2]) const {
+    const int first_row = threadIdx.x / kWarp * 16 + lane() / 4;
+#pragma unroll
+    for (int i = 0; i < kMatrices * kTokens / 2; ++i) {
+      const int number = i / (kTokens / 2), own = i % (kTokens / 2), row = first_row + own / 2 % 2 * 8;
+      if (row < plan_.rows) sums_of(number, own / 4 * 8 + lane() % 4 * 2 + own % 2)[row] = sums[number][own];
+    }
+  }
+
+  __device__ void store() const {
+    using Piece = RowPiece<false>;
+    const WeightPart& part = own_.part;
+    const int pieces = plan_.rows / kPiece, tokens = min(p_.tokens - first_token_, kTokens);
+    const auto plus = [](float x, float y) { return x + y; };
+#pragma unroll 1
+    for (unsigned index = threadIdx.x; index < tokens * pieces; index += kThreads) {
+      const int token = index / pieces, row = index % pieces * kPiece, start = first_output_ + row;
+      if (start >= part.outputs) continue;
+      Piece results[kMatrices];
+#pragma unroll
+      for (int i = 0; i < kMatrices; ++i) {
+        memcpy(results[i].values, __builtin_assume_aligned(sums_of(i, token) + row, 16), sizeof(Piece));
+        const auto* bias = static_cast<const Element*>(i ? part.scaled_bias : part.bias);
+        if (bias) results[i].update(Piece::load(bias, start, part.outputs), plus);
+      }
+      if (kGated || p_.activation != Activation::kNone) {
+        results[0].update(results[kGated],
+                          [&](float x, float y) { return activated(p_.activation, x) * (kGated ? y : 1); });
+      }
+      Element* out = static_cast<Element*>(p_.out) + int64_t(first_token_ + token) * p_.outputs + part.first_output;
+      if (p_.adds) results[0].update(Piece::load(out, start, part.outputs), plus);
+      results[0].store(out, start, part.outputs);
+    }
+  }
+
+  const ProjectParams& p_;
+  const Plan& plan_;
+  Ring<kMostStages>& ring_;
+  char* const stages_;
+  const OwnPart own_;
+  const int first_output_, first_token_, chunks_;
+};
+
+template <int kTokens, bool kGated>
+__global__ void __launch_bounds__(kThreads, 1)
+    project_hopper(const __grid_constant__ ProjectParams p, const __grid_constant__ Plan plan) {
+  extern __shared__ __align__(1024) char memory[];
+  ptx::let_next_kernel_start();
+  Block<kTokens, kGated>(p, plan, memory).run();
+}
+
+CUtensorMap rows_map(const void* data, int rows, int inputs, int64_t stride, int box_rows) {
+  return encode_tensor_map<2>(
+      data, {cuuint64_t(inputs), cuuint64_t(rows)}, {stride * sizeof(Element)}, {kChunk, cuuint32_t(box_rows)},
+      knob("PROMO", 1) ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+}
+
+// The fewest outputs for a block that take no more waves of blocks than the most would.
+int rows_of_block(const ProjectParams& p, int token_tiles) {
+  const int multiprocessors = device_attribute<cudaDevAttrMultiProcessorCount>(p.device);
+  const auto waves = [&](int rows) {
+    return ceil_div(PartBlocks(p, [&](int outputs) { return ceil_div(outputs, rows); }).total() * token_tiles,
+                    multiprocessors);
+  };
+  int rows = kGroups * kGroupRows;
+  for (const int fewest = waves(rows); rows > knob("ROWS", kRowUnit) && waves(rows - kRowUnit) == fewest;)
+    rows -= kRowUnit;
+  return rows;
+}
+
+template <int kTokens, bool kGated>
+void launch_blocks(const ProjectParams& p) {
+  using Own = Block<kTokens, kGated>;
+  constexpr auto kKernel = project_hopper<kTokens, kGated>;
+  const int token_tiles = ceil_div(p.tokens, kTokens), rows = rows_of_block(p, token_tiles);
+  const int fixed = kBarrierBytes + kGroupRows * kRowBytes;  // the last stage's dropped rows must exist too
+  int room = shared_room<kKernel>(p.device);
+  if (const int share = knob(kGated ? "GSHARE" : "SHARE", 0) * 1024; (share - fixed) / Own::stage_bytes(rows) >= 4)
+    room = share;
+  Plan plan{rows_map(p.x, p.tokens, p.inputs, p.inputs, kTokens),
+            {},
+            PartBlocks(p, [&](int outputs) { return ceil_div(outputs, rows); }),
+            rows,
+            token_tiles,
+            std::min((room - fixed) / Own::stage_bytes(rows), kMostStages)};
+  for (int i = 0; i < p.part_count; ++i) {
+    plan.weights[i] = rows_map(p.parts[i].weight, p.parts[i].outputs, p.inputs, p.stride, rows);
+  }
+  if (kGated) plan.weights[1] = rows_map(p.parts[0].scaled_weight, p.outputs, p.inputs, p.stride, rows);
+  const int bytes = std::max(room, kBarrierBytes + Own::sum_bytes(rows));
+  launch<kKernel>({int64_t(plan.tiles.total()) * token_tiles, kThreads, bytes, /*shares_sm=*/true}, p, plan);
+}
+
+template <int kTokens = 16>
+void launch_fitting(const ProjectParams& p) {
+  if constexpr (kTokens < 128) {
+    if (p.tokens > kTokens && kTokens < knob(p.gated ? "GTILE" : "TILE", 128)) return launch_fitting<2 * kTokens>(p);
+  }
+  p.gated ? launch_blocks<kTokens, true>(p) : launch_blocks<kTokens, false>(p);
+}
+
+void launch_project(const ProjectParams& p) {
+  decline_unless_aligned(p);
+  if (p.transposed || p.norm.exists) throw Declined();
+  launch_fitting(p);
+}
+
+}  // namespace ds_ops
+
+DS_OPS_EXPORT const char* ds_ops_launch(const ds_ops::ProjectParams* p) {
+  return run_launcher(ds_ops::launch_project, *p);
+}
