@@ -8,6 +8,7 @@ import argparse
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,14 +53,20 @@ def random_weights(transposed: bool) -> Weights:
     return Weights(*(matrix(*shape) for shape in shapes), torch.ones(WIDTH, device=DEVICE, dtype=DTYPE))
 
 
-def make_layers(contender: str, weights: list[Weights], transposed: bool, batch: int) -> list[torch.nn.Module]:
-    """A stack whose workspace is allocated. It keeps its ops, whatever is installed later."""
-    if contender == OURS:
+def as_contender(name: str, work: Callable[..., Any], *arguments: Any) -> Any:
+    if name == OURS:
         ds_ops.install(ops=True)
+    try:
+        return work(*arguments)
+    finally:
+        ds_ops.uninstall()
+
+
+def make_layers(weights: list[Weights], transposed: bool, batch: int) -> list[torch.nn.Module]:
+    """A stack whose workspace is allocated. It keeps its ops, whatever is installed later."""
     DeepSpeedTransformerInference.layer_id = DeepSpeedSelfAttention.num_layers = 0
     layers = [make_layer(each, transposed) for each in weights]
     layers[0].allocate_workspace((batch, PROMPT))
-    ds_ops.uninstall()
     return layers
 
 
@@ -134,9 +141,9 @@ def generate(layers: list[torch.nn.Module], x: Tensor) -> tuple[Tensor, float, f
 def row(transposed: bool, batch: int) -> dict[str, Any]:
     torch.manual_seed(0)
     weights = [random_weights(transposed) for _ in range(LAYERS)]
-    stacks = {name: make_layers(name, weights, transposed, batch) for name in (OURS, STOCK)}
+    stacks = {name: as_contender(name, make_layers, weights, transposed, batch) for name in (OURS, STOCK)}
     x = torch.randn(batch, PROMPT + STEPS, WIDTH, device=DEVICE, dtype=DTYPE)
-    rounds = [{name: generate(layers, x) for name, layers in stacks.items()} for _ in range(1 + ROUNDS)][1:]
+    rounds = [{name: as_contender(name, generate, stacks[name], x) for name in stacks} for _ in range(1 + ROUNDS)][1:]
 
     # The extension adds attention's output to the residual in its RMS norm, and ResidualAddOp then adds it again.
     exact = {count: defined(x[-1:], weights, count)[:, PROMPT:] for count in (1, 2)}

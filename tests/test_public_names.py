@@ -1,10 +1,13 @@
 """Pins what users type: the public names, their signatures, and the command line's flags.
 
-A change that this catches may break their scripts. If it is meant, edit public_names.txt, and docs/api.md with it.
+A change that this catches may break their scripts. public_names.txt only grows: a function that gains keywords keeps its
+old line, and gets a new one below it.
 """
 
 import argparse
 import inspect
+import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -63,8 +66,16 @@ def flags():
             yield f"  {flag}{choices} {'is required' if action.required else f'= {action.default!r}'}"
 
 
+def only_gains_keywords(old, new):
+    """Whether a signature is the old one, with more parameters at its end that all have defaults."""
+    added = new.removeprefix(old[:-1])
+    return old.endswith(")") and added != new and re.fullmatch(r"(\*|, \*)?(, \w+=[^,]+)+\)", added) is not None
+
+
 def test_the_names_signatures_and_flags_are_those_pinned():
-    assert [*names(), *flags()] == PINNED.read_text().splitlines()
+    lines = PINNED.read_text().splitlines()
+    current = [line for line, following in pairwise([*lines, ""]) if not only_gains_keywords(line, following)]
+    assert [*names(), *flags()] == current
 
 
 @pytest.mark.parametrize("name", ds_ops.__all__)

@@ -4,8 +4,8 @@
 // One block runs on each SM and takes its share of the outputs, a tile at a time. The warps take turns at a tile's
 // chunks of inputs, each through a ring of its own, and sum their results at the tile's end. A gated tile is half gate,
 // and half the outputs that those scale. The weights are read where the model has them: in up to three matrices
-// [outputs, inputs], of which each block reads one, or in one that is transposed. That may have few tiles and many
-// inputs, and then the blocks of a cluster share a tile's chunks.
+// [outputs, inputs], of which each block reads one, or in one that is transposed. That may have few tiles, and
+// then the blocks of a cluster share a tile's chunks.
 //
 // The weights do not depend on earlier kernels. So a block starts as soon as one of the kernel before the last has
 // left its SM, and fills its rings in just the gap in which that last kernel fetches its tokens.
@@ -31,13 +31,10 @@ constexpr int kMostStreamedTiles = 4;  // a block reads streamed tokens again fo
 constexpr int kMostSplits = 4;         // blocks to a tile: more would not fill the GPU any better
 constexpr int kSharedUnit = 128;       // the bytes by which an SM hands out shared memory
 
-#ifndef TROWS
-#define TROWS 32
-#endif
 // A stage holds kChunk inputs of kOutputs outputs. Transposed, a tile is as wide as one access of the memory.
 template <bool kTransposed>
 struct Tile {
-  static constexpr int kOutputs = kTransposed ? TROWS : kMmaRows;
+  static constexpr int kOutputs = kTransposed ? 2 * kMmaRows : kMmaRows;
   static constexpr int kChunk = kWeightLines * kLine / kOutputs;
   static constexpr int kRowPieces = (kTransposed ? kOutputs : kChunk) / kPiece;  // that are adjacent in memory
   using Sums = float[kWarps][kMostTokens][kOutputs];
@@ -392,12 +389,10 @@ void launch_fitting(const ProjectParams& p, const PartBlocks& blocks, int splits
   throw Declined();
 }
 
-inline int knob(const char* name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
-
-// Enough blocks to a transposed tile that their rings hold all its weights, as far as there are SMs for them.
+// As many blocks to a transposed tile as have SMs, and a chunk for each warp.
 int split_count(const ProjectParams& p, int tiles, int multiprocessors) {
-  const int needed = ceil_div(p.inputs, knob("SPLIT", kFewestStages) * kWarps * Tile<true>::kChunk);
-  return kIsHopperOrLater && !p.gated ? std::clamp(std::min(needed, multiprocessors / tiles), 1, kMostSplits) : 1;
+  const int useful = std::min(ceil_div(p.inputs, kWarps * Tile<true>::kChunk), multiprocessors / tiles);
+  return kIsHopperOrLater && !p.gated ? std::clamp(useful, 1, kMostSplits) : 1;
 }
 
 template <bool kTransposed>

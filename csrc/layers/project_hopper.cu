@@ -19,14 +19,13 @@
 namespace ds_ops {
 
 constexpr int kGroupThreads = 4 * kWarp, kGroupRows = 64, kGroups = 2;  // the warpgroups that multiply
+constexpr int kMostTokens = 128;  // of a block: a gate's sums for more would not fit the registers
 constexpr int kThreads = kGroups * kGroupThreads + kWarp;
 constexpr int kRowBytes = 128, kChunk = kRowBytes / sizeof(Element), kMmaDepth = 16;
 constexpr int kRowUnit = 8;          // the rows that TMA swizzles together
 constexpr int kMostStages = 24;      // what the smallest stages need to keep the memory busy
 constexpr int kBarrierBytes = 1024;  // a multiple of the swizzle's period
 constexpr int kSumPadding = 4;       // floats after a token's sums, against bank conflicts
-
-inline int knob(const char* name, int value) { return getenv(name) ? atoi(getenv(name)) : value; }
 
 struct Plan {
   CUtensorMap tokens, weights[kMostWeightParts];  // a gated projection has one part, whose scaled weights come second
@@ -40,7 +39,6 @@ class Block {
  public:
   static constexpr int kMatrices = 1 + kGated;
   __host__ __device__ static int stage_bytes(int rows) { return (kMatrices * rows + kTokens) * kRowBytes; }
-  static int sum_bytes(int rows) { return kMatrices * kTokens * (rows + kSumPadding) * sizeof(float); }
 
   __device__ Block(const ProjectParams& p, const Plan& plan, char* memory)
       : p_(p),
@@ -182,9 +180,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 CUtensorMap rows_map(const void* data, int rows, int inputs, int64_t stride, int box_rows) {
-  return encode_tensor_map<2>(
-      data, {cuuint64_t(inputs), cuuint64_t(rows)}, {stride * sizeof(Element)}, {kChunk, cuuint32_t(box_rows)},
-      knob("PROMO", 1) ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+  return encode_tensor_map<2>(data, {cuuint64_t(inputs), cuuint64_t(rows)}, {stride * sizeof(Element)},
+                              {kChunk, cuuint32_t(box_rows)}, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 // The fewest outputs for a block that take no more waves of blocks than the most would.
@@ -195,8 +192,7 @@ int rows_of_block(const ProjectParams& p, int token_tiles) {
                     multiprocessors);
   };
   int rows = kGroups * kGroupRows;
-  for (const int fewest = waves(rows); rows > knob("ROWS", kRowUnit) && waves(rows - kRowUnit) == fewest;)
-    rows -= kRowUnit;
+  for (const int fewest = waves(rows); rows > kRowUnit && waves(rows - kRowUnit) == fewest;) rows -= kRowUnit;
   return rows;
 }
 
@@ -206,9 +202,7 @@ void launch_blocks(const ProjectParams& p) {
   constexpr auto kKernel = project_hopper<kTokens, kGated>;
   const int token_tiles = ceil_div(p.tokens, kTokens), rows = rows_of_block(p, token_tiles);
   const int fixed = kBarrierBytes + kGroupRows * kRowBytes;  // the last stage's dropped rows must exist too
-  int room = shared_room<kKernel>(p.device);
-  if (const int share = knob(kGated ? "GSHARE" : "SHARE", 0) * 1024; (share - fixed) / Own::stage_bytes(rows) >= 4)
-    room = share;
+  const int room = shared_room<kKernel>(p.device);
   Plan plan{rows_map(p.x, p.tokens, p.inputs, p.inputs, kTokens),
             {},
             PartBlocks(p, [&](int outputs) { return ceil_div(outputs, rows); }),
@@ -219,14 +213,15 @@ void launch_blocks(const ProjectParams& p) {
     plan.weights[i] = rows_map(p.parts[i].weight, p.parts[i].outputs, p.inputs, p.stride, rows);
   }
   if (kGated) plan.weights[1] = rows_map(p.parts[0].scaled_weight, p.outputs, p.inputs, p.stride, rows);
-  const int bytes = std::max(room, kBarrierBytes + Own::sum_bytes(rows));
-  launch<kKernel>({int64_t(plan.tiles.total()) * token_tiles, kThreads, bytes, /*shares_sm=*/true}, p, plan);
+  launch<kKernel>({int64_t(plan.tiles.total()) * token_tiles, kThreads, room, /*shares_sm=*/true}, p, plan);
 }
 
+// Without a gate a block has few weights, and the tokens would be most of what it reads: so it takes fewer of those.
 template <int kTokens = 16>
 void launch_fitting(const ProjectParams& p) {
-  if constexpr (kTokens < 128) {
-    if (p.tokens > kTokens && kTokens < knob(p.gated ? "GTILE" : "TILE", 128)) return launch_fitting<2 * kTokens>(p);
+  if constexpr (kTokens < kMostTokens) {
+    const int blocks_to_a_tile = kTokens == kMostTokens / 2 && !p.gated ? 3 : 1;
+    if (p.tokens > kTokens * blocks_to_a_tile) return launch_fitting<2 * kTokens>(p);
   }
   p.gated ? launch_blocks<kTokens, true>(p) : launch_blocks<kTokens, false>(p);
 }

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ds_ops.cache.store import KeysAndValues, Store
 
-# How torch.compile's own code makes its views.
-_alias = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+# (tensor, size, strides, added offset): a quick view that autograd does not see, as torch.compile's code makes them.
+alias = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
 class Layout(NamedTuple):
@@ -89,7 +89,7 @@ class Workspace(Store):
             return None
         size, strides = (batch, kv_heads, tokens, head_size), keys.stride()
         # An alias made in inference mode could not be written outside it.
-        view = Tensor.as_strided if torch.is_inference_mode_enabled() else _alias
+        view = Tensor.as_strided if torch.is_inference_mode_enabled() else alias
         return view(keys, size, strides, 0), view(values, size, strides, 0)
 
     def slots(self, layer: int, start: int, stop: int) -> KeysAndValues:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from deepspeed.ops.transformer.inference import DeepSpeedTransformerInference
 from deepspeed.ops.transformer.inference.ds_attention import DeepSpeedSelfAttention
+from deepspeed.ops.transformer.inference.ds_mlp import DeepSpeedMLP
 from deepspeed.ops.transformer.inference.op_binding import MLPGemmOp, workspace
 from deepspeed.ops.transformer.inference.op_binding.base import BaseOp
 from deepspeed.utils.types import NormType
@@ -36,6 +37,8 @@ def install() -> None:
         (DeepSpeedTransformerInference, "allocate_workspace"): _allocate_workspace,
         (DeepSpeedSelfAttention, "__init__"): _init_attention,
         (MLPGemmOp, "__init__"): _init_mlp,
+        (DeepSpeedSelfAttention, "__setattr__"): _set_unless_held,
+        (DeepSpeedMLP, "__setattr__"): _set_unless_held,
     }
     for (owner, name), ours in replacements.items():
         _replaced[owner, name] = getattr(owner, name)
@@ -46,6 +49,14 @@ def uninstall() -> None:
     while _replaced:
         (owner, name), stock = _replaced.popitem()
         setattr(owner, name, stock)
+
+
+def _set_unless_held(module: torch.nn.Module, name: str, value: Any) -> None:
+    """These modules assign the same weights at every call, and torch's checks of that take a tenth of a step."""
+    fields = vars(module)
+    held = fields if name in fields else fields.get("_parameters", ())
+    if name not in held or held[name] is not value:
+        torch.nn.Module.__setattr__(module, name, value)
 
 
 @functools.wraps(_stock_allocate_workspace)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ds_ops import ops
+from ds_ops.cache.workspace import alias
 from ds_ops.op_binding.pointwise import activation_of
 from ds_ops.options import Activation, Norm, Projection
 
@@ -135,10 +136,11 @@ def _mlp(
     activation: Activation,
     gated: bool,
 ) -> Tensor:
-    projection = _projection(weight_in, transposed, bias, activation)
     if gated:  # DeepSpeed's gate is the second half of the outputs, and a Projection's is the first
         biases = (None, None) if bias is None else bias.chunk(2)[::-1]
-        projection = Projection(projection.weights[0].chunk(2)[::-1], biases, activation, True)
+        projection = Projection(_by_output(weight_in, transposed, 2)[::-1], biases, activation, True)
+    else:
+        projection = _projection(weight_in, transposed, bias, activation)
     x = ops.project(x, projection, norm=norm)
     return ops.project(x, _projection(weight_out, transposed, is_output=True))
 
@@ -150,8 +152,21 @@ def _projection(
     activation: Activation | None = None,
     is_output: bool = False,
 ) -> Projection:
+    return Projection(_by_output(weight, transposed), (bias,), activation, False, is_output)
+
+
+def _by_output(weight: Tensor, transposed: bool, parts: int = 1) -> tuple[Tensor, ...]:
+    """The weight as some equal parts [outputs, inputs]."""
     _await_writes(weight)
-    return Projection((weight if transposed else weight.t(),), (bias,), activation, False, is_output)
+    if transposed and parts == 1:
+        return (weight,)
+    if weight.dim() != 2 or weight.shape[not transposed] % parts or not ops.unwatched() or torch.is_grad_enabled():
+        return (weight if transposed else weight.t()).chunk(parts)
+    (outputs, inputs), strides = weight.shape, weight.stride()
+    if not transposed:
+        outputs, inputs, strides = inputs, outputs, strides[::-1]
+    size = outputs // parts, inputs
+    return tuple([alias(weight, size, strides, part * size[0] * strides[0]) for part in range(parts)])
 
 
 def _await_writes(weight: Tensor) -> None:

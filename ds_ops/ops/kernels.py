@@ -109,7 +109,7 @@ def attend(
 def attend_cached(operands: Operands, rotation: Rotation | None, options: Options) -> Tensor:
     q, k_cache, v_cache, k, v, _, cu_seqlens_q, _, _ = operands
     _, tokens, heads, size = shape = q.shape
-    out = _empty(q, tuple(shape), (tokens * heads * size, heads * size, size, 1))
+    out = empty(q, tuple(shape), (tokens * heads * size, heads * size, size, 1))
     if cu_seqlens_q is not None:
         launched = _launch_ragged(out, operands, len(cu_seqlens_q) - 1, rotation, options)
     elif decode := _decode(q, tokens, k_cache.shape[1], options):
@@ -179,7 +179,8 @@ def softmax(scores: Tensor, options: Options) -> Tensor:
     return out
 
 
-def _empty(like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+def empty(like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    """`like.new_empty(shape)` in less time, given the strides that it would have."""
     if like.get_device() == torch._C._cuda_getDevice():
         return _empty_on_current_gpu(shape, strides, like.dtype)
     return like.new_empty(shape)
@@ -261,7 +262,7 @@ def _launch(
     partition: tuple[Tensor, int] | None = None,
 ) -> bool:
     """False, with nothing launched, if a tensor's head vectors are not dense and aligned."""
-    scratch = _empty(out, (kernel.scratch_bytes // out.itemsize,), (1,)) if kernel.scratch_bytes else None
+    scratch = empty(out, (kernel.scratch_bytes // out.itemsize,), (1,)) if kernel.scratch_bytes else None
     launched: bool = kernel.binding.attend(out, operands, rotation, options, scratch, partition)
     launches[kernel.name] += launched
     return launched

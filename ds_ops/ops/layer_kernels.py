@@ -7,18 +7,19 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ds_ops import fallback
-from ds_ops.ops.kernels import is_hopper, launches, load
+from ds_ops.ops.kernels import empty, is_hopper, launches, load
 from ds_ops.options import Activation, Norm, Progress, Projection
 
 ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")  # in the order of csrc/layer_params.h
 MAX_PROJECTED_TOKENS = 8
-WIDE = lambda p, n: len(p.weights) > 1 and n <= 256
+# Up to here one launch on Hopper beats cuBLAS's one for each matrix. A gate's large matrices suit cuBLAS sooner.
+MAX_JOINED_TOKENS, MAX_GATED_TOKENS = 256, 128
 SCRATCH_PADDING = 2**14
 
 
 def normalize(x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
     binding = _binding("normalize", x)
-    out = x.new_empty(x.shape) if add_to is None else add_to
+    out = _result_for(x, x.shape[-1]) if add_to is None else add_to
     binding.normalize(out, add_to is not None, x if x.stride(-1) == 1 else x.contiguous(), _dense(norm))
     launches["normalize"] += 1
     return out
@@ -46,8 +47,8 @@ def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor
 
     if norm is not None:
         x = normalize(x, norm, None)
-    beats_cublas = may_fuse and WIDE(projection, batch * tokens) and is_hopper(x.device)
-    if beats_cublas and (out := _project("project_hopper", x, projection, None, add_to)) is not None:
+    is_some = may_fuse and len(weights) > 1 and batch * tokens <= (MAX_GATED_TOKENS if gated else MAX_JOINED_TOKENS)
+    if is_some and is_hopper(x.device) and (out := _project("project_hopper", x, projection, None, add_to)) is not None:
         return out
     if add_to is not None and len(weights) == 1 and biases[0] is None and activation is None:
         add_to.view(batch * tokens, -1).addmm_(x.view(-1, inputs), weights[0].t())
@@ -76,20 +77,27 @@ def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor)
 def _project(kernel: str, x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor | None) -> Tensor | None:
     """None, with nothing launched, if the kernel cannot take these weights or this many tokens."""
     binding, activation = _binding(kernel, x), ACTIVATIONS.index(projection.activation)
-    out = x.new_empty(*x.shape[:2], _row_count(projection.weights) >> projection.gated) if add_to is None else add_to
+    out = _result_for(x, _row_count(projection.weights) >> projection.gated) if add_to is None else add_to
     if not binding.project(out, add_to is not None, x, norm, projection, activation):
         return None
     launches[kernel] += 1
     return out
 
 
+def _result_for(x: Tensor, width: int) -> Tensor:
+    """A dense tensor of x's shape, but for its last axis."""
+    if len(shape := x.shape) != 3:
+        return x.new_empty(*shape[:-1], width)
+    return empty(x, (shape[0], shape[1], width), (shape[1] * width, width, 1))
+
+
 def _row_count(weights: tuple[Tensor, ...]) -> int:
-    return sum([weight.shape[0] for weight in weights])
+    return weights[0].shape[0] if len(weights) == 1 else sum([weight.shape[0] for weight in weights])
 
 
 def _side_by_side(x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Tensor | None, ...]) -> Tensor:
     """Has cuBLAS write each product straight to its columns of the result."""
-    out, rows = x.new_empty(*x.shape[:2], _row_count(weights)), x.flatten(0, 1)
+    out, rows = _result_for(x, _row_count(weights)), x.flatten(0, 1)
     columns = out.flatten(0, 1).split_with_sizes([weight.shape[0] for weight in weights], 1)
     for weight, bias, part in zip(weights, biases, columns, strict=True):
         if bias is None:
@@ -102,7 +110,7 @@ def _side_by_side(x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Tensor |
 def _activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     if activation not in ACTIVATIONS:
         return fallback.activate(x, activation, gated)
-    out = x.new_empty(*x.shape[:2], x.shape[2] >> gated)
+    out = _result_for(x, x.shape[2] >> gated)
     _binding("activate", x).activate(out, x, ACTIVATIONS.index(activation), gated)
     launches["activate"] += 1
     return out

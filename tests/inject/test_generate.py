@@ -189,7 +189,7 @@ def test_a_prompt_costs_the_logits_of_its_last_token_alone(device, family, monke
     project, head, rows = ops.project, engine.get_output_embeddings().weight, []
 
     def counting(hidden, projection, *rest, **options):
-        if projection.weight.data_ptr() == head.data_ptr():
+        if projection.weights[0].data_ptr() == head.data_ptr():
             rows.append(hidden.shape[:2])
         return project(hidden, projection, *rest, **options)
 

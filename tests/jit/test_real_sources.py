@@ -8,7 +8,7 @@ import torch
 from ds_ops import jit
 from ds_ops.jit import Variant, recipes, store, toolchain
 from ds_ops.jit.variants import HOPPER, decode_rows
-from ds_ops.options import Norm
+from ds_ops.options import Norm, Projection
 from tests.jit.sandbox import needs_nvcc
 
 pytestmark = needs_nvcc
@@ -36,6 +36,8 @@ VARIANTS = {
     HOPPER: [
         Variant("append", "bfloat16", ragged=True),
         Variant("project", "bfloat16"),
+        Variant("project_hopper", "bfloat16"),
+        Variant("embed", "float16"),
         Variant("normalize", "float16"),
         Variant("activate", "float32"),
         Variant("choose", "bfloat16"),
@@ -108,7 +110,8 @@ def test_the_binding_names_a_library_that_it_cannot_load(tmp_path):
     [
         ({}, "a kernel needs CUDA tensors"),
         ({"weight": torch.zeros(6, 16)}, r"a projection's weight is \[6, 16\] .* must be \[6, 8\]"),
-        ({"weight": torch.zeros(7, 8)}, r"a projection's weight is \[7, 8\] .* must be \[6, 8\]"),
+        ({"weight": torch.zeros(7, 8)}, r"a projection's bias is \[6\] .* must be \[7\]"),
+        ({"weight": torch.zeros(8, 8), "bias": None}, r"the residual is \[1, 1, 3\] .* must be \[1, 1, 4\]"),
         ({"bias": torch.zeros(3)}, r"a projection's bias is \[3\] .* must be \[6\]"),
         ({"bias": torch.zeros(6).half()}, r"a projection's bias is \[6\] in torch.float16 on cpu"),
         ({"scale": torch.zeros(1)}, r"a norm's weight is \[1\] .* must be \[8\]"),
@@ -119,10 +122,9 @@ def test_the_binding_refuses_weights_that_do_not_suit_the_input(libraries, wrong
     weight, bias, scale = (
         {"weight": torch.zeros(6, 8), "bias": torch.zeros(6), "scale": torch.zeros(8)} | wrong
     ).values()
+    norm, projection = Norm(False, scale, None, 1e-5), Projection((weight,), (bias,), "silu", True)
     with pytest.raises(ValueError, match=message):
-        kernel.project(
-            torch.zeros(1, 1, 3), False, torch.zeros(1, 1, 8), Norm(False, scale, None, 1e-5), weight, bias, 2, True
-        )
+        kernel.project(torch.zeros(1, 1, 3), False, torch.zeros(1, 1, 8), norm, projection, 2)
 
 
 @pytest.mark.slow

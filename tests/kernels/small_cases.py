@@ -10,6 +10,7 @@ from tests.ops.harness import BF16, FP32, Target, frequencies
 from tests.ops.paging import scatter
 from tests.ops.ragged import RaggedBatch
 from tests.ops.test_choose import progress_of
+from tests.ops.test_layers import stored_as
 from tests.ops.test_tree import ancestors_of, moved_in_place
 
 target = Target(torch.device("cuda"), None)
@@ -52,10 +53,10 @@ def packed():
     return ds_ops.attention(q, k, v, causal=True, cu_seqlens_q=bounds, cu_seqlens_k=bounds)
 
 
-def project(tokens, inputs, outputs, gated, normed=True):
+def project(tokens, inputs, outputs, gated, normed=True, layout="whole"):
     x, (weight, bias) = target.randn(tokens, 1, inputs, dtype=BF16), target.randn(2, inputs, dtype=BF16)
     rows = target.randn(outputs * (1 + gated), inputs, dtype=BF16)
-    projection = Projection((rows,), (rows[:, 0].clone(),), "silu", gated)
+    projection = Projection(*stored_as(layout, rows, rows[:, 0].clone()), "silu", gated)
     add_to = x.new_zeros(tokens, 1, outputs)
     return ops.project(x, projection, norm=Norm(True, weight, bias, 1e-5) if normed else None, add_to=add_to)
 
@@ -96,6 +97,12 @@ def results():
     yield project(3, 1096, 5001, gated=False)  # several tiles to a block, and a partial chunk
     yield project(5, 3080, 2500, gated=False, normed=False)  # the tokens stream
     yield project(8, 72, 150, gated=True)
+    yield project(3, 1096, 200, gated=False, normed=False, layout="transposed")  # a cluster shares each tile
+    yield project(3, 200, 2504, gated=True, layout="transposed")
+    yield project(2, 200, 301, gated=False, layout=(0.6, 0.8))
+    yield project(20, 2056, 301, gated=False, layout=(0.6, 0.8))  # more chunks than stages
+    yield project(70, 200, 150, gated=True, layout=(0.5,))
+    yield ops.embed(torch.ones(5, 75, device="cuda", dtype=torch.float16), torch.tensor([[4, 0, 3]], device="cuda"))
     yield project(9, 75, 75, gated=True)  # the norm and the activation by themselves, on rows that are not aligned
     yield choose(97)
     yield choose(20001)  # a cluster

@@ -11,6 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from ds_ops import ops
 from ds_ops.ops import kernels
+from ds_ops.ops.layer_kernels import MAX_GATED_TOKENS, MAX_JOINED_TOKENS
 from ds_ops.options import Norm, Projection
 from tests.oracle import assert_accurate
 
@@ -183,14 +184,15 @@ def test_any_projection_is_accurate(device, dtype):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:], ids=str)
-@pytest.mark.parametrize("tokens", [1, 8, 9, 30, 40, 100, 200])
+@pytest.mark.parametrize("tokens", [1, 8, 9, 30, 40, 100, 150, 200])
 @pytest.mark.parametrize(("inputs", "outputs"), [(8, 104), (768, 2304), (3080, 776), (1600, 40), (200, 20008)])
 @pytest.mark.parametrize("options", [("layer", True, "silu", True, False), (None, True, None, False, True)], ids=str)
 def test_weights_in_parts_or_transposed_are_read_where_they_lie(device, layout, tokens, inputs, outputs, options):
     ran = check_projection((device, torch.bfloat16), (tokens, 1), inputs, outputs, *options, layout)
     if device.type == "cuda" and (layout != LAYOUTS[3] or not options[3]):  # no model has a gate in three parts
+        most = MAX_GATED_TOKENS if options[3] else MAX_JOINED_TOKENS
         assert ("project" in ran) == (tokens <= 8)
-        assert ("project_hopper" in ran) == (ON_HOPPER and tokens > 8 and layout != "transposed")
+        assert ("project_hopper" in ran) == (ON_HOPPER and 8 < tokens <= most and layout != "transposed")
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

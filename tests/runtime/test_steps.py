@@ -1,7 +1,5 @@
 """A step's dummy rows and limit, and the loop's running ahead. On a CPU a stand-in graph calls the step again."""
 
-import gc
-
 import pytest
 import torch
 from hypothesis import given
@@ -104,7 +102,6 @@ def test_memory_follows_the_tokens_that_are_made_and_not_the_limit(device, mode,
     options = {
         "min_new_tokens": 4,
         "eos_token_id": list(range(1, 97)),
-       
         **MODES[mode](untouched),
     }
     engine.lm_head.weight.data[0] = 0  # so that the fifth token ends each row
@@ -112,7 +109,6 @@ def test_memory_follows_the_tokens_that_are_made_and_not_the_limit(device, mode,
     before = held_bytes(device)
     streamer = Interrupt(3, lambda: during.append(held_bytes(device)))
     assert engine.generate(**inputs, max_new_tokens=most, **options, streamer=streamer).shape == (300, 11)
-    gc.collect()
     cache_bytes = 300 * 11 * 2 * 2 * 2 * 64 * 4
     assert during[0] - before < 3 * cache_bytes
     assert held_bytes(device) - before < cache_bytes
