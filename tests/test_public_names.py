@@ -1,7 +1,7 @@
 """Pins what users type: the public names, their signatures, and the command line's flags.
 
-A change that this catches may break their scripts. public_names.txt only grows: a function that gains keywords keeps its
-old line, and gets a new one below it.
+A change that this catches may break their scripts. public_names.txt only grows: a function that gains keywords keeps
+its old line, and gets a new one below it.
 """
 
 import argparse
