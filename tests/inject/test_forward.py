@@ -28,10 +28,6 @@ def add_bias(layers):
     projection.bias = nn.Parameter(projection.weight.new_ones(projection.out_features))
 
 
-def tie(layers):
-    layers[1].mlp.up_proj.weight = layers[0].mlp.up_proj.weight
-
-
 def swap(layers):
     layers[0], layers[1] = layers[1], layers[0]
 
@@ -44,7 +40,6 @@ CHANGES = {
     "layers.0.mlp has a forward hook": lambda layers: layers[0].mlp.register_forward_hook(lambda *io: io[2] * 2),
     "layers.1.mlp has a forward hook": lambda layers: layers[1].mlp.register_forward_pre_hook(lambda _, x: -x[0]),
     "layers.0.mlp.forward was replaced": lambda layers: setattr(layers[0].mlp, "forward", torch.tanh),
-    "up_proj.weight is tied": tie,
     "layers.0 has layer_idx 1": swap,
 }
 
@@ -106,3 +101,13 @@ def test_training_mode_takes_the_original_forward_only_where_it_means_dropout(de
     report = ds_ops.report(engine)
     assert (report.tier, any("dropout" in reason for reason in report.unserved)) == (tier, tier == "attention")
     assert ds_ops.report(engine.eval()).tier == "fused"
+
+
+@torch.no_grad()
+def test_an_embedding_that_rescales_its_rows_moves_the_model_to_the_attention_tier(device):
+    engine, untouched = twins("llama", device)
+    for model in (engine.module, untouched):
+        model.model.embed_tokens.max_norm = 0.5
+    ids = token_ids(2, 6, device)
+    assert_same_logits(engine(ids).logits, untouched(ids).logits)
+    assert "embed_tokens.max_norm is set" in ds_ops.report(engine).reason

@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from transformers import DynamicCache, GenerationConfig, LogitsProcessorList
 
 import ds_ops
 from ds_ops import ops
-from ds_ops.cache import memory
+from ds_ops.cache import Workspace, memory
 from ds_ops.models.compat import CACHE_NAME
 from tests.inject.both_tiers import (
     assert_same_result,
@@ -175,6 +176,8 @@ def test_memory_that_runs_out_between_two_tokens_gives_both_numbers_and_the_next
     expected = untouched.generate(ids, max_new_tokens=80)
     with monkeypatch.context() as patch:
         patch.setattr(memory, "free_bytes", lambda _: 40_000)
+        if device.type == "cuda":  # where the allocator has the last word
+            patch.setattr(Workspace, "grow", Mock(side_effect=torch.OutOfMemoryError))
         with pytest.raises(torch.OutOfMemoryError, match=r"needs [\d,]+ more bytes .* has 40,000 free"):
             engine.generate(ids, max_new_tokens=80, **{CACHE_NAME: cache})
     known = cache.get_seq_length() + 1

@@ -6,6 +6,7 @@ import sys
 import weakref
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -122,13 +123,14 @@ def test_destroying_an_earlier_engine_leaves_the_model_to_the_later_one(device):
     assert "generate" not in vars(model)
 
 
-def test_a_graph_is_freed_only_while_no_thread_captures():
-    launches, pool, was_locked = torch.empty(0), torch.empty(0), []
-    for each in (launches, pool):
-        weakref.finalize(each, lambda: was_locked.append(graphs.no_capture._is_owned()))
-    graph = graphs.Graph(launches, None, pool)
-    del launches, pool, each, graph
-    assert was_locked == [True, True]
+def test_a_graph_is_freed_only_while_no_thread_captures(monkeypatch):
+    was_locked, driver = [], Mock()
+    driver.cuGraphExecDestroy.side_effect = lambda _: was_locked.append(graphs._lock._is_owned())
+    monkeypatch.setattr(graphs, "_library", lambda: driver)
+    graph = graphs.Graph(None, None)
+    graph._executable.value = 1
+    del graph
+    assert was_locked == [True]
 
 
 def test_a_second_injection_frees_the_graphs_of_the_first(device, made):

@@ -38,7 +38,6 @@ def asked(monkeypatch):
     monkeypatch.setattr(jit, "extension", lambda: extension)
     monkeypatch.setattr(jit, "libraries", libraries)
     monkeypatch.setattr(choice, "run", run)
-    monkeypatch.setattr(kernels, "_empty", lambda like, shape, _: like.new_empty(shape))
     load = kernels.load.__wrapped__
 
     @functools.cache
@@ -49,6 +48,7 @@ def asked(monkeypatch):
 
     for module in (kernels, layer_kernels):
         monkeypatch.setattr(module, "load", load_without_a_gpu)
+        monkeypatch.setattr(module, "empty", lambda like, shape, _: like.new_empty(shape))
     return variants
 
 

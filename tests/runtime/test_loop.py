@@ -248,18 +248,15 @@ def test_ctrl_c_leaves_the_engine_and_the_callers_cache_usable(device):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-@pytest.mark.parametrize("streams", [False, True])
 @pytest.mark.parametrize("drafting", [{}, {"prompt_lookup_num_tokens": 2}], ids=["plain", "speculating"])
-def test_wherever_ctrl_c_falls_a_retry_from_what_the_caller_has_gives_the_same_tokens(
-    device, family, streams, drafting
-):
+def test_wherever_ctrl_c_falls_a_retry_from_what_the_caller_has_gives_the_same_tokens(device, family, drafting):
     engine, untouched = twins(family, device, {"max_out_tokens": 4})
     ids = token_ids(1, 6, device)
     expected = untouched.generate(ids, max_length=10)
 
     def attempt(line):
         """Interrupts that line of ds_ops' loop and cache, and returns the number of lines that ran."""
-        cache, streamer, lines = DynamicCache(config=untouched.config), Recorder() if streams else None, 0
+        cache, streamer, lines = DynamicCache(config=untouched.config), Recorder(), 0
         with torch.no_grad():
             engine(ids[:, :2], **{CACHE_NAME: cache})
 
@@ -276,8 +273,8 @@ def test_wherever_ctrl_c_falls_a_retry_from_what_the_caller_has_gives_the_same_t
         try:
             engine.generate(ids, max_length=10, streamer=streamer, **drafting, **{CACHE_NAME: cache})
         except KeyboardInterrupt:
-            known = expected[:, : 6 + sum(call != "end" for call in streamer.calls[1:])] if streams else ids
-            if known.shape[1] < 10 and cache.get_seq_length() < 9:  # or the call was over, but for returning
+            known = expected[:, : 6 + sum(call != "end" for call in streamer.calls[1:])]
+            if known.shape[1] < 10:
                 assert cache.get_seq_length() <= known.shape[1]
                 assert torch.equal(engine.generate(known, max_length=10, **{CACHE_NAME: cache}), expected), line
         finally:

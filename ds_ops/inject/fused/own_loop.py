@@ -64,7 +64,7 @@ class OwnLoop(NamedTuple):
         return sequences
 
     def _generate(self, request: Request, cache: KVCache, input_ids: Tensor) -> Tensor:
-        """The cache gains only tokens that the caller has been given, so that after an error the call can go on."""
+        """After an error the cache lacks the last token that was passed on, so that the call can go on from there."""
         runner, streamer, prompt = self.runner, self.streamer, request.prompt
         sequences, length = len(prompt.tokens), cache.get_seq_length() + prompt.tokens.shape[1]
         steps: list[list[int]] = []
@@ -84,7 +84,7 @@ class OwnLoop(NamedTuple):
                 streamer.end()
             output = torch.cat([input_ids, torch.tensor(steps, device=input_ids.device).t()], 1)
         except BaseException:
-            if streamer is not None and len(steps) > 1:
+            if len(steps) > 1:
                 cache.commit(workspace, length + len(steps) - 1)
             raise
         cache.commit(workspace, length + len(steps) - 1)
@@ -150,6 +150,6 @@ def _leave_last_token_out(cache: Any, length: int) -> None:
     if held > length or any(layer.keys.shape[2] != held for layer in cache.layers if layer.is_initialized):
         raise ValueError(
             f"the cache holds {held} tokens, and the prompt has only {length}: "
-            "pass the cached tokens and at least one more, or start a new cache"
+            "pass the cached tokens and at least one more, crop the cache, or start a new one"
         )
     cache.crop(-1)
