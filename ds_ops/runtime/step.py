@@ -19,7 +19,6 @@ from ds_ops.runtime.graph_store import GraphStore
 
 EXACT_ROWS = 8  # up to here a row more costs time, in the projection kernel
 _CAPTURE_ATTEMPTS = 3
-_LARGE_TOKENS = 128  # their logits, marks and temporaries take about a megabyte each
 
 _logger = logging.getLogger("ds_ops")
 
@@ -66,6 +65,7 @@ class Step(ABC):
     """Runs `forward` launch by launch the first time, then captures that same function, and from then on replays it."""
 
     least_limit = 2**17
+    large_tokens = 128  # their logits, marks and temporaries take about a megabyte each
     size = 1  # the slots that it writes for each sequence
 
     def __init__(self, decoder: Decoder, shape: Shape, batch: Batch) -> None:
@@ -136,7 +136,7 @@ class Step(ABC):
     @property
     def is_large(self) -> bool:
         """Whether it holds much memory, and takes so long that a new capture matters little."""
-        return self.shape.rows * self.size > _LARGE_TOKENS
+        return self.shape.rows * self.size > self.large_tokens
 
     def obstacle(self) -> str | None:
         return graph_obstacle(self.decoder)
@@ -181,6 +181,8 @@ class Step(ABC):
 
 class HiddenStep(Step):
     """The decoder alone, for a caller that has its own head and loop."""
+
+    large_tokens = 1024  # it has no logits, and each of its calls is a single token that a capture would slow down
 
     def __init__(self, decoder: Decoder, shape: Shape, batch: Batch) -> None:
         super().__init__(decoder, shape, batch)

@@ -112,3 +112,21 @@ def test_memory_follows_the_tokens_that_are_made_and_not_the_limit(device, mode,
     cache_bytes = 300 * 11 * 2 * 2 * 2 * 64 * 4
     assert during[0] - before < 3 * cache_bytes
     assert held_bytes(device) - before < cache_bytes
+
+
+@pytest.fixture
+def captures(as_on_a_gpu, monkeypatch):
+    capture, calls = graphs.capture, []
+    monkeypatch.setattr(graphs, "capture", lambda *arguments: calls.append(1) or capture(*arguments))
+    return calls
+
+
+@torch.no_grad()
+def test_two_batches_that_take_turns_in_a_callers_loop_are_captured_once_each(device, captures):
+    engine, _ = twins("llama", device)
+    batches = [token_ids(sequences, 1, device) for sequences in (200, 1)]
+    caches = [engine(ids)[CACHE_NAME] for ids in batches]
+    for _ in range(3):
+        for ids, cache in zip(batches, caches, strict=True):
+            engine(ids, **{CACHE_NAME: cache})
+    assert len(captures) == 2
