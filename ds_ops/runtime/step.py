@@ -82,7 +82,8 @@ class Step(ABC):
         }
         self._no_length = torch.tensor(-1, dtype=torch.int32, device=device)
         self._graph: graphs.Graph | None = None
-        self._attempts_left = _CAPTURE_ATTEMPTS * shape.may_be_graph
+        self._failures = 0  # of captures, in a row
+        self._attempts_left = 0  # in this call, on all ranks
         self._capture_failure: str | None = None
 
     @classmethod
@@ -107,7 +108,8 @@ class Step(ABC):
         for kind, rotation in batch.rotations.items():
             self._rotations[kind].inv_freq.copy_(rotation.inv_freq)
         self.store.point_to(store, self.shape.limit)
-        has_graph, self._attempts_left = self._least_on_any_rank(self.is_graph, self._attempts_left)
+        attempts = _CAPTURE_ATTEMPTS - self._failures if self.shape.may_be_graph else 0
+        has_graph, self._attempts_left = self._least_on_any_rank(self.is_graph, attempts)
         self._graph = self._graph if has_graph else None
 
     def release(self) -> None:
@@ -142,7 +144,11 @@ class Step(ABC):
         return graph_obstacle(self.decoder)
 
     def why_no_graph(self) -> str | None:
-        return None if self.is_graph else self.obstacle() or self._capture_failure
+        if self.is_graph:
+            return None
+        if reason := self.obstacle() or self._capture_failure:
+            return reason
+        return None if self._attempts_left else "another rank cannot capture"
 
     def stored_lengths(self, lengths: Tensor) -> Tensor:
         """`lengths` as a `GraphStore` takes them: negative for the dummy rows."""
@@ -166,9 +172,11 @@ class Step(ABC):
             if isinstance(error, torch.OutOfMemoryError):  # a capture cannot draw on the allocator's cache
                 torch.cuda.empty_cache()
         if all(self._least_on_any_rank(graph is not None)):
-            self._graph, self._capture_failure, self._attempts_left = graph, None, _CAPTURE_ATTEMPTS
+            self._graph, self._capture_failure = graph, None
+            self._failures, self._attempts_left = 0, _CAPTURE_ATTEMPTS
         else:
             self._capture_failure = failure
+            self._failures += 1
 
     def _least_on_any_rank(self, *values: int) -> list[int]:
         """NCCL needs all ranks to replay a graph, or none."""

@@ -130,3 +130,14 @@ def test_two_batches_that_take_turns_in_a_callers_loop_are_captured_once_each(de
         for ids, cache in zip(batches, caches, strict=True):
             engine(ids, **{CACHE_NAME: cache})
     assert len(captures) == 2
+
+
+def test_a_call_in_which_another_rank_cannot_capture_says_so_and_the_next_has_a_graph(device, captures, monkeypatch):
+    engine, untouched = twins("llama", device)
+    inputs = left_padded([2, 4], device)
+    with monkeypatch.context() as patch:
+        patch.setattr(step.Step, "_least_on_any_rank", lambda _, *values: [0] * len(values))
+        engine.generate(**inputs, max_new_tokens=4)
+    assert "with no graph, because another rank cannot capture" in ds_ops.report(engine).loop
+    assert_same_tokens(engine, untouched, "plain", inputs, max_new_tokens=4)
+    assert len(captures) == 1
