@@ -68,6 +68,8 @@ class KVCache(DynamicCache):
         if past and self._lies_in_workspace(spec, batch):
             self._workspace.reserve(tokens)
             return self._workspace
+        for name in _OWN_FIELDS:  # frees the old workspace first, if no layer shows it any more
+            vars(self).pop(name, None)
         workspace = GrowingWorkspace(spec, batch, tokens, wanted)
         for index, layer in enumerate(self.layers if past else ()):
             keys, values = workspace.slots(index, past - layer.keys.shape[2], past)

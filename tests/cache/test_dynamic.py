@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -273,6 +274,17 @@ def test_scarce_memory_gives_less_spare_room_and_then_a_cpu_refuses_and_a_gpu_tr
     with pytest.raises(torch.OutOfMemoryError, match=f"needs {needed:,} more bytes .* has {30 * SLOT_BYTES:,} free"):
         engine(ids[:, 21:], **{CACHE_NAME: cache})
     assert_same_logits(engine(ids[:, 21:23], **{CACHE_NAME: cache}).logits, untouched(ids).logits[:, 21:23])
+
+
+@torch.no_grad()
+def test_a_workspace_that_an_edit_has_left_unused_is_freed_before_the_next_one_is_sized(device, monkeypatch):
+    engine, _ = twins("llama", device)
+    cache = engine(token_ids(3, 5, device))[CACHE_NAME]
+    old, is_held, free_bytes = weakref.ref(cache.layers[0].keys._base), [], memory.free_bytes
+    cache.batch_select_indices(torch.tensor([0, 2]))
+    monkeypatch.setattr(memory, "free_bytes", lambda where: is_held.append(old() is not None) or free_bytes(where))
+    engine(token_ids(2, 1, device), **{CACHE_NAME: cache})
+    assert is_held == [False]
 
 
 def test_free_memory_is_the_drivers_figure_under_an_allocator_without_statistics(monkeypatch):
