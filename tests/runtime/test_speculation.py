@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from transformers import DynamicCache, GenerationConfig
 
 import ds_ops
+from ds_ops.inject.fused import drafting as reading
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.ops import kernels
 from ds_ops.runtime.speculation.tree import Layout
@@ -229,6 +230,21 @@ def test_an_engine_keeps_its_last_drafter_alone_and_drafts_as_many_as_that_says(
         embeddings.append(weakref.ref(drafter.model.embed_tokens))
     gc.collect()
     assert embeddings[0]() is None
+
+
+def test_a_call_keeps_its_own_drafter_when_another_call_brings_another_meanwhile(device, monkeypatch):
+    engine, untouched = pair(device)
+    inputs, own = {"input_ids": token_ids(1, 6, device)}, {"assistant_model": copy.deepcopy(untouched)}
+    engine.generate(**inputs, **own, max_new_tokens=1)
+    serves = reading._Reading.serves
+
+    def serves_and_lets_another_call_in(*arguments):
+        monkeypatch.setattr(reading._Reading, "serves", serves)
+        engine.generate(**inputs, assistant_model=model_of("llama", seed=1).to(device), max_new_tokens=1)
+        return serves(*arguments)
+
+    monkeypatch.setattr(reading._Reading, "serves", serves_and_lets_another_call_in)
+    assert speculated(engine, untouched, inputs, own) > 5
 
 
 def with_a_wider_head():

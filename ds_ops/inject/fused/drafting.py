@@ -98,9 +98,10 @@ class DraftingReader:
         [given], last = found, target.layers[-1].mixer
         sizes = {"heads": last.heads, "kv_heads": last.keeps.kv_heads, "head_size": last.keeps.head_size}
         check_fit(given.config.get_text_config(), vocabulary=target_model.config.vocab_size, **sizes)
-        if self._last is None or not self._last.serves(given, target):
-            self._last = _read(given, target)
-        _, model, reader, _, _ = self._last
+        reading = self._last  # read once, since another thread may bring another drafter
+        if reading is None or not reading.serves(given, target):
+            reading = self._last = _read(given, target)
+        model, reader = reading.model, reading.reader
         try:
             decoder = reader.decoder()
             check_surroundings(model, reader.body, decoder)
