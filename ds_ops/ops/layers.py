@@ -46,6 +46,7 @@ def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor)
 
 
 def _run(kernel: Callable[..., _Result], in_torch: Callable[..., _Result], x: Tensor, *arguments: object) -> _Result:
-    if not unwatched(x):  # a dispatch mode, such as a count of FLOPs, can follow torch's ops only
+    # A dispatch mode, such as a count of FLOPs, can follow torch's ops only, and the kernels assume at least one token.
+    if not unwatched(x) or not x.numel():
         return in_torch(x, *arguments)
     return choice.run(kernel, in_torch, x.device, None, x, *arguments)

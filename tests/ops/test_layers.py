@@ -156,6 +156,14 @@ def test_an_output_projection_shares_an_sm_with_an_input_one_and_never_with_itse
     assert first + second <= torch.cuda.get_device_properties().shared_memory_per_multiprocessor < 2 * second
 
 
+def test_no_tokens_give_an_empty_result_and_launch_nothing(device):
+    like, before = (device, torch.float16), kernels.launches.copy()
+    x, norm = randn(0, 1, 64, like=like), random_norm("rms", 64, like)
+    assert ops.normalize(x, norm).shape == (0, 1, 64)
+    assert ops.project(x, plain(randn(32, 64, like=like)), norm=norm).shape == (0, 1, 32)
+    assert kernels.launches == before
+
+
 def test_a_norm_whose_vectors_are_strided_is_applied(device):
     like = device, torch.bfloat16
     x, weight, vectors = randn(2, 1, 64, like=like), randn(90, 64, like=like), randn(64, 2, like=like)
