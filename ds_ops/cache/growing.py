@@ -63,12 +63,13 @@ class GrowingWorkspace(Workspace):
         left = memory.free_bytes(device) - needed
         roomy = max(min(wanted, tokens + left // (2 * slot_bytes)), tokens)
         # A GPU's allocator is asked whatever the figures say. Linux would grant too much, and then kill the process.
-        for capacity in dict.fromkeys((roomy, tokens)) if left >= 0 or device.type == "cuda" else ():
-            try:
-                return resize(capacity)
-            except torch.OutOfMemoryError:
-                if not held:
-                    self.release()
+        if left >= 0 or device.type == "cuda":
+            for capacity in (roomy, tokens) if roomy > tokens else (tokens,):
+                try:
+                    return resize(capacity)
+                except torch.OutOfMemoryError:
+                    if not held:
+                        self.release()
         raise torch.OutOfMemoryError(
             f"the KV workspace needs {needed:,} more bytes for {self.batch} x {tokens} tokens, "
             f"and {device} has {memory.free_bytes(device):,} free: use a smaller batch or fewer tokens"

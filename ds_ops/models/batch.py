@@ -33,6 +33,11 @@ class Batch(NamedTuple):
     logit_rows: slice | Tensor | None = None  # which of the S tokens need a result; None for all
     source: Source | None = None
 
+    @property
+    def total_length(self) -> int:
+        """Of a rectangle with one length: its sequences' stored tokens and new ones together."""
+        return int(self.lengths) + self.tokens.shape[1]
+
     def select(self, states: Tensor) -> Tensor:
         """The `logit_rows` of states [B, S, width]."""
         return states if self.logit_rows is None else states[:, self.logit_rows].contiguous()

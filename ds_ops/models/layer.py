@@ -62,5 +62,5 @@ class Layer(NamedTuple):
         if self.cross is not None:
             attention, branch = self.cross
             queries, hidden = branch.leave(hidden)
-            hidden = branch.join(attention(queries, batch, store), hidden)
+            hidden = branch.join(attention(queries, batch), hidden)
         return hidden if self.is_parallel else self.mlp(hidden)

@@ -52,7 +52,7 @@ class CrossAttention(NamedTuple):
     rotation: Rotation | None = None  # of the queries
     is_same_text: bool = False  # the source holds the batch's own sequences, so their order and padding apply
 
-    def __call__(self, queries: Tensor, batch: Batch, store: Store) -> Tensor:
+    def __call__(self, queries: Tensor, batch: Batch) -> Tensor:
         """From [B, S, H x D] to the same."""
         assert batch.source is not None
         rotation = self.rotation and self.rotation._replace(positions=batch.positions[:, -queries.shape[1] :])

@@ -24,7 +24,7 @@ class GraphCache:
         """A step that no other thread has. After an error it is dropped, since its state is unknown."""
         with self._lock:
             step = self._idle.pop(shape, None)
-        self.discard(lambda other: other.is_large)  # such a step waits only for the next call
+        self.discard(lambda other: other.is_large)  # a large step is kept only for the call right after it
         if step is None:
             with torch.inference_mode(False):  # so that its tensors can be written in either mode
                 step = make()

@@ -13,7 +13,7 @@ from ds_ops.options import Operands, Options, Rotation
 
 
 class GraphStore(Store):
-    """Points to a contiguous store, through a tensor of its addresses. That may have fewer rows than the step."""
+    """Points to a contiguous store, through a tensor of its addresses. The store has no rows for a step's dummies."""
 
     def __init__(self, layers: int, device: torch.device) -> None:
         self._places = torch.zeros(layers, 2, 4, dtype=torch.int64, device=device)
@@ -49,7 +49,7 @@ class GraphStore(Store):
             return ops.attend_placed(operands, rotation, options)
         if rows == len(q):
             return super().attend(layer, new, rotation, options)
-        # The checked op wants a row of the cache for each of the batch.
+        # Outside a graph the op checks that the batch and the cache have the same rows, so the dummies are left out.
         options = options._replace(mask=_first(rows, options.mask), ancestors=_first(rows, options.ancestors))
         rotation = rotation and rotation._replace(positions=_first(rows, rotation.positions))
         real = super().attend(layer, NewTokens(*(_first(rows, each) for each in new)), rotation, options)

@@ -146,7 +146,11 @@ def _free_graphs_before_their_groups() -> None:
                 graph.free()
 
     def after_freeing(end: Callable[[Any], None]) -> Callable[[Any], None]:
-        return lambda group: free(group) or end(group)  # type: ignore[func-returns-value]
+        def free_and_end(group: Any) -> None:
+            free(group)
+            end(group)
+
+        return free_and_end
 
     for name in ("shutdown", "abort"):
         setattr(dist.ProcessGroup, name, after_freeing(getattr(dist.ProcessGroup, name)))

@@ -45,7 +45,7 @@ class Runner:
         is_step = batch.lengths and batch.tokens.shape[1:] == (1,) and batch.key_bias is None
         if not is_step or steps.is_watched(self.decoder.device):
             return prefill(self.decoder, batch, store)
-        shape = self._shape(HiddenStep, batch, int(batch.lengths) + 1, batch.source and batch.source.lengths)
+        shape = self._shape(HiddenStep, batch, batch.total_length, batch.source and batch.source.lengths)
         with self._graphs.borrow(shape, partial(HiddenStep, self.decoder, shape, batch)) as step:
             step.start(batch, store)
             return step.run()[: step.sequences].clone()
@@ -62,8 +62,7 @@ class Runner:
         By then the workspace holds the prompt and all earlier tokens. It must have room for the prompt.
         """
         prompt, head, sampling, _ = request
-        sequences, length = len(prompt.tokens), int(prompt.lengths) + prompt.tokens.shape[1]
-        tokens = self.first_capacity(sequences, length, sampling.most_tokens)
+        tokens = self.first_capacity(len(prompt.tokens), prompt.total_length, sampling.most_tokens)
         make: Callable[[], TokenStep]
         if drafting is None:
             shape = self._shape(TokenStep, prompt, tokens, head.identity())
@@ -102,26 +101,26 @@ class _Loop:
     def __init__(self, decoder: Decoder, request: Request, workspace: GrowingWorkspace) -> None:
         prompt = request.prompt
         self._decoder, self._request, self._workspace = decoder, request, workspace
-        self._prompt_length = int(prompt.lengths) + prompt.tokens.shape[1]
         self._last_position = int(prompt.positions[:, -1].max())
-        known = decoder.embedding.position_range
-        room = _LONGEST_OUTPUT if known is None else known.stop - self._last_position
-        self._most = min(request.sampling.most_tokens, room)
+        positions = decoder.embedding.position_range
+        room = _LONGEST_OUTPUT if positions is None else positions.stop - self._last_position
+        self._most_tokens = min(request.sampling.most_tokens, room)
         self._outcomes: deque[tuple[Tensor, torch.cuda.Event | None]] = deque()  # launched, and not yet read
         self._tokens: list[list[int]] = [[] for _ in range(len(prompt.tokens))]  # read, and perhaps not yet passed on
-        self._going = set(range(len(prompt.tokens)))  # whose end has not been read
-        self._passes = self._gained = 0  # of those, summed
+        self._going = set(range(len(prompt.tokens)))  # the sequences whose end token has not been read
+        self._passes = self._gained = 0  # the steps that such sequences took and the tokens that they got, summed
 
     def run(self, step: TokenStep, on_tokens: Callable[[list[int]], None]) -> Summary:
         sampling, unfinished = self._request.sampling, set(self._going)
-        self._note(step.begin(self._request, self._workspace, self._most))
+        self._note(step.begin(self._request, self._workspace, self._most_tokens))
         for index in range(sampling.most_tokens):
             self._decoder.embedding.check_positions(self._last_position + index)
             while (fewest := min(map(len, self._tokens))) <= index:
                 if not self._outcomes:
                     self._launch(step)
-                if step.is_graph and len(self._outcomes) == 1 and fewest + step.most_gain < self._most:
-                    self._launch(step)
+                may_need_another = fewest + step.most_gain < self._most_tokens
+                if step.is_graph and len(self._outcomes) == 1 and may_need_another:
+                    self._launch(step)  # it runs while the host reads the step before it
                 self._read(step)
             tokens = [row[index] for row in self._tokens]
             if any(tokens[row] == NO_TOKEN for row in unfinished):
@@ -135,9 +134,11 @@ class _Loop:
         return Summary(step.why_no_graph(), self._gained / self._passes if self._passes else None)
 
     def _launch(self, step: TokenStep) -> None:
-        ahead = max(map(len, self._tokens)) + len(self._outcomes) * step.most_gain
-        beside_output = self._prompt_length - 1 + step.size
-        step.make_room(self._workspace, beside_output + min(ahead, self._most), beside_output + self._most)
+        # The longest output that the device can have reached, since it may be ahead of the host.
+        output = min(max(map(len, self._tokens)) + len(self._outcomes) * step.most_gain, self._most_tokens)
+        # The step writes its slots from that of the newest token on.
+        other_slots = self._request.prompt.total_length - 1 + step.size
+        step.make_room(self._workspace, other_slots + output, other_slots + self._most_tokens)
         self._note(step.launch())
 
     def _note(self, outcome: Tensor) -> None:
@@ -151,7 +152,7 @@ class _Loop:
             event.synchronize()
         for row, new in enumerate(step.read(outcome)):
             if new and row in self._going:
-                if self._tokens[row]:  # the first token is the prompt's gain
+                if self._tokens[row]:  # the first token comes from the prompt, and not from a step
                     self._passes += 1
                     self._gained += len(new)
                 if new[-1] in self._request.sampling.end_tokens:

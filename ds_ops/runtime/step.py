@@ -17,7 +17,7 @@ from ds_ops.models.decoder import Decoder
 from ds_ops.runtime import graphs
 from ds_ops.runtime.graph_store import GraphStore
 
-EXACT_ROWS = 8  # up to here a row more costs time, in the projection kernel
+EXACT_ROWS = 8  # a batch up to this size gets no dummy rows, since each would slow the projection kernel down
 _CAPTURE_ATTEMPTS = 3
 
 _logger = logging.getLogger("ds_ops")
@@ -39,7 +39,8 @@ def graph_rows(sequences: int, device: torch.device) -> int:
     """The batch size whose graph serves this many: at most 7 rows or an eighth more."""
     if device.type != "cuda" or sequences <= EXACT_ROWS:
         return sequences
-    unit = max(EXACT_ROWS, 1 << sequences.bit_length() >> 4)
+    power_of_two = 2 ** (sequences.bit_length() - 1)  # the largest that is not above `sequences`
+    unit = max(EXACT_ROWS, power_of_two // 8)
     return -(-sequences // unit) * unit
 
 
@@ -64,8 +65,8 @@ def is_watched(device: torch.device) -> bool:
 class Step(ABC):
     """Runs `forward` launch by launch the first time, then captures that same function, and from then on replays it."""
 
-    least_limit = 2**17
-    large_tokens = 128  # their logits, marks and temporaries take about a megabyte each
+    least_limit = 2**17  # of a small batch; a sequence that passes its limit needs a new capture
+    large_tokens = 128  # more in a step make it large: a token's logits and temporaries take about a megabyte
     size = 1  # the slots that it writes for each sequence
 
     def __init__(self, decoder: Decoder, shape: Shape, batch: Batch) -> None:
@@ -82,22 +83,22 @@ class Step(ABC):
         }
         self._no_length = torch.tensor(-1, dtype=torch.int32, device=device)
         self._graph: graphs.Graph | None = None
-        self._failures = 0  # of captures, in a row
-        self._attempts_left = 0  # in this call, on all ranks
+        self._failures = 0  # the captures that have failed since the last good one
+        self._attempts_left = 0  # the captures that all ranks may still try in this call
         self._capture_failure: str | None = None
 
     @classmethod
     def limit_for(cls, rows: int, tokens: int) -> int:
-        """A limit costs a padded batch a byte for each row and token, so only a small batch starts with a high one."""
-        return 1 << (max(tokens, cls.least_limit * EXACT_ROWS // max(rows, EXACT_ROWS)) - 1).bit_length()
+        """A power of two that is at least `tokens`. A large batch starts lower, since the mask is [rows, limit]."""
+        least = cls.least_limit * EXACT_ROWS // max(rows, EXACT_ROWS)
+        return 2 ** (max(tokens, least) - 1).bit_length()
 
     @abstractmethod
     def forward(self) -> Tensor: ...
 
     def start(self, batch: Batch, store: Store) -> None:
         """Takes over the sequences of a rectangle, as they stand before its last token."""
-        sequences, tokens = batch.tokens.shape[:2]
-        length = int(batch.lengths) + tokens
+        sequences, length = len(batch.tokens), batch.total_length
         if sequences != self.sequences:
             self.is_real.fill_(True)[sequences:] = False
             self.sequences = sequences
@@ -160,7 +161,7 @@ class Step(ABC):
         return Batch(self.tokens, self.positions, lengths, self._rotations, self.mask, source=source)
 
     def _capture(self) -> None:
-        """The step has run, so a failure, such as another thread's `torch.cuda.synchronize()`, costs only speed."""
+        """It may fail, as when another thread synchronizes the GPU. That costs only speed: the step has run."""
         self._attempts_left -= 1
         graph, failure, shard = None, "the capture failed on another rank", self.decoder.shard
         try:
@@ -190,7 +191,7 @@ class Step(ABC):
 class HiddenStep(Step):
     """The decoder alone, for a caller that has its own head and loop."""
 
-    large_tokens = 1024  # it has no logits, and each of its calls is a single token that a capture would slow down
+    large_tokens = 1024  # it holds no logits, and its caller may run other steps between any two tokens
 
     def __init__(self, decoder: Decoder, shape: Shape, batch: Batch) -> None:
         super().__init__(decoder, shape, batch)

@@ -40,7 +40,7 @@ class TokenStep(Step):
         self.progress = sampling.new_progress(shape.rows, self.head.vocabulary, decoder.device)._replace(
             tokens=self.tokens, positions=self.positions, lengths=self.lengths, log=log
         )
-        self._length = 0  # before the last token that was launched
+        self._length = 0  # of the sequences without their newest token; `ops.choose` picks the log's row by it
 
     def begin(self, request: Request, workspace: GrowingWorkspace, most_tokens: int) -> Tensor:
         """Takes the prompt through the decoder, and chooses the first of at most `most_tokens`."""
@@ -52,7 +52,7 @@ class TokenStep(Step):
         hidden = prefill(self.decoder, prompt._replace(logit_rows=LAST_TOKEN), workspace)
         dummies = self.shape.rows - self.sequences
         self._choose(pad(hidden, (0, 0, 0, 0, 0, dummies)) if dummies else hidden)
-        self._length = int(prompt.lengths) + prompt.tokens.shape[1]
+        self._length = prompt.total_length
         return self._outcome()
 
     def make_room(self, workspace: GrowingWorkspace, slots: int, most: int) -> None:

@@ -63,16 +63,13 @@ class Target:
         ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=self.device)
         is_token, ids = ids >= 0, ids.clamp(min=0)
         self.decoder.embedding.check_tokens(ids)
-        positions, rotations = (
-            (is_token.cumsum(1) - 1).clamp(min=0),
-            self.decoder.rotations(self._positions(width + tokens)),
-        )
+        positions = (is_token.cumsum(1) - 1).clamp(min=0)
+        rotations = self.decoder.rotations(self._positions(width + tokens))
         prompt = Batch(ids, positions, 0, rotations, None if is_token.all() else is_token[:, None, None])
         request = Request(prompt, self.head, Sampling(Choice(samples=True, temperature=temperature), tokens))
         steps: list[list[int]] = []
-        self._runner.generate(
-            request, GrowingWorkspace(self.decoder.keeps, len(ids), width, width + tokens), steps.append
-        )
+        workspace = GrowingWorkspace(self.decoder.keeps, len(ids), width, width + tokens)
+        self._runner.generate(request, workspace, steps.append)
         return torch.tensor(steps, device="cpu").t()
 
     def logits(self, hidden: Tensor) -> Tensor:

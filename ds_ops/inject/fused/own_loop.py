@@ -45,7 +45,10 @@ class OwnLoop(NamedTuple):
         generation_config: Any,
         **model_kwargs: Any,
     ) -> Any:
-        """What we do not serve goes on in transformers' loop. Its speculation needs a new start, so that raises."""
+        """Hands a call that we do not serve to transformers' loop.
+
+        With drafting it raises `Unserved` instead, since transformers must prepare its own speculation from the start.
+        """
         prepared, streamer = (input_ids, logits_processor, stopping_criteria, generation_config), self.streamer
         request = None
         try:
@@ -64,9 +67,9 @@ class OwnLoop(NamedTuple):
         return sequences
 
     def _generate(self, request: Request, cache: KVCache, input_ids: Tensor) -> Tensor:
-        """After an error the cache lacks the last token that was passed on, so that the call can go on from there."""
+        """After an error the cache holds all but the last token made, or is unchanged before the second one."""
         runner, streamer, prompt = self.runner, self.streamer, request.prompt
-        sequences, length = len(prompt.tokens), cache.get_seq_length() + prompt.tokens.shape[1]
+        sequences, length = len(prompt.tokens), prompt.total_length
         steps: list[list[int]] = []
 
         def on_tokens(tokens: list[int]) -> None:
@@ -133,6 +136,7 @@ class OwnLoop(NamedTuple):
         return Request(call.batch, read_head(model, forward.family), sampling, ids), KVCache.adopt(cache)
 
     def _may_change_rope(self, call: Call, length: int, most_tokens: int) -> bool:
+        """Whether the rotary frequencies may change during the call. The loop keeps those of the prompt."""
         restart = part(self.forward.model.config, self.forward.family.restart_length)
         if restart is not None and call.past <= restart < length + most_tokens - 1 and (call.past or length <= restart):
             return True
@@ -143,7 +147,7 @@ class OwnLoop(NamedTuple):
 
 
 def _leave_last_token_out(cache: Any, length: int) -> None:
-    """Of a cache that holds the whole prompt, as it may after Ctrl-C. transformers would append the prompt again."""
+    """Crops a cache that holds the whole prompt, as it may after Ctrl-C, so that a token is left to compute."""
     held = int(cache.get_seq_length())
     if held < length:
         return

@@ -97,7 +97,9 @@ class Round(TokenStep):
 
     def read(self, outcome: Tensor) -> list[list[int]]:
         rows = super().read(outcome)
-        return rows if outcome.shape[1] == 1 else [tokens[:gained] for gained, *tokens in rows]  # or it is `begin`'s
+        if outcome.shape[1] == 1:  # the outcome of `begin` is one token, with no count before it
+            return rows
+        return [tokens[:gained] for gained, *tokens in rows]
 
     def forward(self) -> Tensor:
         layout, sequences, nodes, batch = self._layout, self.progress, self._nodes, self.batch()
