@@ -96,12 +96,12 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
         stock = parts(body)
     if family:
         # Even if a part is unknown for now: the model is fused as soon as that is removed.
-        forward = FusedForward(body, family, stock, max(config.max_out_tokens, config.min_out_tokens))
+        forward = FusedForward(body, family, stock, max(config.max_out_tokens, config.min_out_tokens), engine.mp_group)
         forward.attach()
         if obstacle := forward.obstacle():
             forward.tally.warn(obstacle)
         if hasattr(inner, "generate"):
-            FusedGenerate(inner, forward, engine.mp_group).attach()
+            FusedGenerate(inner, forward).attach()
     else:
         whisper_steps.attach(inner)
     note_injection(engine)

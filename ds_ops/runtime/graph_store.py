@@ -64,4 +64,4 @@ class GraphStore(Store):
 
 
 def _first(rows: int, tensor: Any) -> Any:
-    return None if tensor is None else tensor[:rows]
+    return tensor[:rows] if isinstance(tensor, Tensor) else tensor

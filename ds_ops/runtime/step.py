@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -62,6 +62,12 @@ def is_watched(device: torch.device) -> bool:
     return not ops.unwatched() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
 
+def least_on_any_rank(group: Any, device: torch.device, *values: int) -> list[int]:
+    least = torch.tensor(values, dtype=torch.int32, device=device)
+    dist.all_reduce(least, dist.ReduceOp.MIN, group)
+    return least.tolist()
+
+
 class Step(ABC):
     """Runs `forward` launch by launch the first time, then captures that same function, and from then on replays it."""
 
@@ -78,10 +84,12 @@ class Step(ABC):
         self.is_real = torch.ones(rows, dtype=torch.bool, device=device)
         self.store = GraphStore(len(decoder.layers), device)
         self.sequences = rows
+        self.length = 0  # of the sequences, without their newest token
         self._rotations = {
             kind: each._replace(inv_freq=each.inv_freq.clone()) for kind, each in batch.rotations.items()
         }
         self._no_length = torch.tensor(-1, dtype=torch.int32, device=device)
+        self._has_host_length = not shape.may_be_graph
         self._graph: graphs.Graph | None = None
         self._failures = 0  # the captures that have failed since the last good one
         self._attempts_left = 0  # the captures that all ranks may still try in this call
@@ -103,7 +111,8 @@ class Step(ABC):
             self.is_real.fill_(True)[sequences:] = False
             self.sequences = sequences
         self.positions[:sequences] = batch.positions[:, -1:]
-        self.lengths.fill_(length - 1)
+        self.length = length - 1
+        self.lengths.fill_(self.length)
         if self.mask is not None and batch.mask is not None:
             self.mask[:sequences, :, :, :length] = batch.mask
         for kind, rotation in batch.rotations.items():
@@ -156,8 +165,8 @@ class Step(ABC):
         return lengths if self.shape.rows <= EXACT_ROWS else torch.where(self.is_real, lengths, self._no_length)
 
     def batch(self, source: Source | None = None) -> Batch:
-        """The step's own tensors."""
-        lengths = self.stored_lengths(self.lengths)
+        """The step's own tensors. A step that cannot be a graph takes the host's length, which suits the fallback."""
+        lengths = self.length if self._has_host_length else self.stored_lengths(self.lengths)
         return Batch(self.tokens, self.positions, lengths, self._rotations, self.mask, source=source)
 
     def _capture(self) -> None:
@@ -183,9 +192,7 @@ class Step(ABC):
         """NCCL needs all ranks to replay a graph, or none."""
         if self.decoder.shard is None or not _uses_nccl(self.decoder):
             return list(values)
-        least = torch.tensor(values, dtype=torch.int32, device=self.decoder.device)
-        dist.all_reduce(least, dist.ReduceOp.MIN, self.decoder.shard.group)
-        return least.tolist()
+        return least_on_any_rank(self.decoder.shard.group, self.decoder.device, *values)
 
 
 class HiddenStep(Step):

@@ -40,7 +40,6 @@ class TokenStep(Step):
         self.progress = sampling.new_progress(shape.rows, self.head.vocabulary, decoder.device)._replace(
             tokens=self.tokens, positions=self.positions, lengths=self.lengths, log=log
         )
-        self._length = 0  # of the sequences without their newest token; `ops.choose` picks the log's row by it
 
     def begin(self, request: Request, workspace: GrowingWorkspace, most_tokens: int) -> Tensor:
         """Takes the prompt through the decoder, and chooses the first of at most `most_tokens`."""
@@ -52,7 +51,7 @@ class TokenStep(Step):
         hidden = prefill(self.decoder, prompt._replace(logit_rows=LAST_TOKEN), workspace)
         dummies = self.shape.rows - self.sequences
         self._choose(pad(hidden, (0, 0, 0, 0, 0, dummies)) if dummies else hidden)
-        self._length = prompt.total_length
+        self.length = prompt.total_length
         return self._outcome()
 
     def make_room(self, workspace: GrowingWorkspace, slots: int, most: int) -> None:
@@ -66,7 +65,7 @@ class TokenStep(Step):
 
     def launch(self) -> Tensor:
         self.run()
-        self._length += 1
+        self.length += 1
         return self._outcome()
 
     def read(self, outcome: Tensor) -> list[list[int]]:
@@ -83,4 +82,5 @@ class TokenStep(Step):
         return logits
 
     def _outcome(self) -> Tensor:
-        return self.progress.log[self._length % _LOGGED_STEPS, :, None]
+        """`ops.choose` picks the log's row by the length."""
+        return self.progress.log[self.length % _LOGGED_STEPS, :, None]

@@ -46,6 +46,9 @@ def own_group_then_destroy_all(device, **start):
     with no_capture if dist.get_rank() else nullcontext():
         _generate("failed capture", failing)
     _generate("again", engine)
+    if dist.get_rank() == 0:
+        engine.module.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    assert engine.generate(**request(engine.device)).shape == (2, 13)  # the other rank must not wait for a graph
     dist.destroy_process_group()
     return engine, failing
 

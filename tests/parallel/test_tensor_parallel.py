@@ -93,6 +93,27 @@ def test_half_precision_is_as_accurate_as_the_untouched_model(ranks, device, fam
         assert device.type == "cpu" or {"decode", "project", "append"} <= launched
 
 
+def with_a_difference_on_one_rank(device, difference):
+    model = uneven_model("llama")
+    engine, ids = inject(copy.deepcopy(model), device, **TWO), token_ids(2, 5, device)
+    options = {"max_new_tokens": 5, "return_dict_in_generate": True}
+    expected = model.to(device).generate(ids, **options).sequences
+    if dist.get_rank() == 0 and difference == "hook":
+        engine.module.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    elif dist.get_rank() == 0:
+        options[difference] = True
+    assert torch.equal(engine.generate(ids, **options).sequences, expected)
+    report = ds_ops.report(engine)
+    return report.loop, bool(report.unserved)
+
+
+@pytest.mark.parametrize("difference", ["hook", "output_scores", "output_hidden_states"])
+def test_what_one_rank_leaves_to_transformers_all_ranks_do(ranks, device, difference):
+    (first, _), (second, ran_the_modules) = ranks.run(with_a_difference_on_one_rank, device, difference)
+    assert first.startswith("transformers") and second == "transformers, because another rank cannot serve the call"
+    assert ran_the_modules == (difference != "output_scores")
+
+
 def stored_bytes(device):
     model = random_model("llama", intermediate_size=256)
     whole = sum(parameter.nbytes for parameter in model.model.layers.parameters() if parameter.dim() == 2)

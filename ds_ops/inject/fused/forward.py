@@ -1,5 +1,6 @@
 """The fused tier: the `forward` of an injected model."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from ds_ops.cache.dynamic import KVCache
 from ds_ops.cache.store import ScratchStore
 from ds_ops.inject import empty
 from ds_ops.inject.fused.call import Call, read_call
+from ds_ops.inject.parallel.tensor_parallel import served_by_all
 from ds_ops.inject.tally import Tally
 from ds_ops.inject.wrapping import StandIn
 from ds_ops.loading.family import Family, part
@@ -88,8 +90,9 @@ class DecoderForward(StandIn):
 class FusedForward(DecoderForward):
     """A call runs on the decoder, or else on the original forward, and is then counted with its reason."""
 
-    def __init__(self, model: Any, family: Family, stock: dict[str, type], first_slots: int) -> None:
+    def __init__(self, model: Any, family: Family, stock: dict[str, type], first_slots: int, group: Any) -> None:
         super().__init__(model, family, stock, first_slots)
+        self.group = group  # of the ranks that share the model, or None
         self.tally = Tally("ds_ops leaves calls to the model's own modules, which are slower")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -99,14 +102,18 @@ class FusedForward(DecoderForward):
         if (arguments := self.by_name(args, kwargs)) is None:
             return self.original(*args, **kwargs)  # for its TypeError
         try:
-            runner = self.runner()
-            call = read_call(self.model, self.family, runner.decoder, arguments)
+            with self.served_by_all_ranks():
+                runner = self.runner()
+                call = read_call(self.model, self.family, runner.decoder, arguments)
         except Unserved as unserved:
             self._check_original_runs(str(unserved))
             self.tally.count(str(unserved))
         else:
             return self._serve(runner, call, call.cache)
         return empty.forward(self.model, self.original, *args, **kwargs)
+
+    def served_by_all_ranks(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.group is None else served_by_all(self.group, self.model.device)
 
     def _check_original_runs(self, reason: str) -> None:
         family = self.family

@@ -33,11 +33,10 @@ class FusedGenerate(StandIn):
 
     method = "generate"
 
-    def __init__(self, model: Any, forward: FusedForward, group: Any) -> None:
+    def __init__(self, model: Any, forward: FusedForward) -> None:
         super().__init__(model)
         self.last_call = LastCall()
         self._forward = forward
-        self._group = group  # of the ranks that share the model, or None
         self._drafting = DraftingReader()
         self._slow_drafts = Tally("ds_ops leaves speculation to transformers, which is slower")
 
@@ -49,8 +48,8 @@ class FusedGenerate(StandIn):
         self._drafting = DraftingReader()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._group is not None:
-            share_random_state(self._group, self.model.device)
+        if self._forward.group is not None:
+            share_random_state(self._forward.group, self.model.device)
         if (arguments := self.by_name(args, kwargs)) is None:
             self.last_call = LastCall("transformers, because generate does not name its arguments")
             return self.original(*args, **kwargs)
@@ -71,13 +70,14 @@ class FusedGenerate(StandIn):
 
     def _on_own_loop(self, arguments: dict[str, Any], speculates: bool) -> Any:
         """Raises `Unserved` before it has changed or streamed anything."""
-        runner = self._forward.runner()
-        self._check_model(runner.decoder)
-        if arguments.get("custom_generate") is None:
-            check_prompt(arguments)
-        drafting = self._drafting.read(self.model, runner.decoder, arguments) if speculates else None
-        plain = without_drafts(arguments, self.model)
-        self._check_mode(plain)
+        with self._forward.served_by_all_ranks():
+            runner = self._forward.runner()
+            self._check_model(runner.decoder)
+            if arguments.get("custom_generate") is None:
+                check_prompt(arguments)
+            drafting = self._drafting.read(self.model, runner.decoder, arguments) if speculates else None
+            plain = without_drafts(arguments, self.model)
+            self._check_mode(plain)
         note = functools.partial(setattr, self, "last_call")
         # transformers would stream the prompt, and then give a custom loop no streamer.
         loop = OwnLoop(self._forward, runner, drafting, plain.pop("streamer", None), note)

@@ -50,10 +50,12 @@ class OwnLoop(NamedTuple):
         With drafting it raises `Unserved` instead, since transformers must prepare its own speculation from the start.
         """
         prepared, streamer = (input_ids, logits_processor, stopping_criteria, generation_config), self.streamer
-        request = None
+        request: Request | None
         try:
-            request, cache = self._read(model, *prepared, model_kwargs)
+            with self.forward.served_by_all_ranks():
+                request, cache = self._read(model, *prepared, model_kwargs)
         except Unserved as unserved:
+            request = None
             if self.drafting is not None:
                 raise
             self.note(LastCall(f"transformers, because {unserved}"))

@@ -17,6 +17,8 @@ from deepspeed.inference.config import DeepSpeedTPConfig
 from deepspeed.module_inject.auto_tp import AutoTP
 
 from ds_ops.loading.family import Family, part
+from ds_ops.loading.reader import Unserved
+from ds_ops.runtime.step import is_watched, least_on_any_rank
 
 
 def rank_count(settings: DeepSpeedTPConfig) -> int:
@@ -89,6 +91,24 @@ def together(settings: DeepSpeedTPConfig) -> Iterator[None]:
     for rank, fault in enumerate(faults):
         if fault:
             raise RuntimeError(f"ds_ops cannot split the model, because rank {rank} failed with {fault}")
+
+
+@contextmanager
+def served_by_all(group: Any, device: torch.device) -> Iterator[None]:
+    """For work that may raise `Unserved` on one rank alone, as with a hook there. The others then raise it too.
+
+    They must, since ds_ops' steps and loop make other collective calls than transformers' do.
+    """
+    if is_watched(device):
+        yield
+        return
+    try:
+        yield
+    except Unserved:
+        least_on_any_rank(group, device, False)
+        raise
+    if not all(least_on_any_rank(group, device, True)):
+        raise Unserved("another rank cannot serve the call")
 
 
 def settle(model: Any) -> None:

@@ -57,6 +57,7 @@ class Round(TokenStep):
         super().__init__(decoder, shape, request)
         device, source, is_penalised = decoder.device, drafting.source, request.sampling.choice.penalty != 1
         self.size, self.most_gain = drafting.size, 1 + drafting.drafts
+        self._has_host_length = False  # each sequence has its own
         self._drafter, self._is_penalised = drafting.decoder, is_penalised
         self._layout = Layout(shape.rows, drafting.drafts, drafting.leaves, device)
         self._rows = torch.arange(shape.rows, device=device)
