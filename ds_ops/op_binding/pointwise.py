@@ -83,7 +83,9 @@ def residual_add_bias(
 ) -> Tensor:
     """Turns `residual` into a layer's output, or into this rank's share of it. The ranks' shares are summed later."""
     if mlp_after_attn and not pre_layer_norm:  # the residual is a norm's result, which attention has gone into
-        return residual.add_(_sum(mlp_output, final_bias))
+        if mp_size == 1:
+            return residual.add_(_sum(mlp_output, final_bias))
+        return residual.copy_(_sum(residual.float(), final_bias) / mp_size + mlp_output)
     # DeepSpeedMLP passes the final bias in the place of an attention bias that the layer lacks.
     if not add_bias and (attention_bias is final_bias or not mlp_after_attn):
         attention_bias = None

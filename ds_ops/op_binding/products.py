@@ -5,6 +5,7 @@ int8 weights, which are refused.
 """
 
 import torch
+from deepspeed.utils.types import ActivationFuncType
 from torch import Tensor
 
 from ds_ops import ops
@@ -90,7 +91,7 @@ def mlp_gemm(
 
 
 def rms_mlp_gemm(
-    attended: Tensor,
+    attended: Tensor | None,
     residual: Tensor,
     weight_in: Tensor,
     weight_out: Tensor,
@@ -102,12 +103,12 @@ def rms_mlp_gemm(
     activation_type: int,
     transposed: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The MLP of the RMS norm of `residual + attended`, and that sum.
+    """The MLP of the RMS norm of `residual + attended`, and that sum. An MLP beside attention has no `attended`.
 
     `residual` is left as it is, because `ResidualAddOp` adds `attended` to it afterwards.
     """
     _check("rms_mlp_gemm", residual, is_int8)
-    x, norm = residual + attended, Norm(False, gamma, None, epsilon)
+    x, norm = residual if attended is None else residual + attended, Norm(False, gamma, None, epsilon)
     return _mlp(x, norm, weight_in, None, weight_out, transposed, *activation_of(activation_type)), x
 
 
@@ -120,10 +121,11 @@ def fused_gemm_gelu(
     scale_out: Tensor,
     is_int8: bool,
     transposed: bool,
+    activation_type: int = ActivationFuncType.GELU,
 ) -> Tensor:
     """An MLP with no norm of its own, less its last bias."""
     _check("fused_gemm_gelu", x, is_int8)
-    return _mlp(x, None, weight_in, bias, weight_out, transposed, "gelu_tanh", False)
+    return _mlp(x, None, weight_in, bias, weight_out, transposed, *activation_of(activation_type))
 
 
 def _mlp(

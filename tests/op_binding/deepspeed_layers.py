@@ -1,10 +1,13 @@
 """A stack of DeepSpeed's inference layers with random weights, beside the same stack written from its definition."""
 
+import copy
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import torch
 from deepspeed.ops.transformer.inference import DeepSpeedInferenceConfig, DeepSpeedTransformerInference
+from deepspeed.ops.transformer.inference.ds_mlp import DeepSpeedMLP
 from deepspeed.utils.types import GATED_ACTIVATION_TYPES, ActivationFuncType, NormType
 
 from tests import oracle
@@ -51,6 +54,20 @@ class Stack:
         for layer in self.layers:
             x = layer(x, **keywords)
         return x
+
+    def on_two_ranks(self, x, **keywords):
+        """The output for a prompt, with each MLP split in two. Sums stand in for the all-reduces."""
+        config = copy.copy(self.config)
+        config.mp_size = 2
+
+        def summed(ranks, attended, residual, *rest):
+            # Only attention that the MLP reads has been summed over the ranks by now.
+            seen = (attended, attended) if config.mlp_after_attn else (attended * 0.25, attended * 0.75)
+            return sum(mlp(own, residual.clone(), *rest) for mlp, own in zip(ranks, seen, strict=True))
+
+        for layer, weights in zip(self.layers, self.weights, strict=True):
+            layer.mlp.forward = partial(summed, [self._mlp_of_rank(config, weights, rank) for rank in range(2)])
+        return self(x, **keywords)
 
     def check(self, actual, x, **terms):
         oracle.assert_accurate(actual, lambda dtype: self.defined(x.to(dtype), **terms), "the layers' output")
@@ -117,6 +134,17 @@ class Stack:
             weights[f"{name}w"], weights[f"{name}b"] = 1 + self.noise(WIDTH, scale=0.2), self.noise(WIDTH, scale=0.2)
         return weights
 
+    def _mlp_of_rank(self, config, weights, rank):
+        mlp = DeepSpeedMLP(config)
+        for name in ("attn_nw", "attn_nb", "inter_w", "inter_b", "output_w", "output_b"):
+            tensor = weights[name]
+            if tensor is not None and name.startswith("inter"):
+                tensor = tensor.unflatten(-1, (-1, 2, INNER // 2))[..., rank, :].flatten(-2)
+            elif name == "output_w":
+                tensor = tensor.chunk(2)[rank]
+            setattr(mlp, name, None if tensor is None else torch.nn.Parameter(tensor.contiguous(), False))
+        return mlp
+
     def _load(self, layer, weights):
         if self.config.set_empty_params:  # the layer joins these at each call
             weights = weights | dict.fromkeys(("attn_qkvw", "attn_qkvb", "inter_w", "inter_b")) | _apart(weights)
@@ -128,7 +156,9 @@ class Stack:
 
 
 def _apart(weights):
-    parts = dict(zip(("attn_qw", "attn_kw", "attn_vw"), weights["attn_qkvw"].chunk(3, 1), strict=True))
-    parts |= zip(("attn_qb", "attn_kb", "attn_vb"), weights["attn_qkvb"].chunk(3), strict=True)
-    parts |= zip(("inter_up_w", "inter_gate_w"), weights["inter_w"].chunk(2, 1), strict=True)
-    return parts | dict(zip(("inter_up_b", "inter_gate_b"), weights["inter_b"].chunk(2), strict=True))
+    parts = {}
+    for whole, names in (("attn_qkv", ("attn_q", "attn_k", "attn_v")), ("inter_", ("inter_up_", "inter_gate_"))):
+        for end in "wb":
+            if (tensor := weights[whole + end]) is not None:
+                parts |= zip((name + end for name in names), tensor.chunk(len(names), -1), strict=True)
+    return parts

@@ -6,6 +6,8 @@ import itertools
 import pytest
 import torch
 from deepspeed.ops.transformer.inference import DeepSpeedTransformerInference
+from deepspeed.ops.transformer.inference.ds_attention import DeepSpeedSelfAttention
+from deepspeed.ops.transformer.inference.ds_mlp import DeepSpeedMLP
 from deepspeed.utils.types import ActivationFuncType, NormType
 
 import ds_ops
@@ -24,6 +26,7 @@ LLAMA = RMS | {
     "without": ("attn_qkvb", "attn_ob", "inter_b", "output_b"),
 }
 POST_NORM = {"pre_layer_norm": False, "mlp_act_func_type": ActivationFuncType.ReLU}
+JOINED = {"set_empty_params": True, "transposed_mode": True, "mlp_act_func_type": ActivationFuncType.GATED_SILU}
 KINDS = {
     "gpt2": {},
     "no attention bias": {"without": ("attn_qkvb", "attn_ob")},
@@ -32,6 +35,15 @@ KINDS = {
     "gpt-j": {"mlp_after_attn": False, "rotary_dim": 32, "without": ("attn_qkvb", "attn_ob", "attn_nw", "attn_nb")},
     "gpt-neox": {"mlp_after_attn": False, "rotary_dim": 16, "rotate_half": True},
     "post-norm": POST_NORM,
+    "post-norm without biases": POST_NORM | {"without": LLAMA["without"]},
+    "post-norm with rms norms": LLAMA | {"pre_layer_norm": False},
+    "beside attention with rms norms": LLAMA | {"mlp_after_attn": False},
+    "gated on attention's norm": {
+        "mlp_after_attn": False,
+        "mlp_act_func_type": ActivationFuncType.GATED_SILU,
+        "without": ("attn_nw", "attn_nb"),
+    },
+    "relu on attention's norm": {"mlp_act_func_type": ActivationFuncType.ReLU, "without": ("attn_nw", "attn_nb")},
     "gated after a layer norm": {"mlp_act_func_type": ActivationFuncType.GATED_GELU},
     "llama": LLAMA,
     "grouped heads": LLAMA | {"num_kv": 2, "rope_theta": 500000.0},
@@ -96,9 +108,37 @@ def test_a_mask_hides_its_keys(device, kind):
     check_generation(Stack(device, usual_dtype(device), **KINDS[kind]), keep=keep)
 
 
-def test_weights_that_a_layer_joins_at_each_call_are_read_as_joined(device):
-    settings = {"set_empty_params": True, "transposed_mode": True, "mlp_act_func_type": ActivationFuncType.GATED_SILU}
-    check_generation(Stack(device, usual_dtype(device), **settings))
+@pytest.mark.parametrize("kind", ["gpt2", "no bias", "llama", "post-norm"])
+def test_weights_that_a_layer_joins_at_each_call_are_read_as_joined(device, kind):
+    stack = Stack(device, usual_dtype(device), **KINDS[kind] | JOINED)
+    for buffer in (*DeepSpeedSelfAttention._qkv_buffers, *DeepSpeedMLP._inter_w_buffers):
+        buffer.fill_(torch.nan)  # DeepSpeed leaves them as the allocator gave them
+    check_generation(stack)
+
+
+@pytest.mark.parametrize(("part", "name"), [("attention", "attn_qb"), ("mlp", "inter_up_b")])
+def test_biases_that_are_joined_must_all_be_there_or_none(device, part, name):
+    stack = Stack(device, usual_dtype(device), **JOINED)
+    setattr(getattr(stack.layers[0], part), name, None)
+    with pytest.raises(ValueError, match=f"{name} is None.*set it to zeros"):
+        stack(stack.noise(2, PROMPT, WIDTH))
+
+
+def test_a_post_norm_layer_is_refused_if_its_mlp_would_not_read_attention(device):
+    with pytest.raises(ValueError, match="pre_layer_norm=False and mlp_after_attn=False"):
+        Stack(device, usual_dtype(device), mlp_after_attn=False, **POST_NORM)
+    assert DeepSpeedTransformerInference.layer_id == DeepSpeedSelfAttention.num_layers == 0
+    stack = Stack(device, usual_dtype(device), without=("attn_nw", "attn_nb"), **POST_NORM)
+    with pytest.raises(ValueError, match=r"post-norm layer needs mlp\.attn_nw"):
+        stack(stack.noise(2, PROMPT, WIDTH))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_shares_of_two_ranks_add_up_to_the_layers_output(device, kind):
+    stack = Stack(device, torch.float32, **KINDS[kind])
+    x = stack.noise(2, PROMPT, WIDTH)
+    terms = {"alibi": alibi_for(stack, x)}
+    stack.check(stack.on_two_ranks(x, **terms), x, **terms)
 
 
 def test_an_encoder_takes_batches_larger_than_its_first(device):
@@ -138,7 +178,7 @@ def test_the_layers_keep_their_tokens_in_the_global_context_and_refuse_too_many(
     assert ds_ops.InferenceContext.Instance().tokens == PROMPT + 1
 
 
-@pytest.mark.parametrize("kind", ["post-norm", "internlm"])
+@pytest.mark.parametrize("kind", ["post-norm with rms norms", "internlm"])
 def test_a_copy_of_the_layers_goes_on_with_the_sequences_even_after_uninstall(device, kind):
     stack = Stack(device, usual_dtype(device), **KINDS[kind])
     x = stack.noise(2, PROMPT + 1, WIDTH)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from deepspeed.ops.transformer.inference import DeepSpeedInferenceConfig, DeepSpeedTransformerInference, op_binding
 from deepspeed.ops.transformer.inference.ds_attention import DeepSpeedSelfAttention
+from deepspeed.ops.transformer.inference.ds_mlp import DeepSpeedMLP
 from deepspeed.ops.transformer.inference.op_binding.base import BaseOp
 from deepspeed.ops.transformer.inference.op_binding.bias_add import BiasAddOp
 from deepspeed.ops.transformer.inference.op_binding.bias_gelu import BiasGeluOp
@@ -18,7 +19,7 @@ from deepspeed.ops.transformer.inference.op_binding.pre_rms_norm import PreRMSNo
 from deepspeed.ops.transformer.inference.op_binding.rms_norm import RMSNormOp
 from deepspeed.ops.transformer.inference.op_binding.vector_add import VectorAddOp
 from deepspeed.ops.transformer.inference.op_binding.workspace import InferenceContext, WorkspaceOp
-from deepspeed.utils.types import ActivationFuncType
+from deepspeed.utils.types import ActivationFuncType, NormType
 
 import ds_ops
 from tests import oracle
@@ -147,9 +148,18 @@ def test_bad_input_is_named(ops_installed, device):
         unknown(x, x, w.diag(), w.diag(), b, b, w, b)
 
 
+@pytest.mark.parametrize("kind", [op_binding.MLPGemmOp, op_binding.ResidualAddOp])
+def test_a_subclass_of_an_op_keeps_its_own_forward(ops_installed, kind):
+    class Doubling(kind):
+        def forward(self, x):
+            return 2 * x
+
+    assert Doubling(config_of(torch.float32, norm_type=NormType.RMSNorm))(3) == 6
+
+
 def deepspeeds_state():
-    classes = BaseOp, InferenceContext, DeepSpeedTransformerInference, DeepSpeedSelfAttention, op_binding.MLPGemmOp
-    return [dict(vars(each)) for each in classes]
+    classes = BaseOp, InferenceContext, DeepSpeedTransformerInference, DeepSpeedSelfAttention, DeepSpeedMLP
+    return [dict(vars(each)) for each in (*classes, op_binding.MLPGemmOp, op_binding.ResidualAddOp)]
 
 
 def test_a_plain_install_neither_takes_the_ops_nor_gives_them_back(fresh_deepspeed):
