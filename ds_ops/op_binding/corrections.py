@@ -12,6 +12,9 @@ from deepspeed.ops.transformer.inference.op_binding import LinearOp, MLPGemmOp, 
 from deepspeed.utils.types import NormType
 from torch import Tensor
 
+from ds_ops.cache import InferenceContext
+from ds_ops.cache.ledger import Ledger
+from ds_ops.cache.workspace import Workspace
 from ds_ops.op_binding import pointwise, products
 
 
@@ -26,6 +29,9 @@ def check_layer(config: Any) -> None:
 def correct_layer(layer: Any) -> None:
     if layer.config.norm_type == NormType.RMSNorm:  # DeepSpeed ends every post-norm layer with a LayerNorm
         layer.layer_norm.layer_norm_func = _rms_norm
+    if layer.config.layer_id == 0 and hasattr(layer.attention, "score_context_func"):
+        op = layer.attention.score_context_func
+        op.softmax_context_func = partial(_attend_with_room, op.softmax_context_func)
 
 
 def correct_attention(attention: Any) -> None:
@@ -55,6 +61,20 @@ def correct_residual_add(op: Any) -> None:
 def _set_forward(op: Any, kind: type[torch.nn.Module], forward: Callable[..., Any]) -> None:
     if type(op).forward is kind.forward:  # a subclass keeps its own
         op.forward = partial(forward, op)
+
+
+def _attend_with_room(attend: Callable[..., Any], qkv: Tensor, *arguments: Any) -> Any:
+    """DeepSpeed sizes the workspace by the first batch, for good. New sequences keep nothing, so they can have more."""
+    context, (is_prompt, _, _) = InferenceContext.Instance(), arguments[-3:]
+    held, ledger = context.workspace, context.ledger
+    if held is None or len(qkv) <= held.batch or (not is_prompt and context.tokens):
+        return attend(qkv, *arguments)
+    context.workspace, context.ledger = Workspace(held.layers, len(qkv), held.capacity), Ledger()
+    try:
+        return attend(qkv, *arguments)
+    except BaseException:
+        context.workspace, context.ledger = held, ledger
+        raise
 
 
 def _rms_norm(x: Tensor, gamma: Tensor, beta: Tensor | None, epsilon: float) -> Tensor:

@@ -19,7 +19,6 @@ from ds_ops.cache import InferenceContext
 from ds_ops.op_binding import corrections
 from ds_ops.op_binding.op_module import OpModule
 
-_stock_allocate_workspace = DeepSpeedTransformerInference.allocate_workspace
 _CORRECTIONS = {
     DeepSpeedTransformerInference: corrections.correct_layer,
     DeepSpeedSelfAttention: corrections.correct_attention,
@@ -39,7 +38,6 @@ def install() -> None:
         (workspace.InferenceContext, "_InferenceContext__instance"): InferenceContext.Instance(),
         # The first layer makes the WorkspaceOp that all share, and an earlier one would work on the extension.
         (DeepSpeedTransformerInference, "workspace"): None,
-        (DeepSpeedTransformerInference, "allocate_workspace"): _allocate_workspace,
         (DeepSpeedSelfAttention, "__setattr__"): _set_unless_held,
         (DeepSpeedMLP, "__setattr__"): _set_unless_held,
     }
@@ -61,16 +59,6 @@ def _set_unless_held(module: torch.nn.Module, name: str, value: Any) -> None:
     held = fields if name in fields else fields.get("_parameters", ())
     if name not in held or held[name] is not value:
         torch.nn.Module.__setattr__(module, name, value)
-
-
-@functools.wraps(_stock_allocate_workspace)
-def _allocate_workspace(layer: Any, size: torch.Size) -> None:
-    # DeepSpeed sizes the workspace by the first batch, for good. A prompt keeps nothing, so it can have a larger one.
-    if size[1] > 1 and layer.config.layer_id == 0:
-        held = InferenceContext.Instance().workspace
-        if held is not None and size[0] > held.batch:
-            layer._should_allocate_workspace = True
-    _stock_allocate_workspace(layer, size)
 
 
 def _corrected_init(kind: Any, correct: Callable[[Any], None]) -> Callable[..., None]:

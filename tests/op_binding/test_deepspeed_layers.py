@@ -148,6 +148,25 @@ def test_an_encoder_takes_batches_larger_than_its_first(device):
         stack.check(stack(x), x)
 
 
+def test_a_prompt_of_one_token_may_have_a_larger_batch_too(device):
+    stack = Stack(device, usual_dtype(device), **LLAMA)
+    stack(stack.noise(1, PROMPT, WIDTH))
+    x = stack.noise(3, 2, WIDTH)
+    stack.check(stack(x[:2, :1], first_token=True), x[:2, :1])
+    DeepSpeedTransformerInference.reset_cache()
+    stack.check(generate(stack, x, [1, 1]), x)
+
+
+@pytest.mark.parametrize(("tokens", "first_token"), [(2, False), (33, True)], ids=["goes on", "too long"])
+def test_a_larger_batch_that_is_refused_leaves_the_sequences(device, tokens, first_token):
+    stack = Stack(device, usual_dtype(device), **LLAMA)
+    x = stack.noise(2, PROMPT + 1, WIDTH)
+    prompt = stack(x[:, :PROMPT])
+    with pytest.raises(RuntimeError, match="the KV workspace holds"):
+        stack(stack.noise(3, tokens, WIDTH), first_token=first_token)
+    stack.check(torch.cat([prompt, stack(x[:, PROMPT:])], 1), x)
+
+
 @pytest.mark.parametrize("settings", [LLAMA, POST_NORM], ids=["pre-norm", "post-norm"])
 def test_first_token_says_whether_a_call_is_a_prompt(device, settings):
     stack = Stack(device, usual_dtype(device), **settings)
