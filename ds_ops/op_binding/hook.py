@@ -27,6 +27,8 @@ _CORRECTIONS = {
     ResidualAddOp: corrections.correct_residual_add,
 }
 
+_INHERITED = object()
+
 _replaced: dict[tuple[type, str], Any] = {}
 
 
@@ -43,14 +45,17 @@ def install() -> None:
     }
     replacements |= {(kind, "__init__"): _corrected_init(kind, correct) for kind, correct in _CORRECTIONS.items()}
     for (owner, name), ours in replacements.items():
-        _replaced[owner, name] = getattr(owner, name)
+        _replaced[owner, name] = vars(owner).get(name, _INHERITED)
         setattr(owner, name, ours)
 
 
 def uninstall() -> None:
     while _replaced:
         (owner, name), stock = _replaced.popitem()
-        setattr(owner, name, stock)
+        if stock is _INHERITED:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, stock)
 
 
 def _set_unless_held(module: torch.nn.Module, name: str, value: Any) -> None:
