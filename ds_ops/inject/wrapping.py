@@ -82,14 +82,13 @@ def register_shallow_copy() -> None:
 
 def plain_copy(module: Any) -> Any:
     """What `copy.copy` makes of a module that has no `__copy__`."""
-    twin = object.__new__(type(module))
-    twin.__setstate__(module.__getstate__())
-    return twin
+    return copy._reconstruct(module, None, *module.__reduce_ex__(4))  # type: ignore[attr-defined]
 
 
 def _shallow_copy(model: Any) -> Any:
     """Binds ds_ops' methods to the copy. They would otherwise go on reading the first model's attributes."""
-    twin = plain_copy(model)
+    inherited = getattr(super(PreTrainedModel, model), "__copy__", None)  # of a mixin, which ours would hide
+    twin = inherited() if inherited else plain_copy(model)
     stand_ins = {id(each): copy.copy(each) for each in vars(model).values() if isinstance(each, StandIn)}
     for stand_in in stand_ins.values():
         stand_in.model = twin
@@ -103,6 +102,7 @@ def _shallow_copy(model: Any) -> Any:
             return getattr(stand_ins[id(owner)], method.__name__)
         return stand_ins.get(id(method), method)
 
-    for name in vars(twin).keys() & _METHODS:
-        vars(twin)[name] = rebound(name, vars(twin)[name])
+    for name in vars(model).keys() & _METHODS:
+        if name in vars(twin):
+            vars(twin)[name] = rebound(name, vars(twin)[name])
     return twin

@@ -75,3 +75,12 @@ def test_a_users_patch_is_shared_with_the_copy_as_it_is_without_ds_ops(device):
     model = model_of("phi")
     model.generate = (lambda self, *_: self).__get__(model)
     assert copy.copy(inject(model, device).module).generate() is model
+
+
+@pytest.mark.parametrize(
+    "protocol", [{"__copy__": lambda _: "own"}, {"__reduce_ex__": lambda *_: (str, ("own",))}], ids=["copy", "reduce"]
+)
+def test_an_untouched_model_keeps_its_own_way_of_being_copied(protocol):
+    model = model_of("llama")
+    model.__class__ = type("Mixed", (type(model), type("Mixin", (), protocol)), {})
+    assert copy.copy(model) == "own"
