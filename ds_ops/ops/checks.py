@@ -64,6 +64,8 @@ def check_cached(operands: Operands, rotation: Rotation | None, options: Options
     if (table := options.block_table) is not None:
         cache_batch, capacity = batch, _paged_capacity(table, batch, cache_shape, device)
         _check_page_strides(k_cache, v_cache)
+    if cu_seqlens_q is not None and cache_batch != batch:
+        raise ValueError(f"cu_seqlens_q must be [B + 1] = [{cache_batch + 1}] to match k_cache, not [{batch + 1}]")
     _check_keys("k_cache", batch, heads, head_size, cache_batch, kv_heads, cache_size, capacity)
 
     if k is not None and v is not None:

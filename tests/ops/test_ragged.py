@@ -195,7 +195,7 @@ def ints(*values):
         ({"cu_seqlens_q": ints(0, 1, 5).long()}, TypeError, "cu_seqlens_q must be torch.int32"),
         ({"cu_seqlens_q": ints(0, 1, 5).to("meta")}, ValueError, "cu_seqlens_q is on meta"),
         ({"cu_seqlens_q": ints(0, 1, 4)}, ValueError, "must end at the total of 5 tokens, not 4"),
-        ({"cu_seqlens_q": ints(0, 5)}, ValueError, "k_cache has a batch of 2 and q has a batch of 1"),
+        ({"cu_seqlens_q": ints(0, 5)}, ValueError, r"cu_seqlens_q must be \[B \+ 1\] = \[3\] to match k_cache"),
         ({"cache_lengths": ints(8, 6)}, ValueError, r"holds 9 tokens, .*cache_lengths\[1\] needs 10"),
         ({"mask": torch.ones(2, 1, 5, 9)}, ValueError, "a mask can only hide whole keys"),
         (
