@@ -144,7 +144,7 @@ def _residual_add(
     if not config.pre_layer_norm and residual_add is not None:
         residual = residual_add
     elif attention_bias is None and final_bias is None:  # as in DeepSpeed, `residual` is then left as it is
-        if config.pre_layer_norm and config.mp_size == 1:
+        if config.pre_layer_norm and config.mp_size == 1 and attention_output is not None:
             return (residual + attention_output).add_(hidden_state)
         residual = residual.clone()
     settings = config.mp_size, config.mlp_after_attn, add_bias, config.pre_layer_norm
