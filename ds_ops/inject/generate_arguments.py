@@ -7,6 +7,8 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.generation import GenerationMode
 
+from ds_ops.inject.rollback import cache_restored_on_error
+
 PLAIN_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 _DEFAULTS = GenerationConfig._get_default_generation_params()
 
@@ -39,7 +41,8 @@ class _Settings:
 def generate(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Wraps `generate` on the attention tier. Its signatures differ there, but the input always comes first."""
     check_call(model, {"inputs": args[0]} | kwargs if args else kwargs)
-    return stock(*args, **kwargs)
+    with cache_restored_on_error(kwargs):
+        return stock(*args, **kwargs)
 
 
 def check_call(model: Any, arguments: dict[str, Any]) -> None:

@@ -214,3 +214,30 @@ def test_engines_of_both_tiers_generate_their_own_tokens_in_turn_and_from_thread
     assert list(map(generate, pairs, requests)) == expected
     for engine, _ in pairs:
         assert_ran_on_ds_ops(engine)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "mixtral", "phi"])
+@pytest.mark.parametrize("past", [0, 15])
+def test_an_error_between_layers_in_transformers_loop_leaves_the_cache_as_it_was(device, family, past):
+    engine, untouched = twins_of(family, device)
+    ids, layer = token_ids(2, 20, device), engine.module.model.layers[1]
+    options = {"max_new_tokens": 6, "no_repeat_ngram_size": 3}
+    for passes in (1, 3):
+        cache = DynamicCache(config=untouched.config if past else None)
+        if past:
+            with torch.no_grad():
+                engine(ids[:, :past], **{CACHE_NAME: cache})
+        hook = layer.register_forward_pre_hook(Mock(side_effect=[None] * (passes - 1) + [KeyboardInterrupt]))
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate(ids, **options, **{CACHE_NAME: cache})
+        hook.remove()
+        assert [cache.get_seq_length(index) for index in range(2)] == [past, past]
+        assert torch.equal(engine.generate(ids, **options, **{CACHE_NAME: cache}), untouched.generate(ids, **options))
+
+
+def test_a_processor_that_fails_on_the_first_token_leaves_the_cache_empty(device):
+    engine, _ = twins_of("llama", device)
+    cache, failing = DynamicCache(), LogitsProcessorList([lambda ids, scores: 1 / 0])
+    with pytest.raises(ZeroDivisionError):
+        engine.generate(token_ids(2, 5, device), max_new_tokens=3, logits_processor=failing, **{CACHE_NAME: cache})
+    assert cache.get_seq_length() == 0

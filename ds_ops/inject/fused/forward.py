@@ -12,6 +12,7 @@ from ds_ops.inject.fused.call import Call, read_call
 from ds_ops.inject.parallel.tensor_parallel import served_by_all
 from ds_ops.inject.tally import Tally
 from ds_ops.inject.wrapping import StandIn
+from ds_ops.loading.families import FAMILIES, WHISPER_DECODER
 from ds_ops.loading.family import Family, part
 from ds_ops.loading.reader import ModelReader, Unserved
 from ds_ops.loading.weights import read_shard
@@ -62,6 +63,12 @@ class DecoderForward(StandIn):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_reader": None, "_runner": None}  # a copy of the model has other weights
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "first_capacity" in state:  # release 0.1.0 pickled it, and a family's entry has gained fields since
+            [family] = [each for each in (*FAMILIES.values(), WHISPER_DECODER) if each.name == state["family"].name]
+            state |= {"family": family, "_first_slots": state.pop("first_capacity"), "group": None}
+        vars(self).update(state, _reader=None, _runner=None)
 
     def _serve(self, runner: Runner, call: Call, cache: Any) -> Any:
         """The model's output. `cache` is the one in it: the call's own, or one that holds that."""

@@ -10,6 +10,7 @@ from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.own_loop import LastCall, OwnLoop
 from ds_ops.inject.generate_arguments import PLAIN_MODES, check_call, check_prompt, mode_of, stated
 from ds_ops.inject.parallel.tensor_parallel import share_random_state
+from ds_ops.inject.rollback import cache_restored_on_error
 from ds_ops.inject.tally import Tally
 from ds_ops.inject.wrapping import StandIn
 from ds_ops.loading.families import family_of
@@ -66,7 +67,8 @@ class FusedGenerate(StandIn):
         if speculates:
             self._slow_drafts.count(reason)
         self.last_call = LastCall(f"transformers, because {reason}")
-        return self.original(**arguments)
+        with cache_restored_on_error(arguments):
+            return self.original(**arguments)
 
     def _on_own_loop(self, arguments: dict[str, Any], speculates: bool) -> Any:
         """Raises `Unserved` before it has changed or streamed anything."""

@@ -11,6 +11,7 @@ from ds_ops.cache.dynamic import KVCache
 from ds_ops.inject.fused.call import Call, read_call
 from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.processors import read_sampling
+from ds_ops.inject.rollback import cache_restored_on_error
 from ds_ops.loading.family import part
 from ds_ops.loading.reader import Unserved
 from ds_ops.loading.weights import read_head
@@ -62,7 +63,8 @@ class OwnLoop(NamedTuple):
         if streamer is not None:
             streamer.put(input_ids.cpu())
         if request is None:
-            return type(model)._sample(model, *prepared, streamer=streamer, **model_kwargs)
+            with cache_restored_on_error(model_kwargs):
+                return type(model)._sample(model, *prepared, streamer=streamer, **model_kwargs)
         sequences: Any = self._generate(request, cache, input_ids)
         if generation_config.return_dict_in_generate:
             return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE_NAME: cache})
