@@ -15,6 +15,25 @@ constexpr int kThreads = kRows / 16 * kWarp;
 constexpr int kSharedBytes = (kRows + 4 * kKeys) * kRowBytes;
 static_assert(kSharedBytes <= 96 * 1024);
 
+// After a key with most of the weight, each later tile costs a float32 sum half a digit. So a long row is summed in
+// stretches, and the total of the finished ones waits in local memory: the registers have no room for it.
+constexpr int kStretchKeys = 2048;
+
+using StretchTotals = float[2][Fragment<kHeadSize>::kSize];  // they take turns, and that index keeps them in memory
+
+// Adds the stretches before number `index` to its sum, and unless it is the last, sets the total aside.
+// `correction` is what the softmax has asked of them since then.
+__device__ void end_stretch(Fragment<kHeadSize>& out, StretchTotals& totals, float (&correction)[2], unsigned index,
+                            bool is_last) {
+  int i = 0;
+  out.for_each([&](float& value, int half, int) {
+    if (index) value = fmaf(totals[(index - 1) % 2][i], correction[half], value);
+    if (!is_last) totals[index % 2][i] = value, value = 0;
+    ++i;
+  });
+  correction[0] = correction[1] = 1;
+}
+
 __global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char shared[];
   const Tile q_tile{shared};
@@ -55,12 +74,22 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_con
 #pragma unroll
   for (int half = 0; half < 2; ++half) attention.set_row(p, half, sequence, head, query(half), query(half) >= 0);
 
+  StretchTotals totals;
+  float correction[2] = {1, 1};
   for (int first = keys.begin, stage = 0; first < keys.end; first += kKeys, stage ^= 1) {
+    if (const unsigned done = first - keys.begin; kIsFloat32 && done && done % kStretchKeys == 0) {
+      end_stretch(attention.out, totals, correction, done / kStretchKeys - 1, false);
+    }
     ptx::wait_for_copies();
     __syncthreads();
     if (first + kKeys < keys.end) copy_keys(stage ^ 1, first + kKeys);
     attention.attend(p, q_tile.from_row(first_row), k_tile(stage), v_tile(stage), first,
                      attention.terms_from(p, first));
+    correction[0] *= attention.softmax.correction[0], correction[1] *= attention.softmax.correction[1];
+  }
+
+  if (kIsFloat32 && keys.end - keys.begin > kStretchKeys) {
+    end_stretch(attention.out, totals, correction, (keys.end - keys.begin - 1) / kStretchKeys, true);
   }
 
   const HeadVectors out(p.out, sequence.batch, head);

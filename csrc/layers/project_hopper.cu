@@ -216,12 +216,19 @@ void launch_blocks(const ProjectParams& p) {
   launch<kKernel>({int64_t(plan.tiles.total()) * token_tiles, kThreads, room, /*shares_sm=*/true}, p, plan);
 }
 
-// Without a gate a block has few weights, and the tokens would be most of what it reads: so it takes fewer of those.
+// Without a gate a block has few weights, and the tokens are most of what it reads. So up to three blocks share them,
+// if all have an SM at once.
+bool suits_narrow_blocks(const ProjectParams& p) {
+  const int token_tiles = ceil_div(p.tokens, kMostTokens / 2), tiles = ceil_div(p.outputs, kGroups * kGroupRows);
+  return !p.gated && token_tiles <= 3 &&
+         tiles * token_tiles <= device_attribute<cudaDevAttrMultiProcessorCount>(p.device);
+}
+
 template <int kTokens = 16>
 void launch_fitting(const ProjectParams& p) {
   if constexpr (kTokens < kMostTokens) {
-    const int blocks_to_a_tile = kTokens == kMostTokens / 2 && !p.gated ? 3 : 1;
-    if (p.tokens > kTokens * blocks_to_a_tile) return launch_fitting<2 * kTokens>(p);
+    if (p.tokens > kTokens && !(kTokens == kMostTokens / 2 && suits_narrow_blocks(p)))
+      return launch_fitting<2 * kTokens>(p);
   }
   p.gated ? launch_blocks<kTokens, true>(p) : launch_blocks<kTokens, false>(p);
 }

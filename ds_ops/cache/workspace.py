@@ -95,7 +95,9 @@ class Workspace(Store):
     def slots(self, layer: int, start: int, stop: int) -> KeysAndValues:
         """Some slots of all sequences, in a layer that has its memory."""
         keys, values = self._stored[layer]
-        return keys.narrow(2, start, stop - start), values.narrow(2, start, stop - start)
+        (batch, kv_heads, _, head_size), strides = keys.shape, keys.stride()
+        size, offset = (batch, kv_heads, stop - start, head_size), start * head_size
+        return keys.as_strided(size, strides, offset), values.as_strided(size, strides, offset)
 
     def caches(self, layer: int) -> KeysAndValues:
         return self._stored[layer % self.layers]

@@ -185,8 +185,10 @@ def test_a_given_group_splits_a_model_without_a_head(ranks, device, form):
 
 
 def refusal_outside_the_group(device):
+    dist.group.WORLD.bound_device_id = None  # DeepSpeed sets it, and torch's gloo then fails to leave a rank out
+    group = dist.new_group([0])
     try:
-        engine = inject(random_model("llama"), device, tensor_parallel={"tp_group": dist.new_group([0])})
+        engine = inject(random_model("llama"), device, tensor_parallel={"tp_group": group})
     except ValueError as error:
         return str(error)
     return ds_ops.report(engine).tier

@@ -74,7 +74,8 @@ def fail_in_every_way(engine, draw):
         fails(ValueError, "the model has positions", token_ids(2, POSITIONS - 5, device))
     with ExitStack() as shortage:  # in the middle of a call
         begin = Interrupt(2, lambda: shortage.enter_context(short_of_memory(device, 0)))
-        fails(torch.OutOfMemoryError, None, streamer=begin)
+        rows = 2048 if device.type == "cuda" else 2  # so many that the allocator's spare blocks cannot serve
+        fails(torch.OutOfMemoryError, None, ids[:1].expand(rows, -1), streamer=begin)
     large = token_ids(1, 100, device).expand(2048, -1)
     workspace_bytes = len(large) * 102 * 2 * 2 * 128 * 2
     with short_of_memory(device, int(draw.uniform(0, 1.03) * workspace_bytes)):  # before the workspace, or after it
