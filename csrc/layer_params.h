@@ -50,6 +50,7 @@ struct ProjectParams : Queue {
   bool adds;
   int tokens, inputs, outputs;
   Norm norm;
+  void* normed;  // if not null, it gets the norm of x
   Activation activation;
   bool gated, is_output;
 };

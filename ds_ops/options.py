@@ -92,6 +92,19 @@ class Projection(NamedTuple):
     activation: Activation | None = None
     gated: bool = False  # the first half of the outputs, activated, scales the second
     is_output: bool = False  # it ends an attention or an MLP, by which the kernel plans its share of an SM
+    # DeepSpeed's forms of a single weight. The kernels read them as they are, since views would cost the host too much.
+    by_input: bool = False  # it is [inputs, outputs]
+    gate_last: bool = False  # the second half is the one that is activated
+
+    def in_plain_form(self) -> "Projection":
+        """The same without those two."""
+        weights, biases, activation, gated, is_output, by_input, gate_last = self
+        if not (by_input or gate_last):
+            return self
+        weights = (weights[0].t(),) if by_input else weights
+        if gate_last:
+            weights, biases = weights[0].chunk(2)[::-1], (None, None) if biases[0] is None else biases[0].chunk(2)[::-1]
+        return Projection(weights, biases, activation, gated, is_output)
 
 
 class Choice(NamedTuple):

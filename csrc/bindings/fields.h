@@ -21,7 +21,7 @@ struct NormField {
 };
 
 struct ProjectionField {
-  enum { kWeights, kBiases, kActivation, kGated, kIsOutput };
+  enum { kWeights, kBiases, kActivation, kGated, kIsOutput, kByInput, kGateLast };
 };
 
 struct ProgressField {

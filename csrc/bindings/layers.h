@@ -1,6 +1,8 @@
 // From tensors and options to the parameters of the kernels in csrc/layers.
 #pragma once
 
+#include <utility>
+
 #include "bindings/fields.h"
 #include "bindings/library.h"
 #include "layer_params.h"
@@ -65,7 +67,7 @@ inline void activate(const Library& library, py::handle out_object, py::handle x
 }
 
 // Turns the gate's rows and the scaled ones, in two equal parts or as the halves of one, into the kernels' one part.
-inline bool pair_halves(int element_bytes, ProjectParams& p) {
+inline bool pair_halves(int element_bytes, bool gate_last, ProjectParams& p) {
   WeightPart &gate = p.parts[0], &scaled = p.parts[1];
   if (p.outputs % 2 || (p.part_count > 1 && (p.part_count > 2 || gate.outputs != scaled.outputs))) return false;
   p.outputs /= 2;
@@ -74,6 +76,7 @@ inline bool pair_halves(int element_bytes, ProjectParams& p) {
     scaled.weight = static_cast<const char*>(gate.weight) + bytes * (p.transposed ? 1 : p.stride);
     scaled.bias = gate.bias ? static_cast<const char*>(gate.bias) + bytes : nullptr;
   }
+  if (gate_last) std::swap(gate, scaled);
   gate = {gate.weight, gate.bias, scaled.weight, scaled.bias, 0, p.outputs};
   p.part_count = 1;
   return true;
@@ -83,29 +86,33 @@ inline bool pair_halves(int element_bytes, ProjectParams& p) {
 inline bool read_weights(const py::tuple& projection, const Tensor& x, ProjectParams& p) {
   const auto weights = projection[ProjectionField::kWeights].cast<py::tuple>();
   const auto biases = projection[ProjectionField::kBiases].cast<py::tuple>();
+  const bool by_input = projection[ProjectionField::kByInput].cast<bool>();
+  const bool gate_last = projection[ProjectionField::kGateLast].cast<bool>();
   if ((p.part_count = weights.size()) > kMostWeightParts) return false;
   for (int i = 0; i < p.part_count; ++i) {
     const Tensor weight(weights[i]), bias(biases[i]);
-    const int64_t rows = weight.size(0);
-    p.parts[i] = {checked("a projection's weight", weights[i], {rows, p.inputs}, x),
-                  checked("a projection's bias", biases[i], {rows}, x),
-                  nullptr,
-                  nullptr,
-                  p.outputs,
-                  int(rows)};
+    const int64_t rows = weight.size(by_input), output_stride = weight.stride(by_input);
+    const int64_t input_stride = weight.stride(!by_input);
+    p.parts[i] = {
+        checked("a projection's weight", weights[i], {by_input ? p.inputs : rows, by_input ? rows : p.inputs}, x),
+        checked("a projection's bias", biases[i], {rows}, x),
+        nullptr,
+        nullptr,
+        p.outputs,
+        int(rows)};
     p.outputs += rows;
-    const bool transposed = weight.stride(1) != 1;
-    const int64_t stride = rows == 1 ? p.inputs : weight.stride(transposed);
+    const bool transposed = input_stride != 1;
+    const int64_t stride = rows == 1 ? p.inputs : transposed ? input_stride : output_stride;
     if (i == 0) p.transposed = transposed, p.stride = stride;
-    const bool is_dense = (transposed ? weight.stride(0) == 1 && stride >= rows : stride >= p.inputs) && rows > 0;
+    const bool is_dense = (transposed ? output_stride == 1 && stride >= rows : stride >= p.inputs) && rows > 0;
     if (!is_dense || transposed != p.transposed || stride != p.stride || (bias.size(0) > 1 && bias.stride(0) != 1))
       return false;
   }
-  return (!p.gated || pair_halves(x.element_bytes(), p)) && (!p.transposed || p.part_count == 1);
+  return (!p.gated || pair_halves(x.element_bytes(), gate_last, p)) && (!p.transposed || p.part_count == 1);
 }
 
 inline bool project(const Library& library, py::handle out, bool adds, py::handle x_object, py::handle norm,
-                    const py::tuple& projection, int activation) {
+                    py::handle normed, const py::tuple& projection, int activation) {
   const Tensor x(x_object);
   ProjectParams p{};
   p.x = x.data();
@@ -116,6 +123,7 @@ inline bool project(const Library& library, py::handle out, bool adds, py::handl
   p.out = checked("the residual", out, {x.size(0), x.size(1), p.outputs}, x);
   p.adds = adds;
   p.norm = read_norm(norm, x);
+  p.normed = checked("the norm's result", normed, {x.size(0), x.size(1), p.inputs}, x);
   p.activation = Activation(activation);
   p.is_output = projection[ProjectionField::kIsOutput].cast<bool>();
   return library.launch(p, x);

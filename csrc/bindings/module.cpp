@@ -25,8 +25,8 @@ PYBIND11_MODULE(ds_ops_binding, module) {
       .def("normalize", layers::normalize, "normalize(out, adds, x, norm)")
       .def("activate", layers::activate, "activate(out, x, activation, gated)")
       .def("project", layers::project,
-           "project(out, adds, x, norm, projection, activation). False, and no launch, if the weights are not dense "
-           "and 16-byte aligned or the tokens do not fit in shared memory.")
+           "project(out, adds, x, norm, normed, projection, activation). False, and no launch, if the weights are not "
+           "dense and 16-byte aligned or the tokens do not fit in shared memory.")
       .def("embed", layers::embed, "embed(out, adds, ids, table, offset)")
       .def("choose", layers::choose,
            "choose(logits, scratch, progress). False, and no launch, if scratch is None and the scores do not fit in "

@@ -189,6 +189,11 @@ __device__ void stage_tokens(const ProjectParams& p, Element* rows) {
   Element* const row = rows + token * length;
   Crew<true>{threads, int(threadIdx.x) % threads}.normalize(norm, row, row, false, token < p.tokens ? p.inputs : 0);
   __syncthreads();
+  if (!p.normed || blockIdx.x || token >= p.tokens) return;
+  Element* const normed = static_cast<Element*>(p.normed) + token * p.inputs;
+  Crew<true>{threads, int(threadIdx.x) % threads}.for_own_pieces(p.inputs, [&](int start) {
+    *reinterpret_cast<uint4*>(normed + start) = *reinterpret_cast<const uint4*>(row + start);
+  });
 }
 
 // How the blocks that share a tile hand their sums to the first of them. All their threads call each method once.

@@ -3,7 +3,7 @@
 from ds_ops.fallback.attention import attend
 from ds_ops.fallback.cache import attend_cached, move
 from ds_ops.fallback.choose import choose
-from ds_ops.fallback.layers import activate, embed, normalize, project
+from ds_ops.fallback.layers import activate, embed, normalize, project, project_with_norm
 from ds_ops.fallback.pages import lacking_pages
 from ds_ops.fallback.rotary import turn
 from ds_ops.fallback.transforms import bias_add_transform_0213, transform4d_0213
@@ -20,6 +20,7 @@ __all__ = [
     "move",
     "normalize",
     "project",
+    "project_with_norm",
     "softmax",
     "transform4d_0213",
     "turn",

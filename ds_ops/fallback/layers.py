@@ -35,13 +35,18 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 
 
 def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor | None) -> Tensor:
-    weights, biases, activation, gated, _ = projection
+    weights, biases, activation, gated, *_ = projection.in_plain_form()
     x = x if norm is None else normalize(x, norm, None)
     parts = [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     x = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
     if activation is not None:
         x = activate(x, activation, gated)
     return x if add_to is None else add_to.add_(x)
+
+
+def project_with_norm(x: Tensor, projection: Projection, norm: Norm) -> tuple[Tensor, Tensor]:
+    normed = normalize(x, norm, None)
+    return project(normed, projection, None, None), normed
 
 
 def embed(table: Tensor, ids: Tensor, offset: int, add_to: Tensor | None) -> Tensor:

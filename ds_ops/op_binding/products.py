@@ -9,7 +9,6 @@ from deepspeed.utils.types import ActivationFuncType
 from torch import Tensor
 
 from ds_ops import ops
-from ds_ops.cache.workspace import alias
 from ds_ops.op_binding.pointwise import activation_of
 from ds_ops.options import Activation, Norm, Projection
 
@@ -28,8 +27,8 @@ def qkv_gemm(
 ) -> tuple[Tensor, Tensor]:
     """Q, K and V of the layer norm of x, and that norm."""
     _check("qkv_gemm", x, is_int8)
-    normed = ops.normalize(x, Norm(True, gamma, beta, epsilon))
-    return ops.project(normed, _projection(weight, transposed, bias if add_bias else None)), normed
+    projection = _projection(weight, transposed, bias if add_bias else None)
+    return ops.project_with_norm(x, projection, Norm(True, gamma, beta, epsilon))
 
 
 def rms_qkv_gemm(
@@ -37,8 +36,7 @@ def rms_qkv_gemm(
 ) -> tuple[Tensor, Tensor]:
     """Q, K and V of the RMS norm of x, and that norm."""
     _check("rms_qkv_gemm", x, is_int8)
-    normed = ops.normalize(x, Norm(False, gamma, None, epsilon))
-    return ops.project(normed, _projection(weight, transposed)), normed
+    return ops.project_with_norm(x, _projection(weight, transposed), Norm(False, gamma, None, epsilon))
 
 
 def linear_layer(
@@ -138,12 +136,7 @@ def _mlp(
     activation: Activation,
     gated: bool,
 ) -> Tensor:
-    if gated:  # DeepSpeed's gate is the second half of the outputs, and a Projection's is the first
-        biases = (None, None) if bias is None else bias.chunk(2)[::-1]
-        projection = Projection(_by_output(weight_in, transposed, 2)[::-1], biases, activation, True)
-    else:
-        projection = _projection(weight_in, transposed, bias, activation)
-    x = ops.project(x, projection, norm=norm)
+    x = ops.project(x, _projection(weight_in, transposed, bias, activation, gated), norm=norm)
     return ops.project(x, _projection(weight_out, transposed, is_output=True))
 
 
@@ -152,23 +145,11 @@ def _projection(
     transposed: bool,
     bias: Tensor | None = None,
     activation: Activation | None = None,
+    gated: bool = False,
     is_output: bool = False,
 ) -> Projection:
-    return Projection(_by_output(weight, transposed), (bias,), activation, False, is_output)
-
-
-def _by_output(weight: Tensor, transposed: bool, parts: int = 1) -> tuple[Tensor, ...]:
-    """The weight as some equal parts [outputs, inputs]."""
     _await_writes(weight)
-    if transposed and parts == 1:
-        return (weight,)
-    if weight.dim() != 2 or weight.shape[not transposed] % parts or not ops.unwatched() or torch.is_grad_enabled():
-        return (weight if transposed else weight.t()).chunk(parts)
-    (outputs, inputs), strides = weight.shape, weight.stride()
-    if not transposed:
-        outputs, inputs, strides = inputs, outputs, strides[::-1]
-    size = outputs // parts, inputs
-    return tuple([alias(weight, size, strides, part * size[0] * strides[0]) for part in range(parts)])
+    return Projection((weight,), (bias,), activation, gated, is_output, not transposed, gated)
 
 
 def _await_writes(weight: Tensor) -> None:

@@ -36,19 +36,17 @@ def embed(table: Tensor, ids: Tensor, offset: int, add_to: Tensor | None) -> Ten
 
 
 def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor | None) -> Tensor:
-    weights, biases, activation, gated, _ = projection
-    batch, tokens, inputs = x.shape
     x = x.contiguous()
-    may_fuse = x.dtype is not torch.float32 and activation in ACTIVATIONS
-    # The kernel reads the norm while earlier kernels still run, so it cannot take a copy that one of them makes.
-    is_few = may_fuse and batch * tokens <= MAX_PROJECTED_TOKENS and (norm is None or _dense(norm) is norm)
-    if is_few and (out := _project("project", x, projection, norm, add_to)) is not None:
+    if _is_few(x, projection, norm) and (out := _project("project", x, projection, norm, add_to)) is not None:
         return out
 
     if norm is not None:
         x = normalize(x, norm, None)
-    is_some = may_fuse and len(weights) > 1 and batch * tokens <= (MAX_GATED_TOKENS if gated else MAX_JOINED_TOKENS)
-    if is_some and is_hopper(x.device) and (out := _project("project_hopper", x, projection, None, add_to)) is not None:
+    weights, biases, activation, gated, *_ = projection = projection.in_plain_form()
+    batch, tokens, inputs = x.shape
+    is_some = len(weights) > 1 and batch * tokens <= (MAX_GATED_TOKENS if gated else MAX_JOINED_TOKENS)
+    suits_hopper = is_some and x.dtype is not torch.float32 and activation in ACTIVATIONS and is_hopper(x.device)
+    if suits_hopper and (out := _project("project_hopper", x, projection, None, add_to)) is not None:
         return out
     if add_to is not None and len(weights) == 1 and biases[0] is None and activation is None:
         add_to.view(batch * tokens, -1).addmm_(x.view(-1, inputs), weights[0].t())
@@ -57,6 +55,15 @@ def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor
     if activation is not None:
         x = _activate(x, activation, gated)
     return x if add_to is None else add_to.add_(x)
+
+
+def project_with_norm(x: Tensor, projection: Projection, norm: Norm) -> tuple[Tensor, Tensor]:
+    if _is_few(x, projection, norm):
+        normed = _result_for(x, x.shape[2])
+        if (out := _project("project", x.contiguous(), projection, norm, None, normed)) is not None:
+            return out, normed
+    normed = normalize(x, norm, None)
+    return project(normed, projection, None, None), normed
 
 
 def choose(logits: Tensor, progress: Progress) -> None:
@@ -74,11 +81,27 @@ def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor)
     launches["move"] += 1
 
 
-def _project(kernel: str, x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor | None) -> Tensor | None:
+def _is_few(x: Tensor, projection: Projection, norm: Norm | None) -> bool:
+    """Whether to try the kernel for few tokens."""
+    batch, tokens, _ = x.shape
+    may_fuse = x.dtype is not torch.float32 and projection.activation in ACTIVATIONS
+    # The kernel reads the norm while earlier kernels still run, so it cannot take a copy that one of them makes.
+    return may_fuse and batch * tokens <= MAX_PROJECTED_TOKENS and (norm is None or _dense(norm) is norm)
+
+
+def _project(
+    kernel: str,
+    x: Tensor,
+    projection: Projection,
+    norm: Norm | None,
+    add_to: Tensor | None,
+    normed: Tensor | None = None,
+) -> Tensor | None:
     """None, with nothing launched, if the kernel cannot take these weights or this many tokens."""
-    binding, activation = _binding(kernel, x), ACTIVATIONS.index(projection.activation)
-    out = _result_for(x, _row_count(projection.weights) >> projection.gated) if add_to is None else add_to
-    if not binding.project(out, add_to is not None, x, norm, projection, activation):
+    weights, _, activation, gated, _, by_input, _ = projection
+    binding, rows = _binding(kernel, x), weights[0].shape[1] if by_input else _row_count(weights)
+    out = _result_for(x, rows >> gated) if add_to is None else add_to
+    if not binding.project(out, add_to is not None, x, norm, normed, projection, ACTIVATIONS.index(activation)):
         return None
     launches[kernel] += 1
     return out

@@ -31,6 +31,11 @@ def project(x: Tensor, projection: Projection, *, norm: Norm | None = None, add_
     return _run(layer_kernels.project, fallback.project, x, projection, norm, add_to)
 
 
+def project_with_norm(x: Tensor, projection: Projection, norm: Norm) -> tuple[Tensor, Tensor]:
+    """`project`, and the norm of x too."""
+    return _run(layer_kernels.project_with_norm, fallback.project_with_norm, x, projection, norm)
+
+
 def choose(logits: Tensor, progress: Progress) -> None:
     """Chooses each sequence's next token from its logits [B, V], and moves `progress` on by it."""
     checks.check_choices(progress.choice, logits)

@@ -124,7 +124,7 @@ def test_the_binding_refuses_weights_that_do_not_suit_the_input(libraries, wrong
     ).values()
     norm, projection = Norm(False, scale, None, 1e-5), Projection((weight,), (bias,), "silu", True)
     with pytest.raises(ValueError, match=message):
-        kernel.project(torch.zeros(1, 1, 3), False, torch.zeros(1, 1, 8), norm, projection, 2)
+        kernel.project(torch.zeros(1, 1, 3), False, torch.zeros(1, 1, 8), norm, None, projection, 2)
 
 
 @pytest.mark.slow

@@ -203,6 +203,31 @@ def test_weights_in_parts_or_transposed_are_read_where_they_lie(device, layout, 
         assert ("project_hopper" in ran) == (ON_HOPPER and 8 < tokens <= most and layout != "transposed")
 
 
+@pytest.mark.parametrize("tokens", [(1, 1), (3, 1), (1, 5), (4, 2), (9, 1)], ids=str)
+@pytest.mark.parametrize("inputs", [8, 1096, 4096])
+@pytest.mark.parametrize("by_input", [False, True])
+@pytest.mark.parametrize("gate_last", [False, True])
+def test_deepspeeds_forms_of_a_weight_give_the_projection_and_its_norm(device, tokens, inputs, by_input, gate_last):
+    torch.manual_seed(0)
+    like, before = (device, torch.float16), kernels.launches.copy()
+    x, norm = randn(*tokens, inputs, like=like) + 0.5, random_norm("layer", inputs, like)
+    weight, bias = randn(624, inputs, like=like, scale=inputs**-0.5), randn(624, like=like)
+
+    def reference(dtype):
+        scaled, gate = (normalized(x.to(dtype), norm) @ weight.to(dtype).T + bias.to(dtype)).chunk(2, -1)
+        if not gate_last:
+            scaled, gate = gate, scaled
+        return ACTIVATIONS["silu"](gate) * scaled
+
+    held = weight.t().contiguous() if by_input else weight
+    projection = Projection((held,), (bias,), "silu", True, by_input=by_input, gate_last=gate_last)
+    result, normed = ops.project_with_norm(x, projection, norm)
+    assert_accurate(result, reference)
+    assert_accurate(normed, lambda dtype: normalized(x.to(dtype), norm))
+    if device.type == "cuda":
+        assert (set(kernels.launches - before) == {"project"}) == (math.prod(tokens) <= 8)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("width", [75, 768, 9000])
 @pytest.mark.parametrize("offset", [0, 2])
