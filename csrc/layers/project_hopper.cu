@@ -1,10 +1,9 @@
 // A projection of more tokens than project.cu takes, with the bias, activation, gate and residual after it. It reads
 // all the parts of the weights in one launch, where cuBLAS needs one for each.
 //
-// A block computes up to 128 outputs of up to 256 tokens. The weights are on wgmma's 64-row side, a warpgroup to each
-// 64 outputs. Above 128 tokens a thread has no registers for both a gate's sums and its scaled outputs', so the block
-// takes 64 outputs, and each warpgroup one of the two matrices. One thread of a further warp fetches with TMA. It
-// starts on the weights before the kernel ahead has ended.
+// A block computes up to 128 outputs of up to 128 tokens. The weights are on wgmma's 64-row side, a warpgroup to each
+// 64 outputs, and a gate's and its scaled outputs' sums lie in the same threads. One thread of a further warp fetches
+// with TMA. It starts on the weights before the kernel ahead has ended.
 //
 // Shared memory holds the ring's barriers, and then its stages: 64 inputs of the block's weights, of their scaled
 // twins, and of the tokens. In the end the sums pass through the same memory, so that they are stored in whole pieces.
@@ -20,8 +19,7 @@
 namespace ds_ops {
 
 constexpr int kGroupThreads = 4 * kWarp, kGroupRows = 64, kGroups = 2;  // the warpgroups that multiply
-constexpr int kMostSums = 256;  // of a warpgroup's row: more would not fit the registers
-constexpr int kTokenUnit = 64;  // above it, a block's tokens are a multiple of it
+constexpr int kMostTokens = 128;  // of a block: a gate's sums for more would not fit the registers
 constexpr int kThreads = kGroups * kGroupThreads + kWarp;
 constexpr int kRowBytes = 128, kChunk = kRowBytes / sizeof(Element), kMmaDepth = 16;
 constexpr int kRowUnit = 8;          // the rows that TMA swizzles together
@@ -40,9 +38,6 @@ template <int kTokens, bool kGated>
 class Block {
  public:
   static constexpr int kMatrices = 1 + kGated;
-  static constexpr bool kGroupsShareRows = kMatrices * kTokens > kMostSums;
-  static constexpr int kOwnMatrices = kGroupsShareRows ? 1 : kMatrices;  // of a warpgroup
-  static constexpr int kMostRows = (kGroupsShareRows ? 1 : kGroups) * kGroupRows;
   __host__ __device__ static int stage_bytes(int rows) { return (kMatrices * rows + kTokens) * kRowBytes; }
 
   __device__ Block(const ProjectParams& p, const Plan& plan, char* memory)
@@ -56,14 +51,13 @@ class Block {
         chunks_(ceil_div(p.inputs, kChunk)) {}
 
   __device__ void run() {
-    const int groups = kGroupsShareRows ? kGroups : ceil_div(plan_.rows, kGroupRows);
-    const int group = warp() / (kGroupThreads / kWarp);
+    const int groups = ceil_div(plan_.rows, kGroupRows), group = warp() / (kGroupThreads / kWarp);
     if (threadIdx.x < plan_.stages) {
       ring_.full[threadIdx.x].init(1), ring_.empty[threadIdx.x].init(groups * kGroupThreads / kWarp);
       ptx::fence_async_proxy();
     }
     __syncthreads();
-    float sums[kOwnMatrices][kTokens / 2];
+    float sums[kMatrices][kTokens / 2];
     if (group < groups) multiply(group, sums);
     if (threadIdx.x == kGroups * kGroupThreads) fetch();
     __syncwarp();
@@ -75,9 +69,6 @@ class Block {
   }
 
  private:
-  __device__ static int first_matrix(int group) { return kGroupsShareRows ? group : 0; }
-  __device__ static int first_row(int group) { return kGroupsShareRows ? 0 : group * kGroupRows; }
-
   // Matrix number kMatrices is the tokens.
   __device__ char* matrix(int stage, int number) const {
     return stages_ + stage * stage_bytes(plan_.rows) + number * plan_.rows * kRowBytes;
@@ -113,7 +104,7 @@ class Block {
   }
 
   // Rows past the block's outputs read whatever follows in shared memory, and their sums are dropped.
-  __device__ void multiply(int group, float (&sums)[kOwnMatrices][kTokens / 2]) const {
+  __device__ void multiply(int group, float (&sums)[kMatrices][kTokens / 2]) const {
     Cursor at;
 #pragma unroll 1
     for (int chunk = 0, previous = 0; chunk < chunks_; ++chunk, previous = at.stage, at.advance(plan_.stages)) {
@@ -123,8 +114,8 @@ class Block {
 #pragma unroll
       for (int offset = 0; offset < kRowBytes; offset += kMmaDepth * sizeof(Element)) {
 #pragma unroll
-        for (int i = 0; i < kOwnMatrices; ++i) {
-          const ptx::SharedOperand weights(matrix(at.stage, first_matrix(group) + i) + first_row(group) * kRowBytes, 0);
+        for (int i = 0; i < kMatrices; ++i) {
+          const ptx::SharedOperand weights(matrix(at.stage, i) + group * kGroupRows * kRowBytes, 0);
           ptx::wgmma<Element>(sums[i], weights.descriptor(offset), tokens.descriptor(offset), chunk || offset);
         }
       }
@@ -137,13 +128,12 @@ class Block {
     for (auto& each : sums) ptx::pin(each);
   }
 
-  __device__ void pass_on(int group, const float (&sums)[kOwnMatrices][kTokens / 2]) const {
-    const int upper_row = first_row(group) + threadIdx.x % kGroupThreads / kWarp * 16 + lane() / 4;
+  __device__ void pass_on(int group, const float (&sums)[kMatrices][kTokens / 2]) const {
+    const int first_row = threadIdx.x / kWarp * 16 + lane() / 4;
 #pragma unroll
-    for (int i = 0; i < kOwnMatrices * kTokens / 2; ++i) {
-      const int number = i / (kTokens / 2), own = i % (kTokens / 2), row = upper_row + own / 2 % 2 * 8;
-      const int token = own / 4 * 8 + lane() % 4 * 2 + own % 2;
-      if (row < plan_.rows) sums_of(first_matrix(group) + number, token)[row] = sums[number][own];
+    for (int i = 0; i < kMatrices * kTokens / 2; ++i) {
+      const int number = i / (kTokens / 2), own = i % (kTokens / 2), row = first_row + own / 2 % 2 * 8;
+      if (row < plan_.rows) sums_of(number, own / 4 * 8 + lane() % 4 * 2 + own % 2)[row] = sums[number][own];
     }
   }
 
@@ -195,13 +185,13 @@ CUtensorMap rows_map(const void* data, int rows, int inputs, int64_t stride, int
 }
 
 // The fewest outputs for a block that take no more waves of blocks than the most would.
-int rows_of_block(const ProjectParams& p, int token_tiles, int most_rows) {
+int rows_of_block(const ProjectParams& p, int token_tiles) {
   const int multiprocessors = device_attribute<cudaDevAttrMultiProcessorCount>(p.device);
   const auto waves = [&](int rows) {
     return ceil_div(PartBlocks(p, [&](int outputs) { return ceil_div(outputs, rows); }).total() * token_tiles,
                     multiprocessors);
   };
-  int rows = most_rows;
+  int rows = kGroups * kGroupRows;
   for (const int fewest = waves(rows); rows > kRowUnit && waves(rows - kRowUnit) == fewest;) rows -= kRowUnit;
   return rows;
 }
@@ -210,7 +200,7 @@ template <int kTokens, bool kGated>
 void launch_blocks(const ProjectParams& p) {
   using Own = Block<kTokens, kGated>;
   constexpr auto kKernel = project_hopper<kTokens, kGated>;
-  const int token_tiles = ceil_div(p.tokens, kTokens), rows = rows_of_block(p, token_tiles, Own::kMostRows);
+  const int token_tiles = ceil_div(p.tokens, kTokens), rows = rows_of_block(p, token_tiles);
   const int fixed = kBarrierBytes + kGroupRows * kRowBytes;  // the last stage's dropped rows must exist too
   const int room = shared_room<kKernel>(p.device);
   Plan plan{rows_map(p.x, p.tokens, p.inputs, p.inputs, kTokens),
@@ -229,22 +219,16 @@ void launch_blocks(const ProjectParams& p) {
 // Without a gate a block has few weights, and the tokens are most of what it reads. So up to three blocks share them,
 // if all have an SM at once.
 bool suits_narrow_blocks(const ProjectParams& p) {
-  const int token_tiles = ceil_div(p.tokens, kTokenUnit), tiles = ceil_div(p.outputs, kGroups * kGroupRows);
+  const int token_tiles = ceil_div(p.tokens, kMostTokens / 2), tiles = ceil_div(p.outputs, kGroups * kGroupRows);
   return !p.gated && token_tiles <= 3 &&
          tiles * token_tiles <= device_attribute<cudaDevAttrMultiProcessorCount>(p.device);
 }
 
-// The tokens that a block should have room for.
-int tokens_of_block(const ProjectParams& p) {
-  if (suits_narrow_blocks(p)) return std::min(p.tokens, kTokenUnit);
-  const int most = p.gated || p.tokens > kMostSums ? kMostSums : kMostSums / 2;
-  return ceil_div(p.tokens, ceil_div(p.tokens, most));
-}
-
 template <int kTokens = 16>
-void launch_fitting(const ProjectParams& p, int tokens) {
-  if constexpr (kTokens < kMostSums) {
-    if (tokens > kTokens) return launch_fitting<kTokens + std::min(kTokens, kTokenUnit)>(p, tokens);
+void launch_fitting(const ProjectParams& p) {
+  if constexpr (kTokens < kMostTokens) {
+    if (p.tokens > kTokens && !(kTokens == kMostTokens / 2 && suits_narrow_blocks(p)))
+      return launch_fitting<2 * kTokens>(p);
   }
   p.gated ? launch_blocks<kTokens, true>(p) : launch_blocks<kTokens, false>(p);
 }
@@ -252,7 +236,7 @@ void launch_fitting(const ProjectParams& p, int tokens) {
 void launch_project(const ProjectParams& p) {
   decline_unless_aligned(p);
   if (p.transposed || p.norm.exists) throw Declined();
-  launch_fitting(p, tokens_of_block(p));
+  launch_fitting(p);
 }
 
 }  // namespace ds_ops

@@ -13,7 +13,7 @@ from ds_ops.options import Activation, Norm, Progress, Projection
 ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")  # in the order of csrc/layer_params.h
 MAX_PROJECTED_TOKENS = 8
 # Up to here one launch on Hopper beats cuBLAS's one for each matrix. A gate's large matrices suit cuBLAS sooner.
-MAX_JOINED_TOKENS, MAX_GATED_TOKENS = 256, 256
+MAX_JOINED_TOKENS, MAX_GATED_TOKENS = 256, 128
 SCRATCH_PADDING = 2**14
 
 

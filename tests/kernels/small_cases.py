@@ -102,7 +102,6 @@ def results():
     yield project(2, 200, 301, gated=False, layout=(0.6, 0.8))
     yield project(20, 2056, 301, gated=False, layout=(0.6, 0.8))  # more chunks than stages
     yield project(70, 200, 150, gated=True, layout=(0.5,))
-    yield project(200, 392, 150, gated=True, layout=(0.5,))  # a warpgroup to each matrix
     yield ops.embed(torch.ones(5, 75, device="cuda", dtype=torch.float16), torch.tensor([[4, 0, 3]], device="cuda"))
     yield project(9, 75, 75, gated=True)  # the norm and the activation by themselves, on rows that are not aligned
     yield choose(97)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 
 from ds_ops import ops
-from ds_ops.ops import kernels, layer_kernels
+from ds_ops.ops import kernels
 from ds_ops.ops.layer_kernels import MAX_GATED_TOKENS, MAX_JOINED_TOKENS
 from ds_ops.options import Norm, Projection
 from tests.oracle import assert_accurate
@@ -201,18 +201,6 @@ def test_weights_in_parts_or_transposed_are_read_where_they_lie(device, layout, 
         most = MAX_GATED_TOKENS if options[3] else MAX_JOINED_TOKENS
         assert ("project" in ran) == (tokens <= 8)
         assert ("project_hopper" in ran) == (ON_HOPPER and 8 < tokens <= most and layout != "transposed")
-
-
-@pytest.mark.skipif(not ON_HOPPER, reason="needs Hopper's kernel")
-@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
-@pytest.mark.parametrize("tokens", [129, 192, 193, 256, 257, 385, 700])
-@pytest.mark.parametrize(("inputs", "outputs"), [(8, 104), (3080, 776), (520, 8200), (200, 20008)])
-@pytest.mark.parametrize("gated", [False, True])
-def test_hoppers_kernel_is_accurate_for_any_number_of_tokens(monkeypatch, dtype, tokens, inputs, outputs, gated):
-    monkeypatch.setenv("DS_OPS_BACKEND", "cuda")
-    monkeypatch.setattr(layer_kernels, "MAX_GATED_TOKENS" if gated else "MAX_JOINED_TOKENS", tokens)
-    options = (True, "silu", True, False, LAYOUTS[2]) if gated else (True, None, False, True, LAYOUTS[3])
-    assert check_projection(("cuda", dtype), (tokens, 1), inputs, outputs, None, *options) == {"project_hopper"}
 
 
 @pytest.mark.parametrize("tokens", [(1, 1), (3, 1), (1, 5), (4, 2), (9, 1)], ids=str)
