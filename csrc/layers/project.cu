@@ -5,7 +5,7 @@
 // chunks of inputs, each through a ring of its own, and sum their results at the tile's end. A gated tile is half gate,
 // and half the outputs that those scale. The weights are read where the model has them: in up to three matrices
 // [outputs, inputs], of which each block reads one, or in one that is transposed. That may have few tiles, and
-// then the blocks of a cluster share a tile's chunks.
+// then the blocks of a cluster share a tile's chunks. With a few more tiles than SMs, some SMs run two blocks.
 //
 // The weights do not depend on earlier kernels. So a block starts as soon as one of the kernel before the last has
 // left its SM, and fills its rings in just the gap in which that last kernel fetches its tokens.
@@ -405,6 +405,8 @@ void launch_tiles(const ProjectParams& p) {
   const int multiprocessors = device_attribute<cudaDevAttrMultiProcessorCount>(p.device);
   const int tiles = ceil_div(p.outputs, Tile<kTransposed>::kOutputs >> p.gated);
   const PartBlocks blocks(p, [&](int outputs) {
+    // Two blocks of an input projection fit an SM. Side by side they end sooner than a few blocks' second tiles would.
+    if (kTransposed && !p.is_output && tiles <= 2 * multiprocessors) return tiles;
     const int share = int64_t(multiprocessors) * outputs / p.outputs;
     return std::clamp(share, 1, kTransposed ? tiles : outputs);
   });
