@@ -79,7 +79,8 @@ def check_generation(stack, **terms):
     if stack.device.type == "cpu":
         assert not ran
         return
-    assert ran["normalize"] >= LAYERS * (1 + STEPS)
+    # In a step in half precision, the projection's kernel computes the norm before it.
+    assert ran["normalize"] >= LAYERS * (1 + STEPS if stack.dtype is torch.float32 else 1)
     if stack.config.bigscience_bloom:
         assert ran["softmax"] == LAYERS * (1 + STEPS)
     elif stack.dtype is torch.float32:

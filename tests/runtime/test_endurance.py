@@ -2,6 +2,7 @@
 
 import gc
 import random
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
@@ -52,6 +53,14 @@ def held_bytes(device):
         return torch.cuda.memory_stats()["requested_bytes.all.current"]
     storages = (each.untyped_storage() for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
     return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+
+
+def reserved_by_owner():
+    """Tells a graph's pool that was not freed from a fragment of torch's own."""
+    owners = Counter()
+    for segment in torch.cuda.memory_snapshot():
+        owners["graphs" if any(segment["segment_pool_id"]) else "torch"] += segment["total_size"]
+    return dict(owners)
 
 
 def fail_in_every_way(engine, draw):
@@ -109,6 +118,8 @@ def test_mixed_calls_and_failures_leave_memory_flat_and_the_answer_the_same(devi
         held.append(held_bytes(device))
         torch.cuda.empty_cache()
         reserved.append(torch.cuda.memory_reserved())
+        if device.type == "cuda":
+            print(reserved_by_owner())
     print(f"held {held}, reserved {reserved}")
     assert held[-1] <= held[1]
     assert max(reserved[rounds // 2 :]) <= max(reserved[: rounds // 2])
