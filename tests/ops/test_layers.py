@@ -193,7 +193,9 @@ def test_any_projection_is_accurate(device, dtype):
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:], ids=str)
 @pytest.mark.parametrize("tokens", [1, 8, 9, 30, 40, 100, 150, 200])
-@pytest.mark.parametrize(("inputs", "outputs"), [(8, 104), (768, 2304), (3080, 776), (1600, 40), (200, 4800), (200, 20008)])
+@pytest.mark.parametrize(
+    ("inputs", "outputs"), [(8, 104), (768, 2304), (3080, 776), (1600, 40), (200, 4800), (200, 20008)]
+)
 @pytest.mark.parametrize("options", [("layer", True, "silu", True, False), (None, True, None, False, True)], ids=str)
 def test_weights_in_parts_or_transposed_are_read_where_they_lie(device, layout, tokens, inputs, outputs, options):
     ran = check_projection((device, torch.bfloat16), (tokens, 1), inputs, outputs, *options, layout)
