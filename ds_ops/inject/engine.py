@@ -76,9 +76,7 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
     device = _device(inner, config)
     with tensor_parallel.together(split):
         if family and not not_fused:
-            ops.prepare(
-                device, config.dtype, family.head_size_of(body), softcap=family.has_softcap(body), alibi=family.alibi
-            )
+            family.prepare_kernels(body, device, config.dtype)
         else:
             _prepare_attention_tier(inner, device, config.dtype)
         load_weights = read_weights(model, config)

@@ -9,13 +9,13 @@ from typing import Any
 
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from ds_ops.models.compat import CACHE_NAMES
+from ds_ops.models.compat import given_cache
 
 
 @contextmanager
 def cache_restored_on_error(arguments: dict[str, Any]) -> Iterator[None]:
     """For a `DynamicCache` of plain and sliding layers. Other kinds are written in place, and cannot be restored."""
-    cache = next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
+    cache = given_cache(arguments)
     kinds = DynamicLayer, DynamicSlidingWindowLayer
     if not isinstance(cache, DynamicCache) or any(type(layer) not in kinds for layer in cache.layers):
         yield

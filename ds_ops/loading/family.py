@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Literal
 
+import torch
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import ModelOutput
+
+from ds_ops import ops
 
 
 def part(owner: Any, path: Any) -> Any:
@@ -80,8 +83,8 @@ class Family:
         """The module whose `forward` the decoder stands in for."""
         return part(model.base_model, self.body or model.base_model)
 
-    def head_size_of(self, body: Any) -> int:
-        return part(part(body, self.layers)[0], self.head_size)
-
-    def has_softcap(self, body: Any) -> bool:
-        return part(part(body, self.layers)[0], self.softcap) is not None
+    def prepare_kernels(self, body: Any, device: torch.device, dtype: torch.dtype) -> None:
+        """Compiles in parallel those that the body's decoder will need."""
+        layer = part(body, self.layers)[0]
+        has_softcap = part(layer, self.softcap) is not None
+        ops.prepare(device, dtype, part(layer, self.head_size), softcap=has_softcap, alibi=self.alibi)

@@ -1,6 +1,7 @@
 """What differs between the supported releases of transformers."""
 
 from dataclasses import fields
+from typing import Any
 
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.models.gptj import modeling_gptj
@@ -15,3 +16,8 @@ GPTJ_SCALE = "attn.scaling" if _HAS_ROTARY else None
 GPTJ_SINES = "rotary_emb.embed_positions" if _HAS_ROTARY else "h.0.attn.embed_positions"
 
 CALLERS_IN_5_27 = ("codegen", "falcon", "gptj")  # of the attention interface, which they do not call in 5.17
+
+
+def given_cache(arguments: dict[str, Any]) -> Any:
+    """The cache among a call's keyword arguments, under either name, or None."""
+    return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)

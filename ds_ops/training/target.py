@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ds_ops import ops
 from ds_ops.cache.growing import GrowingWorkspace
 from ds_ops.cache.store import ScratchStore
 from ds_ops.loading import pretrained
@@ -42,9 +41,7 @@ class Target:
             raise ValueError(f"the target must run on the fused tier, but {unserved}") from None
         self.device, self.last_attention = self.decoder.device, self.decoder.layers[-1].mixer
         self.head, self._runner = read_head(model, family), Runner(self.decoder, 0)
-        ops.prepare(
-            device, model.dtype, family.head_size_of(body), softcap=family.has_softcap(body), alibi=family.alibi
-        )
+        family.prepare_kernels(body, device, model.dtype)
 
     def rotation(self, length: int) -> Rotation | None:
         """Of the last layer, in sequences of this length."""

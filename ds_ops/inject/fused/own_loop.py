@@ -15,7 +15,7 @@ from ds_ops.inject.rollback import cache_restored_on_error
 from ds_ops.loading.family import part
 from ds_ops.loading.reader import Unserved
 from ds_ops.loading.weights import read_head
-from ds_ops.models.compat import CACHE_NAME, CACHE_NAMES
+from ds_ops.models.compat import CACHE_NAME, given_cache
 from ds_ops.runtime.runner import Runner, Summary
 from ds_ops.runtime.speculation.round import Drafting
 from ds_ops.runtime.token_step import Request
@@ -110,7 +110,7 @@ class OwnLoop(NamedTuple):
         decoder, drafting, forward, arguments = self.runner.decoder, self.drafting, self.forward, dict(model_kwargs)
         if config.return_dict_in_generate and (name := next((n for n in _STEP_OUTPUTS if getattr(config, n)), None)):
             raise Unserved(f"{name} is set")
-        cache = next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
+        cache = given_cache(arguments)
         if not config.use_cache or cache is None:
             raise Unserved("use_cache is off")
         if not isinstance(arguments.pop("logits_to_keep", 1), int):

@@ -16,7 +16,7 @@ from transformers.models.llama.modeling_llama import (
     LlamaPreTrainedModel,
 )
 
-from ds_ops.models.compat import CACHE_NAMES
+from ds_ops.models.compat import given_cache
 from ds_ops.models.glide.config import GlideLlamaConfig, Glimpse, describe_glimpse, stored_version
 from ds_ops.ops import attention_with_cache
 
@@ -142,7 +142,7 @@ class GlideLlamaForCausalLM(LlamaForCausalLM):
 def _positions(position_ids: Tensor | None, tokens: Tensor, arguments: dict[str, Any]) -> Tensor:
     if position_ids is not None:
         return position_ids
-    start = next((arguments[name].get_seq_length() for name in CACHE_NAMES if arguments.get(name) is not None), 0)
+    start = 0 if (cache := given_cache(arguments)) is None else cache.get_seq_length()
     return torch.arange(tokens.shape[1], device=tokens.device)[None] + start
 
 
