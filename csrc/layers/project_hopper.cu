@@ -30,8 +30,18 @@ constexpr int kSumPadding = 4;       // floats after a token's sums, against ban
 struct Plan {
   CUtensorMap tokens, weights[kMostWeightParts];  // a gated projection has one part, whose scaled weights come second
   PartBlocks tiles;
-  int rows;  // a block's outputs
+  int rows, tile_tokens;  // a block's outputs and tokens, and the rows of its boxes
   int token_tiles, stages;
+};
+
+// A block's rows of the weights or of the tokens. TMA is slow to fill in rows that a tensor lacks, so the last tile's
+// box starts early, and the rows that it shares with the tile before are dropped.
+struct Span {
+  int first, shared;
+
+  __device__ Span(int tile, int rows, int all_rows)
+      : first(tile * rows), shared(min(max(first + rows - all_rows, 0), first)) {}
+  __device__ int box() const { return first - shared; }
 };
 
 template <int kTokens, bool kGated>
@@ -46,8 +56,8 @@ class Block {
         ring_(*reinterpret_cast<Ring<kMostStages>*>(memory)),
         stages_(memory + kBarrierBytes),
         own_(plan.tiles.find(p, blockIdx.x / plan.token_tiles)),
-        first_output_(own_.index * plan.rows),
-        first_token_(blockIdx.x % plan.token_tiles * kTokens),
+        outputs_(own_.index, plan.rows, own_.part.outputs),
+        tokens_(blockIdx.x % plan.token_tiles, plan.tile_tokens, p.tokens),
         chunks_(ceil_div(p.inputs, kChunk)) {}
 
   __device__ void run() {
@@ -79,15 +89,16 @@ class Block {
   }
 
   __device__ void fetch_weights(int stage, int chunk) const {
-    ring_.full[stage].arrive_with_bytes(stage_bytes(plan_.rows));
+    ring_.full[stage].arrive_with_bytes((kMatrices * plan_.rows + plan_.tile_tokens) * kRowBytes);
 #pragma unroll
     for (int i = 0; i < kMatrices; ++i) {
-      ptx::load_box(matrix(stage, i), plan_.weights[own_.number + i], ring_.full[stage], chunk * kChunk, first_output_);
+      ptx::load_box(matrix(stage, i), plan_.weights[own_.number + i], ring_.full[stage], chunk * kChunk,
+                    outputs_.box());
     }
   }
 
   __device__ void fetch_tokens(int stage, int chunk) const {
-    ptx::load_box(matrix(stage, kMatrices), plan_.tokens, ring_.full[stage], chunk * kChunk, first_token_);
+    ptx::load_box(matrix(stage, kMatrices), plan_.tokens, ring_.full[stage], chunk * kChunk, tokens_.box());
   }
 
   __device__ void fetch() const {
@@ -103,7 +114,7 @@ class Block {
     }
   }
 
-  // Rows past the block's outputs read whatever follows in shared memory, and their sums are dropped.
+  // Rows past the block's outputs or tokens read whatever follows in shared memory, and their sums are dropped.
   __device__ void multiply(int group, float (&sums)[kMatrices][kTokens / 2]) const {
     Cursor at;
 #pragma unroll 1
@@ -133,23 +144,25 @@ class Block {
 #pragma unroll
     for (int i = 0; i < kMatrices * kTokens / 2; ++i) {
       const int number = i / (kTokens / 2), own = i % (kTokens / 2), row = first_row + own / 2 % 2 * 8;
-      if (row < plan_.rows) sums_of(number, own / 4 * 8 + lane() % 4 * 2 + own % 2)[row] = sums[number][own];
+      float* const of_token = sums_of(number, own / 4 * 8 + lane() % 4 * 2 + own % 2);
+      if (outputs_.shared <= row && row < plan_.rows) of_token[row - outputs_.shared] = sums[number][own];
     }
   }
 
   __device__ void store() const {
     using Piece = RowPiece<false>;
     const WeightPart& part = own_.part;
-    const int pieces = plan_.rows / kPiece, tokens = min(p_.tokens - first_token_, kTokens);
+    const int pieces = plan_.rows / kPiece, tokens = plan_.tile_tokens - tokens_.shared;
     const auto plus = [](float x, float y) { return x + y; };
 #pragma unroll 1
     for (unsigned index = threadIdx.x; index < tokens * pieces; index += kThreads) {
-      const int token = index / pieces, row = index % pieces * kPiece, start = first_output_ + row;
+      const int token = index / pieces, row = index % pieces * kPiece, start = outputs_.first + row;
       if (start >= part.outputs) continue;
       Piece results[kMatrices];
 #pragma unroll
       for (int i = 0; i < kMatrices; ++i) {
-        memcpy(results[i].values, __builtin_assume_aligned(sums_of(i, token) + row, 16), sizeof(Piece));
+        memcpy(results[i].values, __builtin_assume_aligned(sums_of(i, tokens_.shared + token) + row, 16),
+               sizeof(Piece));
         const auto* bias = static_cast<const Element*>(i ? part.scaled_bias : part.bias);
         if (bias) results[i].update(Piece::load(bias, start, part.outputs), plus);
       }
@@ -157,7 +170,7 @@ class Block {
         results[0].update(results[kGated],
                           [&](float x, float y) { return activated(p_.activation, x) * (kGated ? y : 1); });
       }
-      Element* out = static_cast<Element*>(p_.out) + int64_t(first_token_ + token) * p_.outputs + part.first_output;
+      Element* out = static_cast<Element*>(p_.out) + int64_t(tokens_.first + token) * p_.outputs + part.first_output;
       if (p_.adds) results[0].update(Piece::load(out, start, part.outputs), plus);
       results[0].store(out, start, part.outputs);
     }
@@ -168,7 +181,8 @@ class Block {
   Ring<kMostStages>& ring_;
   char* const stages_;
   const OwnPart own_;
-  const int first_output_, first_token_, chunks_;
+  const Span outputs_, tokens_;
+  const int chunks_;
 };
 
 template <int kTokens, bool kGated>
@@ -200,13 +214,15 @@ template <int kTokens, bool kGated>
 void launch_blocks(const ProjectParams& p) {
   using Own = Block<kTokens, kGated>;
   constexpr auto kKernel = project_hopper<kTokens, kGated>;
-  const int token_tiles = ceil_div(p.tokens, kTokens), rows = rows_of_block(p, token_tiles);
+  const int token_tiles = ceil_div(p.tokens, kTokens), tile_tokens = ceil_div(p.tokens, token_tiles);
+  const int rows = rows_of_block(p, token_tiles);
   const int fixed = kBarrierBytes + kGroupRows * kRowBytes;  // the last stage's dropped rows must exist too
   const int room = shared_room<kKernel>(p.device);
-  Plan plan{rows_map(p.x, p.tokens, p.inputs, p.inputs, kTokens),
+  Plan plan{rows_map(p.x, p.tokens, p.inputs, p.inputs, tile_tokens),
             {},
             PartBlocks(p, [&](int outputs) { return ceil_div(outputs, rows); }),
             rows,
+            tile_tokens,
             token_tiles,
             std::min((room - fixed) / Own::stage_bytes(rows), kMostStages)};
   for (int i = 0; i < p.part_count; ++i) {

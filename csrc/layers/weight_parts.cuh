@@ -1,8 +1,6 @@
 // Shares a projection's parts out among blocks, so that each block reads one of them.
 #pragma once
 
-#include <climits>
-
 #include "layer_params.h"
 #include "runtime/launch.cuh"
 #include "runtime/variant.cuh"
