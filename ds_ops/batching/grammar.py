@@ -130,6 +130,7 @@ class _Compiler:
         # llguidance needs an end token that the tokenizer has. The model's may be none such, so they get a stand-in.
         backend, self._stand_in = _with_special_token(tokenizer.backend_tokenizer)
         self._width = max(vocabulary, backend.get_vocab_size())
+        # Unless it is an end token itself, the stand-in's own id maps to one that no matcher accepts.
         self.matcher_tokens = {self._stand_in: self._width} | dict.fromkeys(end_tokens, self._stand_in)
         try:
             self._tokenizer = llguidance.LLTokenizer(backend.to_str(), n_vocab=self._width, eos_token=self._stand_in)
@@ -163,16 +164,18 @@ class _Compiler:
     def _new_prototype(self, json_schema: str | None, regex: str | None, lane: int) -> tuple[str, Any]:
         name = "regex" if json_schema is None else "json_schema"
         try:
-            if json_schema is None:
-                rule = f"/{self._llguidance.regex_to_lark(regex or '', 'dw')}/"
-            else:
-                rule = f"%json {_prepare_schema(json_schema)}"
+            rule = self._regex_rule(regex or "") if json_schema is None else _schema_rule(json_schema)
             source = f"{_LARK_OPTIONS}\nstart: {rule}"
             matcher = self.new_matcher(source)
             self._check(matcher)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"the {name} cannot be used: correct or simplify it. The cause: {error}") from None
         return source, matcher
+
+    def _regex_rule(self, regex: str) -> str:
+        if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance lets this pass
+            raise ValueError("it ends in a backslash that escapes nothing")
+        return f"/{self._llguidance.regex_to_lark(regex, use_ascii='dw')}/"  # \d and \w as in a schema's patterns
 
     def _check(self, matcher: Any) -> None:
         if fault := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
@@ -185,7 +188,7 @@ class _Compiler:
             raise ValueError("it matches no text that the model can write")
 
 
-def _prepare_schema(text: str) -> str:
+def _schema_rule(text: str) -> str:
     schema = json.loads(text)
     if schema is True:
         schema = {}
@@ -193,7 +196,7 @@ def _prepare_schema(text: str) -> str:
         raise ValueError('a schema is a JSON object, such as {"type": "object"}')
     _check_keywords(schema)
     options = {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
-    return json.dumps(schema | options, allow_nan=False)
+    return f"%json {json.dumps(schema | options, allow_nan=False)}"
 
 
 def _check_keywords(schema: Any) -> None:
