@@ -5,8 +5,10 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ds_ops.batching.sampling import Sampling
     from ds_ops.cache import InferenceContext
     from ds_ops.inject import install, report, uninstall
+    from ds_ops.inject.fused.batcher import Batcher
     from ds_ops.inject.parallel.sequence_parallel import SequenceParallelAttention
     from ds_ops.models.glide import GlideInput, GlideLlamaConfig, GlideLlamaForCausalLM
     from ds_ops.models.megatron import from_megatron
@@ -15,11 +17,13 @@ if TYPE_CHECKING:
     from ds_ops.ops import Rotary, attention, attention_with_cache
 
 __all__ = [
+    "Batcher",
     "GlideInput",
     "GlideLlamaConfig",
     "GlideLlamaForCausalLM",
     "InferenceContext",
     "Rotary",
+    "Sampling",
     "SequenceParallelAttention",
     "SoftmaxContextOp",
     "SoftmaxOp",
@@ -35,11 +39,13 @@ __all__ = [
 
 # Each name is imported at its first use, because deepspeed and transformers take seconds to import.
 _SUBPACKAGES = {
+    "Batcher": "inject.fused.batcher",
     "GlideInput": "models.glide",
     "GlideLlamaConfig": "models.glide",
     "GlideLlamaForCausalLM": "models.glide",
     "InferenceContext": "cache",
     "Rotary": "ops",
+    "Sampling": "batching.sampling",
     "SequenceParallelAttention": "inject.parallel.sequence_parallel",
     "SoftmaxContextOp": "op_binding",
     "SoftmaxOp": "op_binding",

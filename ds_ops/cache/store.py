@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ds_ops import ops
+from ds_ops.cache.pages import PAGE_SIZE, LayerGroups
 from ds_ops.options import Operands, Options, Rotation
 
 KeysAndValues = tuple[Tensor, Tensor]
@@ -32,6 +33,9 @@ class StoreSpec(NamedTuple):
     def token_bytes(self) -> list[int]:
         """Of one token's K and V, in each layer."""
         return [2 * layer.kv_heads * layer.head_size * self.dtype.itemsize for layer in self.layers]
+
+    def groups(self) -> LayerGroups:
+        return LayerGroups.of([layer.window for layer in self.layers])
 
     def allocate(self, layer: int, rows: int, tokens: int) -> KeysAndValues:
         kv_heads, head_size, _ = self.layers[layer]
@@ -76,11 +80,18 @@ class FixedStore(Store):
 
 
 class PagedStore(FixedStore):
-    """A pool of pages. Each batch says which of them its sequences have."""
+    """A pool of pages, for layers with equal heads. Each batch says which pages its sequences have in each group."""
 
-    def __init__(self, spec: StoreSpec, pages: int, page_size: int) -> None:
+    def __init__(self, spec: StoreSpec, pages: int) -> None:
+        self._groups = groups = spec.groups()
         with torch.inference_mode(False):  # so that it can be written in either mode
-            super().__init__([spec.allocate(layer, pages, page_size) for layer in range(len(spec.layers))])
+            shared = [spec.allocate(0, pages, PAGE_SIZE) for _ in range(groups.size)]
+        super().__init__([shared[place] for _, place in groups.places])
+
+    def attend(self, layer: int, new: NewTokens, rotation: Rotation | None, options: Options) -> Tensor:
+        assert options.block_table is not None
+        group, _ = self._groups.places[layer]
+        return super().attend(layer, new, rotation, options._replace(block_table=options.block_table[group]))
 
 
 class ScratchStore(Store):

@@ -86,6 +86,12 @@ def decode_rows(head_size: int, has_tables: bool = False) -> tuple[int, ...]:
     return (16, 32, 64) if head_size <= 128 else (16, 32)
 
 
+def fitting_rows(rows: int, head_size: int, has_tables: bool) -> int:
+    """The smallest of `decode_rows` that holds that many, or else the largest."""
+    tiles = decode_rows(head_size, has_tables)
+    return next((tile for tile in tiles if tile >= rows), tiles[-1])
+
+
 def model_variants(
     arch: tuple[int, int], dtype: str, head_size: int, softcap: bool = False, alibi: bool = False, is_fused: bool = True
 ) -> list[Variant]:
@@ -101,6 +107,19 @@ def model_variants(
             Variant("decode", dtype, size, rows, softcap, alibi, mask) for rows in decode_rows(size) if is_half
         ]
     return variants
+
+
+def batching_variants(
+    arch: tuple[int, int], dtype: str, head_size: int, group: int, softcap: bool = False, alibi: bool = False
+) -> list[Variant]:
+    """What a `Batcher` needs beyond `model_variants`, for `group` query heads to a KV head."""
+    is_half = dtype != "float32"
+    prefill = "prefill_hopper" if is_half and arch == HOPPER else "prefill_portable"
+    attention = Variant(prefill, dtype, padded_head_size(head_size), 0, softcap, alibi, paged=True)
+    chunks = [Variant("append", dtype, paged=True), attention]
+    decode = [attention._replace(kernel="decode", rows=fitting_rows(group, head_size, True))] if is_half else []
+    ragged = [variant._replace(ragged=True) for variant in chunks + decode]
+    return [*(decode or chunks), *ragged, Variant("partition", "float32"), Variant("choose", "float32")]
 
 
 def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, features: Collection[str]) -> list[Variant]:
@@ -125,6 +144,6 @@ def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, feature
         variants += paged
         cached += paged
     if "ragged" in features:
-        variants.append(Variant("partition", "float32"))
+        variants += [Variant("partition", "float32"), *[Variant("choose", "float32")] * (dtype != "float32")]
         variants += [variant._replace(ragged=True) for variant in cached]
     return variants

@@ -29,7 +29,7 @@ class Batch(NamedTuple):
     key_bias: Tensor | None = None  # as in `Options`
     ancestors: Tensor | None = None  # likewise
     cu_seqlens: Tensor | None = None  # int32 [B + 1]: where each sequence's tokens begin
-    pages: Tensor | None = None  # int32 [B, pages]: each sequence's pages of a paged store
+    pages: Tensor | None = None  # int32 [groups of layers, B, pages]: each sequence's pages of a paged store
     logit_rows: slice | Tensor | None = None  # which of the S tokens need a result; None for all
     source: Source | None = None
 

@@ -1,7 +1,7 @@
 """Stateless attention ops: check, then kernel or fallback."""
 
 from ds_ops.ops.checks import DTYPES, MASK_DTYPES
-from ds_ops.ops.choice import MAX_HEAD_SIZE, Path, has_extension, on_kernels, path, prepare
+from ds_ops.ops.choice import MAX_HEAD_SIZE, Path, has_extension, on_kernels, path, prepare, prepare_batching
 from ds_ops.ops.eager import fused_decode
 from ds_ops.ops.functional import attention, attention_with_cache
 from ds_ops.ops.kernels import MAX_DECODE_TOKENS, attend_placed, place_of
@@ -33,6 +33,7 @@ __all__ = [
     "path",
     "place_of",
     "prepare",
+    "prepare_batching",
     "project",
     "project_with_norm",
     "rotate",

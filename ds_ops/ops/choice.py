@@ -68,6 +68,13 @@ def prepare(
     run(lambda: kernels.prepare(device, dtype, head_size, softcap, alibi, is_fused), lambda: None, device, head_size)
 
 
+def prepare_batching(
+    device: torch.device, dtype: torch.dtype, head_size: int, group: int, *, softcap: bool, alibi: bool
+) -> None:
+    """The same for the further ones of a `Batcher`, whose model has `group` query heads to a KV head."""
+    run(kernels.prepare_batching, lambda *_: None, device, head_size, device, dtype, head_size, group, softcap, alibi)
+
+
 def run(
     kernel: Callable[..., _Result],
     fallback: Callable[..., _Result],

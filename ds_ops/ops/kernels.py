@@ -95,6 +95,14 @@ def prepare(
     jit.libraries(variants.model_variants(arch, _name(dtype), head_size, softcap, alibi, is_fused), arch)
 
 
+def prepare_batching(
+    device: torch.device, dtype: torch.dtype, head_size: int, group: int, softcap: bool, alibi: bool
+) -> None:
+    jit.extension()
+    arch = _arch(device)
+    jit.libraries(variants.batching_variants(arch, _name(dtype), head_size, group, softcap, alibi), arch)
+
+
 def attend(
     q: Tensor, k: Tensor, v: Tensor, options: Options, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None
 ) -> Tensor:
@@ -302,8 +310,7 @@ def load(
     ragged: bool = False,
 ) -> _Kernel:
     if rows:
-        tiles = variants.decode_rows(head_size, paged or tree or ragged)
-        rows = next((tile for tile in tiles if tile >= rows), tiles[-1])
+        rows = variants.fitting_rows(rows, head_size, paged or tree or ragged)
     mask_name, bias_name = (None if term is None else _name(term) for term in (mask, key_bias))
     features = softcap, alibi, mask_name, bias_name, paged, tree, ragged
     variant = jit.Variant(name, _name(dtype), variants.padded_head_size(head_size), rows, *features)

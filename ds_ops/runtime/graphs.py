@@ -31,7 +31,7 @@ _has_dead_pools = False
 
 
 class Graph:
-    """Recorded launches, with a memory pool of their own for their temporaries and their result."""
+    """Recorded launches, with a memory pool for their temporaries and their result."""
 
     result: Tensor  # the next replay overwrites it
 
@@ -74,10 +74,11 @@ def obstacle() -> str | None:
     return None
 
 
-def capture(body: Callable[[], Tensor], device: torch.device, group: Any = None) -> Graph:
+def capture(body: Callable[[], Tensor], device: torch.device, group: Any = None, beside: Graph | None = None) -> Graph:
     """Records the launches of `body` without running them, to be replayed on the current stream.
 
-    `group` is the process group of the collectives among them.
+    `group` is the process group of the collectives among them. With `beside`, it shares that graph's memory, so a
+    replay of either may overwrite the result of the other.
     """
     global _has_dead_pools
     stream = torch.cuda.current_stream(device)
@@ -90,7 +91,7 @@ def capture(body: Callable[[], Tensor], device: torch.device, group: Any = None)
             _recorders[stream] = _Recorder(device)
         recorder = _recorders[stream]
         recorder.give_cublas_its_scratch()
-        graph._pool = torch.cuda.graph_pool_handle()
+        graph._pool = (beside and beside._pool) or torch.cuda.graph_pool_handle()
         with recorder.recording(graph._pool, graph._executable):
             graph.result = body()
         if group is not None:

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from ds_ops.runtime import graphs
 from ds_ops.runtime.graph_store import GraphStore
 
 EXACT_ROWS = 8  # a batch up to this size gets no dummy rows, since each would slow the projection kernel down
-_CAPTURE_ATTEMPTS = 3
+CAPTURE_ATTEMPTS = 3
 
 _logger = logging.getLogger("ds_ops")
 
@@ -66,6 +66,38 @@ def least_on_any_rank(group: Any, device: torch.device, *values: int) -> list[in
     least = torch.tensor(values, dtype=torch.int32, device=device)
     dist.all_reduce(least, dist.ReduceOp.MIN, group)
     return least.tolist()
+
+
+def least_among_replayers(decoder: Decoder, *values: int) -> list[int]:
+    """NCCL needs all ranks to replay a graph, or none."""
+    if decoder.shard is None or not _uses_nccl(decoder):
+        return list(values)
+    return least_on_any_rank(decoder.shard.group, decoder.device, *values)
+
+
+class CaptureFailed(Exception):
+    """As when another thread synchronizes the GPU. That costs only speed."""
+
+
+def capture_on_all_ranks(
+    forward: Callable[[], Tensor],
+    decoder: Decoder,
+    obstacle: Callable[[], str | None],
+    beside: graphs.Graph | None = None,
+) -> graphs.Graph:
+    """The graph of a pass that has just run. If any rank has none, all raise `CaptureFailed`."""
+    graph, failure, shard = None, "the capture failed on another rank", decoder.shard
+    try:
+        if not obstacle():  # asked again, because the pass may have missed a kernel
+            graph = graphs.capture(forward, decoder.device, shard and shard.group, beside)
+    except RuntimeError as error:
+        failure = f"the capture failed: {str(error).splitlines()[0]}"
+        _logger.warning("ds_ops runs a step without a graph, which is slower, because %s", failure)
+        if isinstance(error, torch.OutOfMemoryError):  # a capture cannot draw on the allocator's cache
+            torch.cuda.empty_cache()
+    if not all(least_among_replayers(decoder, graph is not None)) or graph is None:
+        raise CaptureFailed(failure)
+    return graph
 
 
 class Step(ABC):
@@ -118,8 +150,8 @@ class Step(ABC):
         for kind, rotation in batch.rotations.items():
             self._rotations[kind].inv_freq.copy_(rotation.inv_freq)
         self.store.point_to(store, self.shape.limit)
-        attempts = _CAPTURE_ATTEMPTS - self._failures if self.shape.may_be_graph else 0
-        has_graph, self._attempts_left = self._least_on_any_rank(self.is_graph, attempts)
+        attempts = CAPTURE_ATTEMPTS - self._failures if self.shape.may_be_graph else 0
+        has_graph, self._attempts_left = least_among_replayers(self.decoder, self.is_graph, attempts)
         self._graph = self._graph if has_graph else None
 
     def release(self) -> None:
@@ -170,29 +202,13 @@ class Step(ABC):
         return Batch(self.tokens, self.positions, lengths, self._rotations, self.mask, source=source)
 
     def _capture(self) -> None:
-        """It may fail, as when another thread synchronizes the GPU. That costs only speed: the step has run."""
         self._attempts_left -= 1
-        graph, failure, shard = None, "the capture failed on another rank", self.decoder.shard
         try:
-            if not self.obstacle():  # asked again, because the pass may have missed a kernel
-                graph = graphs.capture(self.forward, self.decoder.device, shard and shard.group)
-        except RuntimeError as error:
-            failure = f"the capture failed: {str(error).splitlines()[0]}"
-            _logger.warning("ds_ops runs a step without a graph, which is slower, because %s", failure)
-            if isinstance(error, torch.OutOfMemoryError):  # a capture cannot draw on the allocator's cache
-                torch.cuda.empty_cache()
-        if all(self._least_on_any_rank(graph is not None)):
-            self._graph, self._capture_failure = graph, None
-            self._failures, self._attempts_left = 0, _CAPTURE_ATTEMPTS
-        else:
-            self._capture_failure = failure
+            self._graph, self._capture_failure = capture_on_all_ranks(self.forward, self.decoder, self.obstacle), None
+            self._failures, self._attempts_left = 0, CAPTURE_ATTEMPTS
+        except CaptureFailed as failure:
+            self._capture_failure = str(failure)
             self._failures += 1
-
-    def _least_on_any_rank(self, *values: int) -> list[int]:
-        """NCCL needs all ranks to replay a graph, or none."""
-        if self.decoder.shard is None or not _uses_nccl(self.decoder):
-            return list(values)
-        return least_on_any_rank(self.decoder.shard.group, self.decoder.device, *values)
 
 
 class HiddenStep(Step):

@@ -14,7 +14,7 @@ from ds_ops.loading.weights import read_head
 from ds_ops.models.batch import Batch
 from tests.models.twins import FAMILIES, assert_same_logits, random_model, stepwise_logits, token_ids, with_weights_in
 
-PAGE_SIZE, PAGES_EACH = 16, 4
+PAGES_EACH = 4
 PASSES = [[30, 1, 0], [1, 20, 5], [1, 1, 40], [2, 0, 1]]  # the new tokens of three sequences
 TOTALS = [sum(counts) for counts in zip(*PASSES, strict=True)]
 
@@ -23,11 +23,12 @@ def ragged_logits(model, texts):
     """Those of each sequence's last token in each pass, with the sequence and the token's place."""
     family, device = family_of(model), model.device
     decoder, head = read_decoder(family.body_of(model), family), read_head(model, family)
-    store = PagedStore(decoder.keeps, 3 * PAGES_EACH, PAGE_SIZE)
+    count = len(decoder.keeps.groups().windows) * 3 * PAGES_EACH
+    store = PagedStore(decoder.keeps, count)
     for layer in range(len(decoder.layers)):
         for cache in store.caches(layer):
             cache.fill_(torch.nan)
-    pages = torch.randperm(3 * PAGES_EACH, generator=torch.Generator().manual_seed(0)).view(3, -1).int().to(device)
+    pages = torch.randperm(count, generator=torch.Generator().manual_seed(0)).view(-1, 3, PAGES_EACH).int().to(device)
     lengths, logits, places = [0, 0, 0], [], []
     for counts in PASSES:
         spans = [(row, lengths[row], lengths[row] + count) for row, count in enumerate(counts) if count]

@@ -136,7 +136,7 @@ def test_a_call_in_which_another_rank_cannot_capture_says_so_and_the_next_has_a_
     engine, untouched = twins("llama", device)
     inputs = left_padded([2, 4], device)
     with monkeypatch.context() as patch:
-        patch.setattr(step.Step, "_least_on_any_rank", lambda _, *values: [0] * len(values))
+        patch.setattr(step, "least_among_replayers", lambda _, *values: [0] * len(values))
         engine.generate(**inputs, max_new_tokens=4)
     assert "with no graph, because another rank cannot capture" in ds_ops.report(engine).loop
     assert_same_tokens(engine, untouched, "plain", inputs, max_new_tokens=4)

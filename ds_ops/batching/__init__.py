@@ -1,0 +1,1 @@
+"""Continuous batching: requests, the scheduler, and the loop that runs them."""

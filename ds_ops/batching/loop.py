@@ -1,0 +1,188 @@
+"""The thread that runs all requests. It stays one pass ahead of the tokens that it has read."""
+
+import math
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from queue import SimpleQueue
+from typing import NamedTuple
+
+import torch
+
+from ds_ops.batching import inputs
+from ds_ops.batching.grammar import Grammars
+from ds_ops.batching.job import Job
+from ds_ops.batching.request import TopLogprobs
+from ds_ops.batching.scheduler import Plan, Scheduler
+from ds_ops.batching.worker import Worker
+from ds_ops.runtime.paged_runner import Outcome
+from ds_ops.runtime.scores import LogProbabilities
+
+_NO_TOKEN_POSSIBLE = (
+    "no token can be chosen, because the scores hold NaN or infinity, or the settings forbid every token: check the "
+    "weights, use bfloat16 where float16 overflows, or loosen logit_bias, min_new_tokens or the grammar"
+)
+
+
+class _Flight(NamedTuple):
+    """A pass that is launched, and not yet read."""
+
+    plan: Plan[Job]
+    outcome: Outcome
+
+
+class Loop:
+    """Other threads reach it through its inbox alone."""
+
+    def __init__(self, scheduler: Scheduler[Job], worker: Worker, grammars: Grammars | None) -> None:
+        self.scheduler = scheduler
+        self._worker, self._grammars = worker, grammars
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._lock = threading.RLock()  # so that nothing enters the inbox of a loop that has ended
+        self._open: dict[Job, None] = {}
+        self._refusal: str | None = None
+        self._error: BaseException | None = None
+        self._flight: _Flight | None = None
+        device = worker.device
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._thread = threading.Thread(target=self._run, name="ds_ops batcher", daemon=True)
+        self._thread.start()
+
+    def add(self, jobs: list[Job]) -> None:
+        with self._lock:
+            self._check_running()
+            self._open.update(dict.fromkeys(jobs))
+            self._inbox.put(partial(self._admit, jobs))
+
+    def withdraw(self, job: Job) -> None:
+        """Frees the pages of a job whose output has ended."""
+        self._inbox.put(partial(self._drop, job))
+
+    def between_steps(self, action: Callable[[], None]) -> None:
+        with self._lock:
+            self._check_running()
+            self._inbox.put(action)
+
+    def close(self) -> None:
+        """Cancels the open requests, and waits until the device has ended its work."""
+        for job in self._refuse("this Batcher is closed: make a new one"):
+            job.output.finish("cancelled")
+        self._inbox.put(_stop)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _check_running(self) -> None:
+        if self._refusal is not None:
+            raise RuntimeError(self._refusal) from self._error
+
+    def _refuse(self, refusal: str, error: BaseException | None = None) -> list[Job]:
+        """Returns the open jobs, which are the last."""
+        with self._lock:
+            if self._refusal is None:
+                self._refusal, self._error = refusal, error
+            jobs, self._open = list(self._open), {}
+        return jobs
+
+    def _run(self) -> None:
+        try:
+            if self._stream is not None:
+                torch.cuda.set_device(self._stream.device)
+                torch.cuda.set_stream(self._stream)
+            with torch.no_grad():
+                while True:
+                    self._step()
+        except _Stop:
+            pass
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the pool
+            failure = f"the Batcher has stopped, because of {type(error).__name__}: {error}"
+            for job in self._refuse(failure, error):
+                own = RuntimeError(failure)
+                own.__cause__ = error
+                job.output.fail(own)
+        finally:
+            self._flight = None
+            self._worker.close()
+
+    def _step(self) -> None:
+        scheduler, worker = self.scheduler, self._worker
+        if not scheduler.has_work and self._flight is None:
+            self._inbox.get()()
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+        if scheduler.waiting:
+            self._follow_weights(reads_values=False)
+        if (plan := scheduler.plan()) is not None:
+            worker.forward(inputs.pass_inputs(plan), inputs.prompt_scoring(plan))
+        self._land()
+        if plan is not None:
+            self._flight = _Flight(plan, worker.choose(inputs.draw(plan.drawing, worker.vocabulary, self._grammars)))
+
+    def _admit(self, jobs: list[Job]) -> None:
+        if not self.scheduler.has_work:
+            self._follow_weights(reads_values=True)
+        for job in jobs:
+            if job.output.is_open:
+                self.scheduler.add(job)
+
+    def _follow_weights(self, reads_values: bool) -> None:
+        if self._worker.has_new_weights(reads_values):
+            self._land()
+            self.scheduler.forget()
+            self._worker.take_weights()
+
+    def _land(self) -> None:
+        """Waits for the pass in flight, and hands out what it gave."""
+        if self._flight is None:
+            return
+        (plan, outcome), self._flight = self._flight, None
+        outcome.wait()
+        scored = _rows_of(outcome.prompt_logprobs)
+        for job, positions, _ in plan.scoring:
+            own = [_cut(row, job.settings.prompt_logprobs) for row in islice(scored, len(positions))]
+            job.output.add_prompt_logprobs(own)
+        if outcome.tokens is None or outcome.scores is None:
+            return
+        scored = _rows_of(outcome.logprobs)
+        for job, token, score in zip(plan.drawing, outcome.tokens.tolist(), outcome.scores.tolist(), strict=True):
+            logprobs = None if job.settings.logprobs is None else _cut(next(scored), job.settings.logprobs)
+            if job.output.is_open:
+                self._deliver(job, token if math.isfinite(score) else -1, logprobs)
+            if not job.output.is_open:  # also one that was just cancelled, since it now lacks this token
+                self._drop(job)
+
+    def _deliver(self, job: Job, token: int, logprobs: tuple[float, TopLogprobs] | None) -> None:
+        try:
+            if token < 0:
+                raise RuntimeError(_NO_TOKEN_POSSIBLE)
+            job.take(token, logprobs)
+        except RuntimeError as error:  # a fault of this request alone
+            job.output.fail(error.with_traceback(None))
+
+    def _drop(self, job: Job) -> None:
+        self.scheduler.remove(job)
+        with self._lock:
+            self._open.pop(job, None)
+
+
+class _Stop(Exception):
+    pass
+
+
+def _stop() -> None:
+    raise _Stop
+
+
+_Row = tuple[float, list[int], list[float]]
+
+
+def _rows_of(parts: list[LogProbabilities]) -> Iterator[_Row]:
+    for own, top_tokens, top in parts:
+        yield from zip(own[:, 0].tolist(), top_tokens.tolist(), top.tolist(), strict=True)
+
+
+def _cut(row: _Row, top: int | None) -> tuple[float, TopLogprobs]:
+    own, tokens, logprobs = row
+    return own, dict(zip(tokens[: top or 0], logprobs, strict=False))

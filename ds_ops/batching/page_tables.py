@@ -1,0 +1,103 @@
+"""Gives sequences their pages: new ones, or those of a prefix that is cached."""
+
+from array import array
+from hashlib import sha256
+
+from ds_ops.batching.sequence import Sequence
+from ds_ops.cache.pages import NO_PAGE, PAGE_SIZE, PagePool, first_page_seen, pages_for
+
+
+class PageTables:
+    """A sequence has a table for each group of layers, all equally long, with `NO_PAGE` where a window has passed."""
+
+    def __init__(self, pages: int, windows: tuple[int | None, ...], prefix_cache: bool) -> None:
+        self.pool, self.windows = PagePool(pages), windows
+        self._prefix_cache = prefix_cache
+        self._sliding = [(group, window) for group, window in enumerate(windows) if window is not None]
+        self._suffixes = [group.to_bytes(2) for group in range(len(windows))]
+
+    def needed_for(self, tokens: int) -> int:
+        """The fewest pages in which a sequence can store that many tokens."""
+        pages = pages_for(tokens)
+        return sum(pages if window is None else min(pages, pages_for(window - 1) + 1) for window in self.windows)
+
+    def open(self, sequence: Sequence, spare: int) -> bool:
+        """Starts it after its cached prefix, unless the rest would leave less than `spare` pages for each group."""
+        cached = self._cached_pages(sequence)
+        sequence.stored, sequence.published = cached * PAGE_SIZE, cached
+        held = 0
+        for window, suffix in zip(self.windows, self._suffixes, strict=True):
+            first = first_page_seen(window, sequence.stored)
+            shared = [self.pool.share(digest + suffix) for digest in sequence.digests[first:cached]]
+            sequence.tables.append(array("i", [NO_PAGE] * first + shared))
+            held += len(shared)
+        if self.pool.available + held >= self.needed_for(sequence.length) + spare * len(self.windows):
+            return True
+        self.close(sequence)
+        return False
+
+    def clear(self, sequence: Sequence) -> None:
+        """It stays open, and holds nothing."""
+        self.close(sequence)
+        sequence.tables = [array("i") for _ in self.windows]
+
+    def extend(self, sequence: Sequence, tokens: int) -> int:
+        """Makes room for up to that many more tokens, and returns for how many."""
+        tables = sequence.tables
+        room = len(tables[0]) * PAGE_SIZE - sequence.stored
+        if tokens <= room:
+            return tokens
+        pages = min(pages_for(tokens - room), self.pool.available // len(tables))
+        for table in tables:
+            table.extend([self.pool.take() for _ in range(pages)])
+        return min(tokens, room + pages * PAGE_SIZE)
+
+    def settle(self, sequence: Sequence) -> None:
+        """Comes between two passes, since neither a published page nor a freed one may be written by the same pass."""
+        self._publish(sequence)
+        for group, window in self._sliding:
+            table, index = sequence.tables[group], first_page_seen(window, sequence.stored) - 1
+            while index >= 0 and table[index] != NO_PAGE:
+                self.pool.release(table[index])
+                table[index] = NO_PAGE
+                index -= 1
+
+    def close(self, sequence: Sequence) -> None:
+        """The last pages go first, so that a prefix is evicted from its end."""
+        self._publish(sequence)
+        for pages in reversed(list(zip(*sequence.tables, strict=True))):
+            for page in pages:
+                if page != NO_PAGE:
+                    self.pool.release(page)
+        sequence.tables, sequence.stored, sequence.published = [], 0, 0
+
+    def _publish(self, sequence: Sequence) -> None:
+        full = min(sequence.stored, len(sequence.tokens)) // PAGE_SIZE
+        if full > sequence.published and self._prefix_cache:
+            _digest(sequence, full)
+            for table, suffix in zip(sequence.tables, self._suffixes, strict=True):
+                for index in range(sequence.published, full):
+                    if table[index] != NO_PAGE:
+                        self.pool.publish(table[index], sequence.digests[index] + suffix)
+            sequence.published = full
+
+    def _cached_pages(self, sequence: Sequence) -> int:
+        """The longest prefix of which each group has all the pages that its window still reaches."""
+        cached = sequence.first_logits_needed // PAGE_SIZE if self._prefix_cache else 0
+        _digest(sequence, cached)
+        groups = list(zip(self.windows, self._suffixes, strict=True))
+        for index in reversed(range(cached)):
+            for window, suffix in groups:
+                is_lacking = sequence.digests[index] + suffix not in self.pool
+                if is_lacking and index >= first_page_seen(window, cached * PAGE_SIZE):
+                    cached = index
+                    break
+        return cached
+
+
+def _digest(sequence: Sequence, pages: int) -> None:
+    """Extends its digests to that many. Each covers all tokens up to its page's end, and the rope that turned them."""
+    digests = sequence.digests
+    for start in range(len(digests) * PAGE_SIZE, pages * PAGE_SIZE, PAGE_SIZE):
+        before = digests[-1] if digests else bytes([sequence.is_long])
+        digests.append(sha256(before + sequence.tokens[start : start + PAGE_SIZE].tobytes()).digest())

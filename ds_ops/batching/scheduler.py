@@ -1,0 +1,158 @@
+"""Decides which tokens the next pass takes. It knows no model and no tensor."""
+
+from collections import OrderedDict
+from typing import Generic, NamedTuple, TypeVar
+
+from ds_ops.batching.page_tables import PageTables
+from ds_ops.batching.sequence import Sequence
+
+IDLE_FACTOR = 4  # while no sequence decodes, nobody feels a pass that is this many times as long
+_LEAST_CHUNK = 256  # a shorter one would take as long, since the pass must read the weights
+
+_Sequence = TypeVar("_Sequence", bound=Sequence)
+
+
+class Limits(NamedTuple):
+    max_running: int
+    step_tokens: int  # of a pass in which some sequence decodes
+    costly_length: int  # a token that attends to this many costs twice as much as one that attends to none
+    restart_length: int | None = None  # a longer sequence has another rope, and is computed again when it gets there
+
+
+class Plan(Generic[_Sequence]):
+    """One pass: a run of tokens for each of some sequences. The first three lists go together."""
+
+    def __init__(self, is_long: bool) -> None:
+        self.is_long = is_long
+        self.sequences: list[_Sequence] = []
+        self.starts: list[int] = []
+        self.counts: list[int] = []
+        self.fed: list[
+            tuple[int, int]
+        ] = []  # a token that only the device has: its place here, its row in the last pass
+        self.drawing: list[_Sequence] = []  # the sequences that get a token
+        self.drawing_places: list[int] = []  # of their last tokens in the pass
+        self.scoring: list[
+            tuple[_Sequence, range, int]
+        ] = []  # a prompt's positions to score, and the first one's place
+        self.tokens = 0
+
+    def add(self, sequence: _Sequence, count: int) -> None:
+        """Also moves the sequence on, as if the pass had run."""
+        start = sequence.stored
+        end = sequence.stored = start + count
+        self.sequences.append(sequence)
+        self.starts.append(start)
+        self.counts.append(count)
+        if sequence.scored < sequence.prompt_length - 1 and sequence.scored < end:
+            positions = range(sequence.scored, min(end, sequence.prompt_length - 1))
+            self.scoring.append((sequence, positions, self.tokens + positions.start - start))
+            sequence.scored = positions.stop
+        self.tokens += count
+        if end > len(sequence.tokens):
+            self.fed.append((self.tokens - 1, sequence.row))
+        if end == sequence.length:
+            sequence.length, sequence.row = end + 1, len(self.drawing)
+            self.drawing.append(sequence)
+            self.drawing_places.append(self.tokens - 1)
+
+
+class Scheduler(Generic[_Sequence]):
+    """First come, first served. An older sequence may take a newer one's pages, so the oldest always advances.
+
+    A plan may be made while the one before it runs. The tokens of all earlier ones must be in their sequences.
+    """
+
+    def __init__(self, tables: PageTables, limits: Limits) -> None:
+        self.tables, self.limits = tables, limits
+        self.waiting: OrderedDict[_Sequence, None] = OrderedDict()
+        self.running: dict[_Sequence, None] = {}  # the oldest first; each is older than all that wait
+        self._last_was_long = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    def add(self, sequence: _Sequence) -> None:
+        """It must fit the pool by itself."""
+        self.waiting[sequence] = None
+
+    def remove(self, sequence: _Sequence) -> None:
+        self.waiting.pop(sequence, None)
+        if sequence in self.running:
+            del self.running[sequence]
+            self.tables.close(sequence)
+
+    def forget(self) -> None:
+        """Drops all K and V, as new weights demand. The running sequences will be computed again."""
+        while self.running:
+            self._set_back_newest()
+        self.tables.pool.forget_keys()
+
+    def plan(self) -> Plan[_Sequence] | None:
+        """None only if there is no work, or if all of it awaits the last pass."""
+        for sequence in self.running:
+            self.tables.settle(sequence)
+        # A pass has one rope, so short and long sequences take turns.
+        turns = (False,) if self.limits.restart_length is None else (not self._last_was_long, self._last_was_long)
+        for is_long in turns:
+            if (plan := self._plan(is_long)).sequences:
+                self._last_was_long = is_long
+                return plan
+        return None
+
+    def _plan(self, is_long: bool) -> Plan[_Sequence]:
+        plan, running = Plan[_Sequence](is_long), self.running
+        anyone_decodes = any(sequence.length > sequence.prompt_length for sequence in running)
+        budget = self.limits.step_tokens * (1 if anyone_decodes else IDLE_FACTOR)
+        for number, sequence in enumerate(list(running)):
+            if number >= len(running):
+                return plan  # the pool is full, so none should join
+            if sequence.length == sequence.limit or self._is_long(sequence) != is_long:
+                continue
+            if sequence.is_long != is_long:
+                self.tables.clear(sequence)
+                sequence.is_long, sequence.digests = True, []
+            if not (budget := self._feed(plan, sequence, budget)):
+                return plan
+        while budget and (joining := self._admit(is_long)):
+            budget = self._feed(plan, joining, budget)
+        return plan
+
+    def _feed(self, plan: Plan[_Sequence], sequence: _Sequence, budget: int) -> int:
+        """Adds as many of its tokens as may be. Returns the rest of the budget, or 0 if it could not add all."""
+        lacking, wanted, cost = sequence.length - sequence.stored, 1, 1
+        if lacking > 1:
+            cost += round(sequence.stored / self.limits.costly_length)
+            wanted = min(lacking, max(budget // cost, min(budget, _LEAST_CHUNK)))
+        while not (count := self.tables.extend(sequence, wanted)):
+            if next(reversed(self.running)) is sequence:
+                return 0
+            self._set_back_newest()
+        plan.add(sequence, count)
+        return max(budget - count * cost, 0) if count == lacking else 0
+
+    def _admit(self, is_long: bool) -> _Sequence | None:
+        if not self.waiting or len(self.running) == self.limits.max_running:
+            return None
+        sequence = next(iter(self.waiting))
+        if sequence.length > len(sequence.tokens) or self._is_long(sequence) != is_long:
+            return None
+        if sequence.is_long != is_long:
+            sequence.is_long, sequence.digests = is_long, []
+        if not self.tables.open(sequence, spare=len(self.running)):
+            return None
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.stored
+        del self.waiting[sequence]
+        self.running[sequence] = None
+        return sequence
+
+    def _is_long(self, sequence: _Sequence) -> bool:
+        return self.limits.restart_length is not None and sequence.length > self.limits.restart_length
+
+    def _set_back_newest(self) -> None:
+        sequence, _ = self.running.popitem()
+        self.tables.close(sequence)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)

@@ -1,0 +1,26 @@
+"""What the scheduler knows of a request."""
+
+from array import array
+
+
+class Sequence:
+    """A prompt and its output. The counts include the passes that are launched, whose tokens the host may lack."""
+
+    def __init__(self, prompt: "array[int]", most_tokens: int, scores_prompt: bool = False) -> None:
+        self.tokens = prompt  # grows as the host reads the output
+        self.prompt_length = self.length = len(prompt)
+        self.limit = len(prompt) + most_tokens  # of `length`
+        self.row = 0  # of its newest token, among those that the last pass draws
+        self.scored = 0 if scores_prompt else len(prompt) - 1  # the prompt's tokens whose logits are no longer needed
+        self.cached_tokens: int | None = None  # those that it found in the prefix cache when it first ran
+        self.is_long = False  # it has the rope of a long sequence
+
+        self.stored = 0  # the tokens whose K and V are in its pages
+        self.tables: list[array[int]] = []
+        self.digests: list[bytes] = []  # by which its full pages are cached
+        self.published = 0  # the pages that the prefix cache has been offered
+
+    @property
+    def first_logits_needed(self) -> int:
+        """The first token that must pass the model, whatever is cached."""
+        return self.scored if self.scored < self.prompt_length - 1 else self.length - 1

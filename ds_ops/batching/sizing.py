@@ -1,0 +1,63 @@
+"""How long a sequence may be, and how many pages the pool gets."""
+
+from bisect import bisect_left
+
+from ds_ops.batching.scheduler import IDLE_FACTOR, Limits
+from ds_ops.cache import memory
+from ds_ops.cache.pages import PAGE_SIZE, pages_for
+from ds_ops.models.decoder import Decoder
+from ds_ops.runtime.scores import SCORED_ROWS
+
+_UNSTATED_CONTEXT = 2**17  # of a model that names none, as BLOOM
+_GPU_SHARE, _CPU_SHARE = 0.9, 0.25  # of the free memory
+_USUAL_CPU_BYTES = 2**31
+_MOST_TOKENS = 2**24  # more would only lengthen the host's lists
+
+
+def context_of(decoder: Decoder, restart_length: int | None) -> tuple[int, int | None]:
+    """The longest sequence, and the length past which one takes another rope.
+
+    Stored keys cannot follow a rope that changes. So only a family that restarts there may pass that length.
+    """
+    positions = decoder.embedding.position_range
+    context = positions.stop if positions else decoder.keeps.context or _UNSTATED_CONTEXT
+
+    def steady_up_to(shortest: int) -> int:
+        def changes(length: int) -> bool:
+            return not all(rope.is_steady(shortest, length) for rope in decoder.ropes.values())
+
+        return shortest - 1 + bisect_left(range(shortest, context + 1), True, key=changes)
+
+    steady = steady_up_to(1)
+    return (steady_up_to(steady + 1), steady) if steady == restart_length and steady < context else (steady, None)
+
+
+def costly_length(decoder: Decoder) -> int:
+    """The keys at which a token's attention takes as many operations as its projections."""
+    layer = decoder.layers[0]
+    linears = layer.mixer_branch.input, layer.mixer_branch.output, layer.mlp.input, layer.mlp.output
+    weights = sum(linear.inputs * (linear.outputs << linear.projection.gated) for linear in linears)
+    return max(weights // (2 * layer.mixer_branch.output.inputs), 1)
+
+
+def page_bytes(decoder: Decoder) -> int:
+    return decoder.keeps.groups().size * decoder.keeps.token_bytes()[0] * PAGE_SIZE
+
+
+def default_pages(decoder: Decoder, vocabulary: int, limits: Limits, context: int) -> int:
+    """Most of a GPU's free memory, a little of a CPU's, and no more than the running sequences could fill."""
+    free, groups = memory.free_bytes(decoder.device), len(decoder.keeps.groups().windows)
+    one_sequence = pages_for(context) * groups
+    if decoder.device.type == "cuda":
+        room = max(free * _GPU_SHARE - _working_bytes(decoder, vocabulary, limits), free * _CPU_SHARE)
+    else:
+        room = min(free * _CPU_SHARE, max(_USUAL_CPU_BYTES, one_sequence * page_bytes(decoder)))
+    most = min(limits.max_running * one_sequence, pages_for(_MOST_TOKENS) * groups)
+    return max(min(int(room) // page_bytes(decoder), most), groups)
+
+
+def _working_bytes(decoder: Decoder, vocabulary: int, limits: Limits) -> int:
+    """Roughly the most that a step needs beside the pool: a pass's temporaries, eager and captured, and the scores."""
+    layer = decoder.layers[0]
+    token = 3 * (layer.mlp.output.inputs + layer.mixer_branch.input.outputs) * decoder.dtype.itemsize
+    return token * limits.step_tokens * (IDLE_FACTOR + 2) + vocabulary * (16 * limits.max_running + 8 * SCORED_ROWS)

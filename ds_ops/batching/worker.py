@@ -1,0 +1,130 @@
+"""A rank's share of the work. Under tensor parallelism the first rank sends each of its calls to the others."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ds_ops.models.decoder import Decoder
+from ds_ops.models.linear import Head
+from ds_ops.runtime.paged_pass import PassInputs, PassLimits
+from ds_ops.runtime.paged_runner import Draw, Outcome, PagedRunner, PromptScoring
+
+_PATIENCE = timedelta(days=3650)  # of a rank that waits for the next request; one that dies is noticed at once
+_host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+class Weights(NamedTuple):
+    """A model as it is at one moment."""
+
+    decoder: Decoder
+    head: Head
+    parameters: list[Tensor]
+
+    def identity(self) -> Hashable:
+        """It changes with a new module or tensor, and with each write in place that does not go through `.data`."""
+        versions = tuple(each._version for each in self.parameters if not each.is_inference())
+        return self.decoder, self.head.identity(), versions
+
+    def checksum(self) -> list[int]:
+        """Of their values. It takes as long as a decode step, and waits for the device."""
+        return torch.stack([_as_integers(each.detach()).sum() for each in self.parameters]).tolist()
+
+
+class Worker:
+    """Owns the runner, and follows the model's weights."""
+
+    def __init__(self, read: Callable[[], Weights], pages: int, limits: PassLimits, group: Any) -> None:
+        """`read` gives the model as it is now, and `group` is that of the ranks that share it."""
+        self._read, self._weights = read, read()
+        decoder, head, _ = self._weights
+        self.device, self.vocabulary, self._keeps = decoder.device, head.vocabulary, decoder.keeps
+        self._identity, self._checksum = self._weights.identity(), self._weights.checksum()
+        self._runner = PagedRunner(decoder, head, pages, limits)
+        self._group = group and _host_group(group)
+        self.is_first = group is None or dist.get_rank(group) == 0
+        self._is_in_step = True  # with the other ranks: no call has failed half way
+
+    def has_new_weights(self, reads_values: bool) -> bool:
+        """Since they were last taken. Only by reading the values does it see a write through `.data`."""
+        weights = self._read()
+        return weights.identity() != self._identity or (reads_values and weights.checksum() != self._checksum)
+
+    def take_weights(self) -> None:
+        with self._on_all_ranks("take_weights"):
+            decoder, head, _ = self._weights = self._read()
+            if (decoder.keeps, head.vocabulary) != (self._keeps, self.vocabulary):
+                raise ValueError("the model's layers, vocabulary, dtype or device have changed: make a new Batcher")
+            self._identity, self._checksum = self._weights.identity(), self._weights.checksum()
+            self._runner.change_weights(decoder, head)
+
+    def forward(self, inputs: PassInputs, scoring: PromptScoring | None) -> None:
+        with self._on_all_ranks("forward", inputs, scoring):
+            self._runner.forward(inputs, scoring)
+
+    def choose(self, draw: Draw) -> Outcome:
+        """Every rank has the same logits and seeds, and so chooses the same tokens."""
+        with self._on_all_ranks("choose", draw):
+            return self._runner.choose(draw)
+
+    def share(self, value: Any) -> None:
+        """Makes the other ranks' `follow` return it."""
+        self._send("share", value)
+
+    def follow(self) -> Any:
+        """Repeats the first rank's calls, until it shares a value. None if it closes instead."""
+        while self._is_in_step:
+            self._is_in_step = False
+            message: list[Any] = [None]
+            dist.broadcast_object_list(message, group=self._group, group_src=0)
+            name, *arguments = message[0]
+            if name == "close":
+                break
+            self._is_in_step = True
+            if name == "share":
+                return arguments[0]
+            with torch.no_grad():
+                getattr(self, name)(*arguments)
+        return None
+
+    def close(self) -> None:
+        """Frees the pool and the graphs."""
+        with suppress(RuntimeError):  # a rank or a device that is lost needs no farewell
+            if self._is_in_step:
+                self._send("close")
+            if self.device.type == "cuda":
+                torch.cuda.current_stream(self.device).synchronize()
+        self._is_in_step = False
+        for name in ("_runner", "_weights", "_identity", "_read"):
+            vars(self).pop(name, None)
+
+    @contextmanager
+    def _on_all_ranks(self, *call: Any) -> Iterator[None]:
+        self._is_in_step = False
+        self._send(*call)
+        yield
+        self._is_in_step = True
+
+    def _send(self, *message: Any) -> None:
+        if self._group is not None and self.is_first:
+            dist.broadcast_object_list([message], group=self._group, group_src=0)
+
+
+def _host_group(group: Any) -> Any:
+    """The same ranks over gloo, so that a message never waits for the device. It lives as long as `group`."""
+    if group not in _host_groups:
+        ranks = dist.get_process_group_ranks(group)
+        _host_groups[group] = dist.new_group(ranks, _PATIENCE, "gloo", use_local_synchronization=True)
+    return _host_groups[group]
+
+
+def _as_integers(weight: Tensor) -> Tensor:
+    """In 64 bits where they fit, since torch would copy narrower ones to sum them."""
+    flat = weight.reshape(-1)
+    is_whole = flat.nbytes % 8 == 0 and flat.storage_offset() * flat.itemsize % 8 == 0 and flat.stride(0) == 1
+    return flat.view(torch.int64 if is_whole else {1: torch.int8, 2: torch.int16}.get(flat.itemsize, torch.int32))

@@ -1,0 +1,205 @@
+"""`ds_ops.Batcher`: continuous batching on an engine of the fused tier."""
+
+import logging
+import weakref
+from collections.abc import Iterable, Sequence
+from concurrent.futures import as_completed
+from functools import partial
+from hashlib import sha256
+from numbers import Integral
+from typing import Any, Self
+
+from tqdm import tqdm
+
+from ds_ops import ops
+from ds_ops.batching import sizing
+from ds_ops.batching.intake import Intake
+from ds_ops.batching.job import Job
+from ds_ops.batching.loop import Loop
+from ds_ops.batching.page_tables import PageTables
+from ds_ops.batching.request import Request, Result
+from ds_ops.batching.sampling import Sampling
+from ds_ops.batching.scheduler import IDLE_FACTOR, Limits, Scheduler
+from ds_ops.batching.settings import lacking_settings
+from ds_ops.batching.text import check_tokenizer
+from ds_ops.batching.worker import Weights, Worker
+from ds_ops.cache.pages import PAGE_SIZE, pages_for
+from ds_ops.inject.fused.forward import FusedForward
+from ds_ops.inject.fused.generate import FusedGenerate
+from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
+from ds_ops.loading.family import part
+from ds_ops.loading.reader import Unserved
+from ds_ops.loading.weights import read_head
+from ds_ops.models.decoder import Decoder
+from ds_ops.runtime.paged_pass import PassLimits
+from ds_ops.runtime.step import least_on_any_rank
+
+_logger = logging.getLogger("ds_ops")
+
+
+class Batcher:
+    """Runs many requests together. They join and leave between steps, and share a pool of KV memory."""
+
+    def __init__(
+        self,
+        engine: Any,
+        tokenizer: Any = None,
+        *,
+        cache_tokens: int | None = None,
+        prefix_cache: bool = True,
+        max_running: int = 1024,
+        step_tokens: int = 2048,
+    ) -> None:
+        """The pool holds `cache_tokens` in every layer. A step has up to `step_tokens` while any request decodes."""
+        _check_counts(cache_tokens=1 if cache_tokens is None else cache_tokens)
+        _check_counts(max_running=max_running, step_tokens=step_tokens)
+        if tokenizer is not None:
+            check_tokenizer(tokenizer)
+        model, forward = _fused_model(engine)
+        try:
+            with forward.served_by_all_ranks():
+                decoder, head, _ = _read_weights(model, forward)
+        except Unserved as unserved:
+            raise ValueError(_not_fused(model, str(unserved))) from None
+        if lacking := lacking_settings(model.generation_config):
+            _logger.warning("a Batcher does not apply these of the generation config: %s", ", ".join(lacking))
+
+        context, restart_length = sizing.context_of(decoder, part(model.config, forward.family.restart_length))
+        limits = Limits(int(max_running), int(step_tokens), sizing.costly_length(decoder), restart_length)
+        windows = decoder.keeps.groups().windows
+        if cache_tokens is None:
+            pages = sizing.default_pages(decoder, head.vocabulary, limits, context)
+        else:
+            pages = pages_for(int(cache_tokens)) * len(windows)
+        if forward.group is not None:
+            [pages] = least_on_any_rank(forward.group, decoder.device, pages)
+        _prepare_kernels(decoder)
+        pass_limits = PassLimits(max_running, step_tokens * IDLE_FACTOR, step_tokens, context, restart_length)
+        try:
+            worker = Worker(partial(_read_weights, model, forward), pages, pass_limits, forward.group)
+        except (RuntimeError, MemoryError) as error:
+            needed = pages * sizing.page_bytes(decoder)
+            error.add_note(f"The Batcher's pool takes {needed:,} bytes. If memory is short, lower cache_tokens.")
+            raise
+        tables = PageTables(pages, windows, prefix_cache)
+        self._cache_tokens = pages // len(windows) * PAGE_SIZE
+        self._intake = Intake(model, tokenizer, head.vocabulary, context, tables)
+        self._worker, self._has_ranks = worker, forward.group is not None
+        self._loop = Loop(Scheduler(tables, limits), worker, self._intake.grammars) if worker.is_first else None
+        self._close = weakref.finalize(self, self._loop.close if self._loop else partial(_follow_to_end, worker))
+
+    @property
+    def cache_tokens(self) -> int:
+        """The size of the pool."""
+        return self._cache_tokens
+
+    def submit(self, prompt: Any, sampling: Sampling | None = None) -> Request:
+        """Starts a request, from text, a list of ids or a list of chat messages. Any thread may call it."""
+        if self._loop is None:
+            raise RuntimeError("only the first rank takes requests: submit there, or call generate on all ranks")
+        job = self._intake.job(prompt, self._intake.settings(sampling))
+        self._loop.add([job])
+        return Request(job.output, partial(self._withdraw, job))
+
+    def generate(self, prompts: Iterable[Any], sampling: Sampling | Sequence[Sampling] | None = None) -> list[Result]:
+        """The prompts' results, in their order. `sampling` is one for all, or one for each."""
+        jobs = self._intake.jobs(prompts, sampling)
+        if self._loop is None:
+            return self._first_ranks_results(jobs)
+        outcome: list[Result] | str = "it was interrupted"
+        digest = _digest(jobs) if self._has_ranks else None
+        self._loop.add(jobs)
+        try:
+            outcome = self._results(jobs)
+            return outcome
+        except Exception as error:
+            outcome = str(error)
+            raise
+        finally:
+            for job in jobs:
+                if job.output.finish("cancelled"):
+                    self._withdraw(job)
+            if self._has_ranks:
+                self._loop.between_steps(partial(self._worker.share, (digest, outcome)))
+
+    def close(self) -> None:
+        """Cancels the open requests, and frees the pool."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _withdraw(self, job: Job) -> None:
+        """A request holds this method, and so keeps its batcher alive."""
+        assert self._loop is not None
+        self._loop.withdraw(job)
+
+    def _results(self, jobs: list[Job]) -> list[Result]:
+        numbers = {job.output.future: number for number, job in enumerate(jobs)}
+        for future in tqdm(as_completed(numbers), total=len(jobs), unit="prompt", leave=False, disable=None):
+            if error := future.exception():
+                raise RuntimeError(f"prompts[{numbers[future]}] failed: {error}") from error
+        return [future.result() for future in numbers]
+
+    def _first_ranks_results(self, jobs: list[Job]) -> list[Result]:
+        if (shared := self._worker.follow()) is None:
+            raise RuntimeError("the first rank's Batcher has ended: call generate on all ranks, before it is closed")
+        digest, outcome = shared
+        if digest != _digest(jobs):
+            raise ValueError("the first rank was given other prompts: pass the same ones on all ranks")
+        if isinstance(outcome, str):
+            raise RuntimeError(f"generate failed on the first rank: {outcome}")
+        return outcome
+
+
+def _check_counts(**counts: Any) -> None:
+    for name, count in counts.items():
+        if not isinstance(count, Integral) or isinstance(count, bool) or not 1 <= int(count) < 2**31:
+            raise ValueError(f"{name} is {count!r}: give a whole number from 1 to 2^31 - 1")
+
+
+def _fused_model(engine: Any) -> tuple[Any, FusedForward]:
+    models = transformers_models(engine)
+    if len(models) != 1 or not hasattr(models[0], "generate"):
+        raise ValueError(f"a Batcher needs the engine of one causal language model, not a {type(engine).__name__}")
+    [model] = models
+    if (forward := fused_forward(model)) is not None:
+        return model, forward
+    if reason := why_no_fused_forward(model):
+        raise ValueError(_not_fused(model, reason))
+    raise ValueError(
+        f"this {type(model).__name__} does not run on ds_ops: call ds_ops.install(), "
+        "then deepspeed.init_inference(model, replace_with_kernel_inject=True)"
+    )
+
+
+def _not_fused(model: Any, reason: str) -> str:
+    return f"a Batcher cannot run this {type(model).__name__}, because {reason}: change that, or use generate_batch"
+
+
+def _read_weights(model: Any, forward: FusedForward) -> Weights:
+    decoder = forward.runner().decoder
+    FusedGenerate(model, forward)._check_model(decoder)
+    return Weights(decoder, read_head(model, forward.family), list(model.parameters()))
+
+
+def _prepare_kernels(decoder: Decoder) -> None:
+    mixer = decoder.layers[0].mixer
+    kv_heads, head_size, _ = mixer.keeps
+    features = {"softcap": mixer.softcap is not None, "alibi": mixer.alibi_slopes is not None}
+    ops.prepare_batching(decoder.device, decoder.dtype, head_size, mixer.heads // kv_heads, **features)
+
+
+def _digest(jobs: list[Job]) -> list[bytes]:
+    return [sha256(job.tokens.tobytes()).digest() for job in jobs]
+
+
+def _follow_to_end(worker: Worker) -> None:
+    try:
+        while worker.follow() is not None:
+            pass
+    finally:
+        worker.close()

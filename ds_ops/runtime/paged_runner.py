@@ -1,0 +1,110 @@
+"""The device's side of continuous batching: a pass, and then the choice of its tokens. Neither waits for the device."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ds_ops import ops
+from ds_ops.cache.store import PagedStore
+from ds_ops.models.decoder import Decoder
+from ds_ops.models.linear import Head
+from ds_ops.options import Progress
+from ds_ops.runtime.paged_pass import PagedPass, PassInputs, PassLimits
+from ds_ops.runtime.sampling import new_progress
+from ds_ops.runtime.scores import SCORED_ROWS, Adjustments, LogProbabilities
+from ds_ops.runtime.transfer import download, upload
+
+
+class PromptScoring(NamedTuple):
+    """Of the last of a pass's results. Those before them are drawn from."""
+
+    tokens: np.ndarray  # int64: the one that follows each
+    top: int
+
+
+class Draw(NamedTuple):
+    """How the rows of the last pass choose their tokens."""
+
+    choices: np.ndarray  # float64 [rows, fields of `Choice`]
+    lengths: np.ndarray  # int32 [rows]: a row's noise follows from this and its seed
+    adjustments: Adjustments
+    scored_rows: np.ndarray  # int64: those that ask for log-probabilities
+    top: int
+
+
+class Outcome(NamedTuple):
+    """On the host, once `wait` has returned."""
+
+    tokens: Tensor | None  # int64 [rows], negative where the scores are no distribution
+    scores: Tensor | None  # [rows]: those of the tokens, which are not finite where a greedy row's are broken
+    logprobs: list[LogProbabilities]
+    prompt_logprobs: list[LogProbabilities]
+    event: torch.cuda.Event | None
+
+    def wait(self) -> None:
+        if self.event is not None:
+            self.event.synchronize()
+
+
+class PagedRunner:
+    """The two halves are apart so that the host can read the last step's tokens, which a draw needs, during a pass."""
+
+    def __init__(self, decoder: Decoder, head: Head, pages: int, limits: PassLimits) -> None:
+        self.decoder, self.head = decoder, head
+        self._store, self._limits = PagedStore(decoder.keeps, pages), limits
+        self._pass = PagedPass(decoder, self._store, limits)
+        self._progress = new_progress(0, head.vocabulary, decoder.device)
+        self._logits: Tensor | None = None
+        self._prompt_logprobs: list[LogProbabilities] = []
+
+    def change_weights(self, decoder: Decoder, head: Head) -> None:
+        """The store stays, so its contents must be forgotten. No token of the last pass may be fed to the next."""
+        if decoder is not self.decoder:
+            self._pass = PagedPass(decoder, self._store, self._limits)
+        self.decoder, self.head = decoder, head
+
+    def forward(self, inputs: PassInputs, scoring: PromptScoring | None) -> None:
+        hidden = self._pass(inputs)
+        drawn = len(hidden) - (0 if scoring is None else len(scoring.tokens))
+        self._logits = self.head(hidden[None, :drawn])[0] if drawn else None
+        self._prompt_logprobs = []
+        if scoring is not None:
+            following = upload(scoring.tokens, hidden.device)[:, None]
+            for states, tokens in zip(hidden[drawn:].split(SCORED_ROWS), following.split(SCORED_ROWS), strict=True):
+                self._prompt_logprobs.append(LogProbabilities.of(self.head(states[None])[0], tokens, scoring.top))
+
+    def choose(self, draw: Draw) -> Outcome:
+        """Leaves the tokens where the next pass finds them."""
+        device, logits, self._logits = self.decoder.device, self._logits, None
+        tokens, own_scores, logprobs = None, None, []
+        if logits is not None:
+            scores, progress = draw.adjustments.apply(logits), self._progress_for(draw)
+            ops.choose(scores, progress)
+            tokens, own_scores = download(progress.log[0]), download(scores.gather(1, progress.tokens)[:, 0])
+            del scores
+            for start in range(0, len(draw.scored_rows), SCORED_ROWS):
+                rows = upload(draw.scored_rows[start : start + SCORED_ROWS], device)
+                logprobs.append(LogProbabilities.of(logits[rows], progress.tokens[rows], draw.top))
+        event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+        return Outcome(tokens, own_scores, logprobs, self._prompt_logprobs, event)
+
+    def _progress_for(self, draw: Draw) -> Progress:
+        """Its marks and positions are scratch: no choice here has a penalty or a least length, and no token ends."""
+        rows, device = len(draw.lengths), self.decoder.device
+        if rows > len(self._progress.tokens):
+            grown = new_progress(2 ** (rows - 1).bit_length(), self.head.vocabulary, device)
+            self._progress = grown._replace(streams=torch.zeros_like(grown.lengths))
+        _, _, positions, _, finished, marks, log, streams = self._progress
+        assert streams is not None
+        return Progress(
+            choice=upload(draw.choices, device),
+            tokens=self._pass.chosen[:rows, None],
+            positions=positions[:rows],
+            lengths=upload(draw.lengths, device),
+            finished=finished[:rows],
+            marks=marks[:rows],
+            log=log[:, :rows],
+            streams=streams[:rows],
+        )

@@ -1,0 +1,34 @@
+"""Lets a CPU take the padded shapes of a GPU's graphs."""
+
+import pytest
+import torch
+
+from ds_ops.ops import checks
+from ds_ops.runtime import graphs, step
+
+
+@pytest.fixture
+def replays(device, monkeypatch):
+    """A list that gains the shape of each graph that is replayed. On a CPU a stand-in graph calls the pass again."""
+    shapes, capture, graph_rows = [], graphs.capture, step.graph_rows
+
+    class Counted:
+        is_alive = True
+
+        def __init__(self, body, device, group, beside):
+            self.shape = body.args[0]
+            self.graph = capture(body, device, group, beside and beside.graph) if device.type == "cuda" else None
+            self.run = self.graph.replay if self.graph else body
+
+        def replay(self):
+            shapes.append(self.shape)
+            return self.run()
+
+    monkeypatch.setattr(graphs, "capture", Counted)
+    if device.type != "cuda":
+        monkeypatch.setattr(step, "graph_rows", lambda sequences, _: graph_rows(sequences, torch.device("cuda")))
+        monkeypatch.setattr(step, "graph_obstacle", lambda _: None)
+        monkeypatch.setattr(
+            checks, "check_cached", lambda *_: None
+        )  # on a CPU it can see the dummies, and refuses them
+    return shapes
