@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 import ds_ops
 from ds_ops.ops import kernels
+from ds_ops.runtime import graphs
 from tests.models.twins import inject, random_model, token_ids
 
 MARK = "generated: "
@@ -65,6 +66,20 @@ def destroy_a_subgroup_then_exit(device, backend, **start):
     dist.destroy_process_group(group)
     _generate("world again", in_world)
     return in_group, in_world
+
+
+def batch_then_destroy_all(device, **start):
+    """Runs a Batcher, whose thread captures its graphs on the first rank."""
+    _follow_the_docs("custom_collective")
+    dist.init_process_group(**start)
+    engine, asked = _split(device, tp_size=2), request(device)
+    with mock.patch.object(graphs.Graph, "replay", autospec=True, side_effect=graphs.Graph.replay) as replay:
+        batcher = ds_ops.Batcher(engine, cache_tokens=64)
+        results = batcher.generate(asked["input_ids"], ds_ops.Sampling(max_new_tokens=asked["max_new_tokens"]))
+        batcher.close()
+    print(MARK + json.dumps({"tokens": [each.tokens for each in results], "replays": replay.call_count}), flush=True)
+    dist.destroy_process_group()
+    return engine
 
 
 def _follow_the_docs(switch):

@@ -47,3 +47,11 @@ def test_a_script_with_its_own_group_survives_one_ranks_failed_capture_and_destr
 def test_a_script_destroys_only_its_subgroup_goes_on_generating_and_just_exits(device, tmp_path, expected):
     graphs = dict.fromkeys(("subgroup", "world", "world again"), True)
     check_story(script.destroy_a_subgroup_then_exit, device, tmp_path, expected, graphs)
+
+
+def test_a_script_runs_a_batcher_and_ends(device, tmp_path, expected):
+    arguments = [script.batch_then_destroy_all.__name__, (tmp_path / "store").as_uri()]
+    for output in run_script(script.__name__, arguments, device, tmp_path, timeout=2 * script.HANG):
+        [call] = [json.loads(line.partition(script.MARK)[2]) for line in output.splitlines() if script.MARK in line]
+        assert call["tokens"] == [row[5:] for row in expected], output
+        assert bool(call["replays"]) == (device.type == "cuda"), output
