@@ -38,10 +38,12 @@ class Workload(NamedTuple):
     batch: int = 1
     prompt: int = PROMPT
     top_p: float | None = None
+    output_scores: bool = False
 
     @property
     def label(self) -> str:
         extras = [self.prompt != PROMPT and f"a prompt of {self.prompt:,}", self.top_p and f"top-p {self.top_p}"]
+        extras.append(self.output_scores and "output_scores")
         return ", ".join(filter(None, [self.model, f"B={self.batch}", *extras]))
 
 
@@ -50,6 +52,7 @@ WORKLOADS = [
     Workload("llama8b", 4),
     Workload("llama8b", 32),
     Workload("llama8b", prompt=32768),
+    Workload("llama8b", output_scores=True),
     Workload("llama1b"),
     Workload("llama1b", top_p=0.9),
     Workload("llama1b", 8),
@@ -66,12 +69,15 @@ def build(name: str) -> Any:
 def seconds(model: Any, workload: Workload, tokens: int, **options: Any) -> float:
     ids = torch.randint(5, 50000, (workload.batch, workload.prompt), device="cuda")
     options |= {"do_sample": True, "top_p": workload.top_p, "top_k": 0} if workload.top_p else {"do_sample": False}
+    if workload.output_scores:
+        options |= {"output_scores": True, "return_dict_in_generate": True}
     lengths = {"max_new_tokens": tokens, "min_new_tokens": tokens}
     torch.cuda.synchronize()
     start = time.perf_counter()
     output = model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **lengths, **options)
     torch.cuda.synchronize()
-    assert output.shape == (workload.batch, workload.prompt + tokens)
+    sequences = output.sequences if workload.output_scores else output
+    assert sequences.shape == (workload.batch, workload.prompt + tokens)
     return time.perf_counter() - start
 
 

@@ -61,7 +61,7 @@ class Runner:
 
         By then the workspace holds the prompt and all earlier tokens. It must have room for the prompt.
         """
-        prompt, head, sampling, _ = request
+        prompt, head, sampling = request.prompt, request.head, request.sampling
         tokens = self.first_capacity(len(prompt.tokens), prompt.total_length, sampling.most_tokens)
         make: Callable[[], TokenStep]
         if drafting is None:
@@ -111,7 +111,8 @@ class _Loop:
         self._passes = self._gained = 0  # the steps that such sequences took and the tokens that they got, summed
 
     def run(self, step: TokenStep, on_tokens: Callable[[list[int]], None]) -> Summary:
-        sampling, unfinished = self._request.sampling, set(self._going)
+        sampling, observer, unfinished = self._request.sampling, self._request.observer, set(self._going)
+        stopped: set[int] = set()  # by the observer; they stay unfinished if nothing pads them
         self._note(step.begin(self._request, self._workspace, self._most_tokens))
         for index in range(sampling.most_tokens):
             self._decoder.embedding.check_positions(self._last_position + index)
@@ -128,10 +129,27 @@ class _Loop:
                     "the scores hold NaN or infinity, so no token can be drawn: check the weights, "
                     "or use bfloat16 where float16 overflows"
                 )
+            if observer is not None:
+                tokens = [token if row in unfinished else sampling.choice.pad_token for row, token in enumerate(tokens)]
+                stopped |= observer.take_tokens(tokens, unfinished)
             on_tokens(tokens)
-            if not (unfinished := {row for row in unfinished if tokens[row] not in sampling.end_tokens}):
+            unfinished = {row for row in unfinished if tokens[row] not in sampling.end_tokens}
+            if unfinished <= stopped:
                 break
+            if stopped and sampling.pads_stopped:
+                self._pad(step, unfinished & stopped)
+                unfinished -= stopped
         return Summary(step.why_no_graph(), self._gained / self._passes if self._passes else None)
+
+    def _pad(self, step: TokenStep, rows: set[int]) -> None:
+        """Gives these sequences pad tokens after the token that was read last.
+
+        A step that runs ahead is fed that token, as it should be. Only its choice is wrong, which no step has used.
+        """
+        for row in rows:
+            step.finish(row)
+            if self._outcomes:
+                step.replace_token(row, self._request.sampling.choice.pad_token)
 
     def _launch(self, step: TokenStep) -> None:
         # The longest output that the device can have reached, since it may be ahead of the host.

@@ -13,6 +13,7 @@ class Sampling(NamedTuple):
     most_tokens: int
     end_tokens: frozenset[int] = frozenset()
     seen: Tensor | None = None  # the ids [B, any number] that the penalty knows of at the start; -1 for none
+    pads_stopped: bool = False  # whether a sequence that an observer stops gets pad tokens, or goes on with the others
 
 
 def new_progress(rows: int, vocabulary: int, device: torch.device) -> Progress:

@@ -1,6 +1,6 @@
 """A step that goes from token to next token: the decoder, the head and the choice."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -19,6 +19,16 @@ from ds_ops.runtime.step import Shape, Step
 _LOGGED_STEPS = 2  # the one that the host reads, and the one that runs meanwhile
 
 
+class Observer(Protocol):
+    """Follows a generation without drafting step by step, and may stop its sequences."""
+
+    def take_logits(self, logits: Tensor) -> None:
+        """Gets a step's logits [B, V] right after its launch, which may be in vain. The next launch overwrites them."""
+
+    def take_tokens(self, tokens: list[int], unpadded: set[int]) -> set[int]:
+        """Gets a step's tokens, and the rows in which they are no padding. Returns the rows to stop."""
+
+
 class Request(NamedTuple):
     """A rectangle of prompts to go on from."""
 
@@ -26,6 +36,7 @@ class Request(NamedTuple):
     head: Head
     sampling: Sampling
     ids: Tensor | None = None  # the whole prompt, which speculation needs
+    observer: Observer | None = None
 
 
 class TokenStep(Step):
@@ -36,6 +47,7 @@ class TokenStep(Step):
     def __init__(self, decoder: Decoder, shape: Shape, request: Request) -> None:
         super().__init__(decoder, shape, request.prompt)
         self.head = request.head
+        self._observer: Observer | None = None
         log = torch.zeros(_LOGGED_STEPS, shape.rows, dtype=torch.int64, device="cpu", pin_memory=self.tokens.is_cuda)
         self.progress = sampling.new_progress(shape.rows, self.head.vocabulary, decoder.device)._replace(
             tokens=self.tokens, positions=self.positions, lengths=self.lengths, log=log
@@ -43,16 +55,20 @@ class TokenStep(Step):
 
     def begin(self, request: Request, workspace: GrowingWorkspace, most_tokens: int) -> Tensor:
         """Takes the prompt through the decoder, and chooses the first of at most `most_tokens`."""
-        prompt = request.prompt
+        prompt, self._observer = request.prompt, request.observer
         if self.mask is not None:
             self.mask.fill_(True)
         self.start(prompt, workspace)  # first, since its copies from the host wait for the device
         sampling.start(self.progress, request.sampling, self.sequences)
         hidden = prefill(self.decoder, prompt._replace(logit_rows=LAST_TOKEN), workspace)
         dummies = self.shape.rows - self.sequences
-        self._choose(pad(hidden, (0, 0, 0, 0, 0, dummies)) if dummies else hidden)
+        logits = self._choose(pad(hidden, (0, 0, 0, 0, 0, dummies)) if dummies else hidden)
         self.length = prompt.total_length
-        return self._outcome()
+        return self._outcome(logits)
+
+    def release(self) -> None:
+        super().release()
+        self._observer = None
 
     def make_room(self, workspace: GrowingWorkspace, slots: int, most: int) -> None:
         """For sequences of `slots` tokens, which will never pass `most`."""
@@ -64,9 +80,17 @@ class TokenStep(Step):
             self.store.point_to(workspace, self.shape.limit)
 
     def launch(self) -> Tensor:
-        self.run()
+        logits = self.run()
         self.length += 1
-        return self._outcome()
+        return self._outcome(logits)
+
+    def finish(self, row: int) -> None:
+        """The steps that are launched from now on choose the pad token for this sequence."""
+        self.progress.finished[row].fill_(True)
+
+    def replace_token(self, row: int, token: int) -> None:
+        """The next step that is launched feeds this sequence `token`, in place of the one that was chosen last."""
+        self.tokens[row].fill_(token if 0 <= token < self.head.vocabulary else 0)  # as `ops.choose` does for padding
 
     def read(self, outcome: Tensor) -> list[list[int]]:
         """Each sequence's new tokens."""
@@ -81,6 +105,8 @@ class TokenStep(Step):
         ops.choose(logits, self.progress)
         return logits
 
-    def _outcome(self) -> Tensor:
-        """`ops.choose` picks the log's row by the length."""
+    def _outcome(self, logits: Tensor) -> Tensor:
+        """Shows the logits to the observer, and gives the log's row, which `ops.choose` picks by the length."""
+        if self._observer is not None:
+            self._observer.take_logits(logits[: self.sequences])
         return self.progress.log[self.length % _LOGGED_STEPS, :, None]

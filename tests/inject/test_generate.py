@@ -46,8 +46,9 @@ ALL_OUTPUTS = dict.fromkeys(("return_dict_in_generate", "output_logits", "output
 
 
 def assert_same_generation(engine, untouched, **request):
-    """Asking for logits runs transformers' loop, which draws the untouched model's random numbers on any device."""
-    request = {"max_new_tokens": 6} | request | ALL_OUTPUTS
+    """A processor of the caller's takes transformers' loop, which draws the untouched model's numbers on any device."""
+    idle = LogitsProcessorList([lambda _, scores: scores])
+    request = {"max_new_tokens": 6, "logits_processor": idle} | request | ALL_OUTPUTS
     ours, theirs = on_each(engine, untouched, lambda model: model.generate(**request))
     assert (type(ours), list(ours)) == (type(theirs), list(theirs))
     assert ours.sequences.tolist() == theirs.sequences.tolist()

@@ -32,6 +32,7 @@ from tests.models.twins import (
     token_ids,
     with_weights_in,
 )
+from tests.runtime.test_observer import StopAt
 
 TWO = {"tensor_parallel": {"tp_size": 2}}
 _GROUPED = {"num_attention_heads": 6, "num_key_value_heads": 3}
@@ -107,11 +108,34 @@ def with_a_difference_on_one_rank(device, difference):
     return report.loop, bool(report.unserved)
 
 
-@pytest.mark.parametrize("difference", ["hook", "output_scores", "output_hidden_states"])
+@pytest.mark.parametrize("difference", ["hook", "renormalize_logits", "output_hidden_states"])
 def test_what_one_rank_leaves_to_transformers_all_ranks_do(ranks, device, difference):
     (first, _), (second, ran_the_modules) = ranks.run(with_a_difference_on_one_rank, device, difference)
     assert first.startswith("transformers") and second == "transformers, because another rank cannot serve the call"
-    assert ran_the_modules == (difference != "output_scores")
+    assert ran_the_modules == (difference != "renormalize_logits")
+
+
+def test_one_rank_alone_may_ask_for_scores(ranks, device):
+    for loop, _ in ranks.run(with_a_difference_on_one_rank, device, "output_scores"):
+        assert loop.startswith("ds_ops")
+
+
+def stopped_by_one_rank(device, kind):
+    model = uneven_model("llama")
+    engine, ids = inject(copy.deepcopy(model), device, **TWO), token_ids(2, 5, device)
+    options = {"max_new_tokens": 9, "min_new_tokens": 9, "eos_token_id": 1}
+    stop, never = {"max_time": -1.0}, {"max_time": 1e6}
+    if kind == "criterion":
+        stop, never = {"stopping_criteria": [StopAt([8, 11])]}, {}
+    expected = model.to(device).generate(ids, **options, **stop)
+    assert expected.shape[1] < 14
+    assert torch.equal(engine.generate(ids, **options, **stop if dist.get_rank() else never), expected)
+    return ds_ops.report(engine).loop
+
+
+@pytest.mark.parametrize("kind", ["criterion", "max_time"])
+def test_a_row_that_one_rank_stops_ends_on_all(ranks, device, kind):
+    assert all(loop.startswith("ds_ops") for loop in ranks.run(stopped_by_one_rank, device, kind))
 
 
 def stored_bytes(device):

@@ -160,7 +160,6 @@ OTHER_LOOPS = {
     "NoRepeatNGramLogitsProcessor": {"no_repeat_ngram_size": 1},
     "function is among the logits": {"logits_processor": LogitsProcessorList([lambda ids, scores: -scores])},
     "TopKLogitsWarper": {"logits_processor": LogitsProcessorList([TopKLogitsWarper(3, filter_value=50.0)])},
-    "MaxTimeCriteria": {"max_time": 1000.0},
     "use_cache is off": {"use_cache": False},
     "prefill_chunk_size": {"prefill_chunk_size": 2},
     "the head has a forward hook": hook_head,

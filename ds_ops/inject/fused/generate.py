@@ -8,6 +8,7 @@ import transformers
 from ds_ops.inject.fused.drafting import DraftingReader, asks_for_drafts, without_drafts
 from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.own_loop import LastCall, OwnLoop
+from ds_ops.inject.fused.stopping import with_stop_strings_as_criterion
 from ds_ops.inject.generate_arguments import PLAIN_MODES, check_call, check_prompt, mode_of, stated
 from ds_ops.inject.parallel.tensor_parallel import share_random_state
 from ds_ops.inject.rollback import cache_restored_on_error
@@ -19,7 +20,7 @@ from ds_ops.loading.reader import Unserved, check_surroundings
 from ds_ops.models.decoder import Decoder
 
 _UNSERVED_ARGUMENTS = ("custom_generate", "synced_gpus")
-_UNSERVED_SETTINGS = ("stop_strings", "token_healing", "is_assistant", "prefill_chunk_size", "cache_implementation")
+_UNSERVED_SETTINGS = ("token_healing", "is_assistant", "prefill_chunk_size", "cache_implementation")
 _DEFAULT_CACHES = ("dynamic", "hybrid")  # transformers reads the second as the first
 _STOCK_METHODS = ("generate", "_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
@@ -80,6 +81,9 @@ class FusedGenerate(StandIn):
             drafting = self._drafting.read(self.model, runner.decoder, arguments) if speculates else None
             plain = without_drafts(arguments, self.model)
             self._check_mode(plain)
+            if speculates and stated("stop_strings", plain, self.model) is not None:
+                raise Unserved("stop_strings is set")
+        plain = with_stop_strings_as_criterion(plain, self.model)
         note = functools.partial(setattr, self, "last_call")
         # transformers would stream the prompt, and then give a custom loop no streamer.
         loop = OwnLoop(self._forward, runner, drafting, plain.pop("streamer", None), note)

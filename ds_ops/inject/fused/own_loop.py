@@ -10,7 +10,9 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from ds_ops.cache.dynamic import KVCache
 from ds_ops.inject.fused.call import Call, read_call
 from ds_ops.inject.fused.forward import FusedForward
+from ds_ops.inject.fused.observer import STEP_OUTPUTS, StepObserver, asked_outputs
 from ds_ops.inject.fused.processors import read_sampling
+from ds_ops.inject.fused.stopping import Stopping, extra_criteria, ranks_may_disagree
 from ds_ops.inject.rollback import cache_restored_on_error
 from ds_ops.loading.family import part
 from ds_ops.loading.reader import Unserved
@@ -20,7 +22,7 @@ from ds_ops.runtime.runner import Runner, Summary
 from ds_ops.runtime.speculation.round import Drafting
 from ds_ops.runtime.token_step import Request
 
-_STEP_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
+_LAYER_OUTPUTS = ("output_attentions", "output_hidden_states")
 
 
 class LastCall(NamedTuple):
@@ -65,10 +67,20 @@ class OwnLoop(NamedTuple):
         if request is None:
             with cache_restored_on_error(model_kwargs):
                 return type(model)._sample(model, *prepared, streamer=streamer, **model_kwargs)
-        sequences: Any = self._generate(request, cache, input_ids)
-        if generation_config.return_dict_in_generate:
-            return GenerateDecoderOnlyOutput(sequences=sequences, **{CACHE_NAME: cache})
-        return sequences
+        observer = self._observer(*prepared)
+        sequences: Any = self._generate(request._replace(observer=observer), cache, input_ids)
+        if not generation_config.return_dict_in_generate:
+            return sequences
+        by_step: dict[str, Any] = {} if observer is None else {"scores": observer.scores, "logits": observer.logits}
+        return GenerateDecoderOnlyOutput(sequences=sequences, **by_step, **{CACHE_NAME: cache})
+
+    def _observer(self, ids: Tensor, processors: Any, criteria: Any, config: Any) -> StepObserver | None:
+        """None for a call that needs only its tokens."""
+        extra, group = extra_criteria(criteria), self.forward.group
+        must_agree = ranks_may_disagree(extra, group, ids.device)
+        if not (extra or must_agree or asked_outputs(config, STEP_OUTPUTS)):
+            return None
+        return StepObserver(ids, processors, config, Stopping(extra, ids, group if must_agree else None))
 
     def _generate(self, request: Request, cache: KVCache, input_ids: Tensor) -> Tensor:
         """After an error the cache holds all but the last token made, or is unchanged before the second one."""
@@ -108,8 +120,10 @@ class OwnLoop(NamedTuple):
         self, model: Any, ids: Tensor, processors: Any, criteria: Any, config: Any, model_kwargs: dict[str, Any]
     ) -> tuple[Request, Any]:
         decoder, drafting, forward, arguments = self.runner.decoder, self.drafting, self.forward, dict(model_kwargs)
-        if config.return_dict_in_generate and (name := next((n for n in _STEP_OUTPUTS if getattr(config, n)), None)):
-            raise Unserved(f"{name} is set")
+        if unserved := asked_outputs(config, _LAYER_OUTPUTS if drafting is None else STEP_OUTPUTS + _LAYER_OUTPUTS):
+            raise Unserved(f"{unserved[0]} is set")
+        if drafting is not None and (extra := extra_criteria(criteria)):
+            raise Unserved(f"{type(extra[0]).__name__} is among the stopping criteria")
         cache = given_cache(arguments)
         if not config.use_cache or cache is None:
             raise Unserved("use_cache is off")

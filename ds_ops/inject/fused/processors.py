@@ -20,6 +20,7 @@ _SCORE_STEPS = {
     g.TopPLogitsWarper: "top_p",
     g.MinPLogitsWarper: "min_p",
 }
+TRUNCATIONS = (g.TopKLogitsWarper, g.TopPLogitsWarper, g.MinPLogitsWarper)
 _PLAIN = {"filter_value": -math.inf, "min_tokens_to_keep": 1}
 
 
@@ -31,14 +32,13 @@ def read_sampling(processors: Any, criteria: Any, config: Any, ids: Tensor, prom
             ends += criterion.eos_token_id.reshape(-1).tolist()
         elif type(criterion) is g.MaxLengthCriteria:
             lengths.append(criterion.max_length)
-        else:
-            raise Unserved(f"{type(criterion).__name__} is among the stopping criteria")
-    if not lengths or (ends and config._pad_token_tensor is None):
+    pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)  # transformers' own test
+    if not lengths or (pads and config._pad_token_tensor is None):
         raise Unserved("there is no maximum length, or no pad token")
 
     fields: dict[str, Any] = {
         "samples": bool(config.do_sample),
-        "pad_token": int(config._pad_token_tensor) if ends else 0,
+        "pad_token": int(config._pad_token_tensor) if pads else 0,
     }
     later_steps, least = list(_SCORE_STEPS), 0
     for processor in processors:
@@ -60,7 +60,7 @@ def read_sampling(processors: Any, criteria: Any, config: Any, ids: Tensor, prom
         raise Unserved("top-p settles the ties of a greedy search")
     # transformers takes any number as a limit: 1e3, infinity, or one of NumPy or torch.
     most = math.ceil(min(float(min(lengths) - ids_length), sys.maxsize // 2))
-    return Sampling(choice, max(most, 1), frozenset(ends), ids)
+    return Sampling(choice, max(most, 1), frozenset(ends), ids, pads)
 
 
 def _least_ids(processor: Any) -> int:
@@ -70,7 +70,7 @@ def _least_ids(processor: Any) -> int:
 
 
 def _truncates(fields: dict[str, Any]) -> bool:
-    return not fields.keys().isdisjoint(("top_k", "top_p", "min_p"))
+    return any(_SCORE_STEPS[kind] in fields for kind in TRUNCATIONS)
 
 
 def _is_plain(processor: Any) -> bool:
