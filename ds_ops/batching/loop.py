@@ -112,7 +112,7 @@ class Loop:
             self._inbox.get()()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
-        if scheduler.waiting:
+        if scheduler.may_admit:
             self._follow_weights(reads_values=False)
         if (plan := scheduler.plan()) is not None:
             worker.forward(inputs.pass_inputs(plan), inputs.prompt_scoring(plan))

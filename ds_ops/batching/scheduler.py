@@ -73,6 +73,10 @@ class Scheduler(Generic[_Sequence]):
     def has_work(self) -> bool:
         return bool(self.running or self.waiting)
 
+    @property
+    def may_admit(self) -> bool:
+        return bool(self.waiting) and len(self.running) < self.limits.max_running
+
     def add(self, sequence: _Sequence) -> None:
         """It must fit the pool by itself."""
         self.waiting[sequence] = None
@@ -133,7 +137,7 @@ class Scheduler(Generic[_Sequence]):
         return max(budget - count * cost, 0) if count == lacking else 0
 
     def _admit(self, is_long: bool) -> _Sequence | None:
-        if not self.waiting or len(self.running) == self.limits.max_running:
+        if not self.may_admit:
             return None
         sequence = next(iter(self.waiting))
         if sequence.length > len(sequence.tokens) or self._is_long(sequence) != is_long:

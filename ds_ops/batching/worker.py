@@ -1,50 +1,35 @@
 """A rank's share of the work. Under tensor parallelism the first rank sends each of its calls to the others."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.linear import Head
 from ds_ops.runtime.paged_pass import PassInputs, PassLimits
 from ds_ops.runtime.paged_runner import Draw, Outcome, PagedRunner, PromptScoring
 
+ModelReading = Callable[[], tuple[Decoder, Head]]  # gives the model as it is now
+
 _PATIENCE = timedelta(days=3650)  # of a rank that waits for the next request; one that dies is noticed at once
 _host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-
-
-class Weights(NamedTuple):
-    """A model as it is at one moment."""
-
-    decoder: Decoder
-    head: Head
-    parameters: list[Tensor]
-
-    def identity(self) -> Hashable:
-        """It changes with a new module or tensor, and with each write in place that does not go through `.data`."""
-        versions = tuple(each._version for each in self.parameters if not each.is_inference())
-        return self.decoder, self.head.identity(), versions
-
-    def checksum(self) -> list[int]:
-        """Of their values. It takes as long as a decode step, and waits for the device."""
-        return torch.stack([_as_integers(each.detach()).sum() for each in self.parameters]).tolist()
 
 
 class Worker:
     """Owns the runner, and follows the model's weights."""
 
-    def __init__(self, read: Callable[[], Weights], pages: int, limits: PassLimits, group: Any) -> None:
-        """`read` gives the model as it is now, and `group` is that of the ranks that share it."""
-        self._read, self._weights = read, read()
-        decoder, head, _ = self._weights
-        self.device, self.vocabulary, self._keeps = decoder.device, head.vocabulary, decoder.keeps
-        self._identity, self._checksum = self._weights.identity(), self._weights.checksum()
+    def __init__(self, model: nn.Module, read: ModelReading, pages: int, limits: PassLimits, group: Any) -> None:
+        """`group` is that of the ranks that share the model."""
+        decoder, head = read()
+        self._model, self._read, self._keeps = model, read, decoder.keeps
+        self.device, self.vocabulary = decoder.device, head.vocabulary
+        self._note_weights(decoder, head)
         self._runner = PagedRunner(decoder, head, pages, limits)
         self._group = group and _host_group(group)
         self.is_first = group is None or dist.get_rank(group) == 0
@@ -52,15 +37,15 @@ class Worker:
 
     def has_new_weights(self, reads_values: bool) -> bool:
         """Since they were last taken. Only by reading the values does it see a write through `.data`."""
-        weights = self._read()
-        return weights.identity() != self._identity or (reads_values and weights.checksum() != self._checksum)
+        is_new = self._identify(*self._read()) != self._identity
+        return is_new or (reads_values and _checksum(self._parameters) != self._checksum)
 
     def take_weights(self) -> None:
         with self._on_all_ranks("take_weights"):
-            decoder, head, _ = self._weights = self._read()
+            decoder, head = self._read()
             if (decoder.keeps, head.vocabulary) != (self._keeps, self.vocabulary):
                 raise ValueError("the model's layers, vocabulary, dtype or device have changed: make a new Batcher")
-            self._identity, self._checksum = self._weights.identity(), self._weights.checksum()
+            self._note_weights(decoder, head)
             self._runner.change_weights(decoder, head)
 
     def forward(self, inputs: PassInputs, scoring: PromptScoring | None) -> None:
@@ -100,8 +85,16 @@ class Worker:
             if self.device.type == "cuda":
                 torch.cuda.current_stream(self.device).synchronize()
         self._is_in_step = False
-        for name in ("_runner", "_weights", "_identity", "_read"):
+        for name in ("_runner", "_model", "_parameters", "_identity", "_read"):
             vars(self).pop(name, None)
+
+    def _note_weights(self, decoder: Decoder, head: Head) -> None:
+        self._parameters = list(self._model.parameters())
+        self._identity, self._checksum = self._identify(decoder, head), _checksum(self._parameters)
+
+    def _identify(self, decoder: Decoder, head: Head) -> object:
+        """It changes with a new module or tensor, and with each write in place that does not go through `.data`."""
+        return decoder, head.identity(), [each._version for each in self._parameters if not each.is_inference()]
 
     @contextmanager
     def _on_all_ranks(self, *call: Any) -> Iterator[None]:
@@ -121,6 +114,11 @@ def _host_group(group: Any) -> Any:
         ranks = dist.get_process_group_ranks(group)
         _host_groups[group] = dist.new_group(ranks, _PATIENCE, "gloo", use_local_synchronization=True)
     return _host_groups[group]
+
+
+def _checksum(weights: list[nn.Parameter]) -> list[int]:
+    """It takes as long as a decode step, and waits for the device."""
+    return torch.stack([_as_integers(each.detach()).sum() for each in weights]).tolist()
 
 
 def _as_integers(weight: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from ds_ops import GlideLlamaConfig, GlideLlamaForCausalLM, Rotary, attention_with_cache, jit
+from ds_ops import Batcher, GlideLlamaConfig, GlideLlamaForCausalLM, Rotary, Sampling, attention_with_cache, jit
 from ds_ops.jit.variants import HOPPER, prebuilt_variants
 from ds_ops.ops import choice, kernels, layer_kernels
 from tests.models.twins import FAMILIES, VOCABULARY, inject, left_padded, random_model
@@ -80,6 +80,21 @@ def test_a_build_has_every_kernel_that_a_family_generates_with(asked, monkeypatc
         generate(**inputs, assistant_model=drafter, num_assistant_tokens=2, cape=True)
     assert any(variant.tree for variant in asked)
     assert asked <= set(prebuilt_variants(arch, dtype, 64, [*features, "tree"]))
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "arch"),
+    [("llama", "bfloat16", HOPPER), ("gemma2", "float16", AMPERE), ("bloom", "float32", HOPPER)],
+    ids=str,
+)
+def test_a_batcher_compiles_at_its_start_all_that_it_needs_and_a_build_has_that(
+    asked, monkeypatch, family, dtype, arch
+):
+    monkeypatch.setattr(kernels, "_arch", lambda _: arch)
+    with Batcher(inject(random_model(family), CPU, getattr(torch, dtype)), cache_tokens=128) as batcher:
+        at_start = set(asked)
+        batcher.generate([[1], [2] * 40], Sampling(max_new_tokens=3, presence_penalty=1))
+    assert asked == at_start <= set(prebuilt_variants(arch, dtype, 64, [*FEATURES.get(family, []), "paged", "ragged"]))
 
 
 def test_a_glide_drafter_needs_no_further_kernel(asked, monkeypatch):

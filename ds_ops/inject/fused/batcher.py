@@ -22,15 +22,16 @@ from ds_ops.batching.sampling import Sampling
 from ds_ops.batching.scheduler import IDLE_FACTOR, Limits, Scheduler
 from ds_ops.batching.settings import lacking_settings
 from ds_ops.batching.text import check_tokenizer
-from ds_ops.batching.worker import Weights, Worker
+from ds_ops.batching.worker import Worker
 from ds_ops.cache.pages import PAGE_SIZE, pages_for
 from ds_ops.inject.fused.forward import FusedForward
-from ds_ops.inject.fused.generate import FusedGenerate
+from ds_ops.inject.fused.generate import check_model
 from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
 from ds_ops.loading.family import part
 from ds_ops.loading.reader import Unserved
 from ds_ops.loading.weights import read_head
 from ds_ops.models.decoder import Decoder
+from ds_ops.models.linear import Head
 from ds_ops.runtime.paged_pass import PassLimits
 from ds_ops.runtime.step import least_on_any_rank
 
@@ -58,7 +59,7 @@ class Batcher:
         model, forward = _fused_model(engine)
         try:
             with forward.served_by_all_ranks():
-                decoder, head, _ = _read_weights(model, forward)
+                decoder, head = _read_model(model, forward)
         except Unserved as unserved:
             raise ValueError(_not_fused(model, str(unserved))) from None
         if lacking := lacking_settings(model.generation_config):
@@ -76,7 +77,7 @@ class Batcher:
         _prepare_kernels(decoder)
         pass_limits = PassLimits(max_running, step_tokens * IDLE_FACTOR, step_tokens, context, restart_length)
         try:
-            worker = Worker(partial(_read_weights, model, forward), pages, pass_limits, forward.group)
+            worker = Worker(model, partial(_read_model, model, forward), pages, pass_limits, forward.group)
         except (RuntimeError, MemoryError) as error:
             needed = pages * sizing.page_bytes(decoder)
             error.add_note(f"The Batcher's pool takes {needed:,} bytes. If memory is short, lower cache_tokens.")
@@ -180,10 +181,10 @@ def _not_fused(model: Any, reason: str) -> str:
     return f"a Batcher cannot run this {type(model).__name__}, because {reason}: change that, or use generate_batch"
 
 
-def _read_weights(model: Any, forward: FusedForward) -> Weights:
+def _read_model(model: Any, forward: FusedForward) -> tuple[Decoder, Head]:
     decoder = forward.runner().decoder
-    FusedGenerate(model, forward)._check_model(decoder)
-    return Weights(decoder, read_head(model, forward.family), list(model.parameters()))
+    check_model(model, forward, decoder)
+    return decoder, read_head(model, forward.family)
 
 
 def _prepare_kernels(decoder: Decoder) -> None:

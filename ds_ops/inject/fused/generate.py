@@ -30,6 +30,16 @@ def last_call(model: Any) -> LastCall:
     return generate.last_call if isinstance(generate, FusedGenerate) else LastCall()
 
 
+def check_model(model: Any, forward: FusedForward, decoder: Decoder) -> None:
+    """Raises `Unserved` unless the model's logits are those of the decoder and a `Head`."""
+    family = forward.family
+    if type(model) is not getattr(transformers, family.generating_class):
+        raise Unserved(f"{type(model).__name__} is not transformers' {family.generating_class}")
+    if family_of(model) is not family or family.body_of(model).forward is not forward:
+        raise Unserved("the base model or its forward was replaced")
+    check_surroundings(model, forward.model, decoder)
+
+
 class FusedGenerate(StandIn):
     """Chooses between our loop and transformers'."""
 
@@ -75,7 +85,8 @@ class FusedGenerate(StandIn):
         """Raises `Unserved` before it has changed or streamed anything."""
         with self._forward.served_by_all_ranks():
             runner = self._forward.runner()
-            self._check_model(runner.decoder)
+            check_model(self.model, self._forward, runner.decoder)
+            self._check_methods()
             if arguments.get("custom_generate") is None:
                 check_prompt(arguments)
             drafting = self._drafting.read(self.model, runner.decoder, arguments) if speculates else None
@@ -89,16 +100,11 @@ class FusedGenerate(StandIn):
         loop = OwnLoop(self._forward, runner, drafting, plain.pop("streamer", None), note)
         return self.original(**plain | {"custom_generate": loop.run})
 
-    def _check_model(self, decoder: Decoder) -> None:
-        model, body, family = self.model, self._forward.model, self._forward.family
-        if type(model) is not getattr(transformers, family.generating_class):
-            raise Unserved(f"{type(model).__name__} is not transformers' {family.generating_class}")
+    def _check_methods(self) -> None:
+        model = self.model
         for name in _STOCK_METHODS:
             if not is_stock(getattr(type(model), name)) or (name != "generate" and is_replaced(model, name)):
                 raise Unserved(f"{name} was replaced")
-        if family_of(model) is not family or family.body_of(model).forward is not self._forward:
-            raise Unserved("the base model or its forward was replaced")
-        check_surroundings(model, body, decoder)
 
     def _check_mode(self, arguments: dict[str, Any]) -> None:
         """What must be known before transformers prepares the call, since it prepares less for a custom loop."""
