@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from ds_ops import jit
-from ds_ops.commands import build, generate, report, run_script
+from ds_ops.commands import batch, build, generate, report, run_script
 from ds_ops.training import command as train_drafter
 
 _COMMANDS: dict[str, ModuleType] = {
     "report": report,
     "build": build,
     "generate": generate,
+    "batch": batch,
     "run": run_script,
     "train-drafter": train_drafter,
 }

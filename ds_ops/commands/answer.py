@@ -6,11 +6,11 @@ import sys
 import time
 from typing import Any
 
-import deepspeed
 import torch
 import transformers
 
 from ds_ops import inject
+from ds_ops.commands.engine import causal_model_dtype, injected
 from ds_ops.loading import pretrained
 from ds_ops.models.embedding import check_token_ids
 
@@ -18,13 +18,7 @@ _TIMED_ROUNDS = 2
 
 
 def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any]) -> None:
-    config = pretrained.config(arguments.model)
-    if config.is_encoder_decoder:  # transformers would load its decoder alone
-        raise ValueError(f"{arguments.model} is an encoder-decoder model: give a causal language model")
-    if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True):
-        raise ValueError(f"{arguments.model} is an encoder, which only fills in masks: give a causal language model")
-    on_gpu = torch.cuda.is_available()
-    dtype = getattr(torch, arguments.dtype) if arguments.dtype else pretrained.usual_dtype(config, on_gpu)
+    dtype = causal_model_dtype(arguments.model, arguments.dtype)
     tokenizer = pretrained.tokenizer(arguments.model)
     inputs = _encode(tokenizer, prompt, as_chat=not arguments.no_chat_template)
     if not inputs["input_ids"].numel():
@@ -34,8 +28,7 @@ def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any])
     drafter = None if arguments.drafter is None else pretrained.drafter(arguments.drafter, dtype)
     untouched = copy.deepcopy(model) if arguments.compare else None
 
-    inject.install()
-    engine = deepspeed.init_inference(model, dtype=dtype, replace_with_kernel_inject=True)
+    engine = injected(model, dtype)
 
     request = {**inputs.to(engine.device), **sampling, "max_new_tokens": arguments.max_new_tokens, "max_length": None}
     drafting = {} if drafter is None else {"assistant_model": drafter.to(engine.device)}
