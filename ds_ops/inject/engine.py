@@ -14,6 +14,7 @@ from ds_ops.inject.attention import interface
 from ds_ops.inject.attention.callers import callers, stated_head_size
 from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.generate import FusedGenerate
+from ds_ops.inject.fused.generate_batch import FusedGenerateBatch
 from ds_ops.inject.injected_engine import InjectedEngine, note_injection
 from ds_ops.inject.parallel import tensor_parallel
 from ds_ops.inject.settings import check_settings
@@ -100,6 +101,8 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
             forward.tally.warn(obstacle)
         if hasattr(inner, "generate"):
             FusedGenerate(inner, forward).attach()
+        if hasattr(type(inner), "generate_batch"):
+            FusedGenerateBatch(inner, forward).attach()
     else:
         whisper_steps.attach(inner)
     note_injection(engine)

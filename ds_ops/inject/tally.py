@@ -24,3 +24,6 @@ class Tally:
         if self._warning is not None and reason not in self._warned:
             _logger.warning("%s, because %s", self._warning, reason)
         self._warned.add(reason)
+
+    def skip_warning(self, reason: str) -> None:
+        self._warned.add(reason)

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from ds_ops.loading.patches import is_own_method
 
-_METHODS = ("forward", "generate", "_apply")
+_METHODS = ("forward", "generate", "generate_batch", "_apply")
 _SHOWN = ("__module__", "__name__", "__qualname__", "__doc__")  # not the annotations, of which some do not pickle
 
 

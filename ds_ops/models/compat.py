@@ -1,8 +1,11 @@
 """What differs between the supported releases of transformers."""
 
+import marshal
 from dataclasses import fields
+from inspect import unwrap
 from typing import Any
 
+from transformers.generation.continuous_batching import ContinuousMixin
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.models.gptj import modeling_gptj
 
@@ -14,6 +17,9 @@ CACHE_NAME = next(field.name for field in fields(BaseModelOutputWithPast) if fie
 _HAS_ROTARY = hasattr(modeling_gptj, "GPTJRotaryEmbedding")
 GPTJ_SCALE = "attn.scaling" if _HAS_ROTARY else None
 GPTJ_SINES = "rotary_emb.embed_positions" if _HAS_ROTARY else "h.0.attn.embed_positions"
+
+# Whatever `num_return_sequences` is, the `generate_batch` of earlier releases returns one sequence for each prompt.
+BATCH_RETURNS_CHILDREN = b"__child#" in marshal.dumps(unwrap(ContinuousMixin.generate_batch).__code__)
 
 CALLERS_IN_5_27 = ("codegen", "falcon", "gptj")  # of the attention interface, which they do not call in 5.17
 

@@ -53,9 +53,10 @@ def assert_back_on_ds_ops(engine, untouched):
 
 @on_both_tiers
 @both_originals
-def test_generate_batch_gives_the_untouched_tokens_and_is_reported(device, family, original):
+def test_a_manager_gives_the_untouched_tokens_and_is_reported(device, family, original):
     engine, untouched = twins_of(family, device, attn_implementation=original)
-    assert batch_tokens(engine) == batch_tokens(untouched)
+    with engine.continuous_batching_context_manager(**settings()) as manager:
+        assert ask(manager) == batch_tokens(untouched)[0]
     [reason] = ds_ops.report(engine).unserved
     assert "continuous batching" in reason
     assert ds_ops.report(engine).tier == ("fused" if family == "llama" else "attention")
@@ -63,14 +64,17 @@ def test_generate_batch_gives_the_untouched_tokens_and_is_reported(device, famil
 
 
 @on_both_tiers
-def test_generate_with_a_paged_cache_gives_the_untouched_tokens(device, family):
+def test_generate_with_a_paged_cache_gives_the_untouched_tokens(device, family, caplog):
     engine, untouched = twins_of(family, device)
-    request = {"cache_implementation": "paged", "max_new_tokens": 4}
+    ids = token_ids(2, 4, device)
+    request = {"input_ids": ids, "attention_mask": ids > 0, "cache_implementation": "paged", "max_new_tokens": 4}
     small = settings()["continuous_batching_config"]
     api = "transformers.generation.continuous_batching.continuous_api.ContinuousBatchingConfig.__post_init__"
     with mock.patch(api, lambda config: vars(config).update(vars(small))):  # the default takes all free memory
-        ours, theirs = on_each(engine, untouched, lambda model: model.generate(token_ids(2, 4, device), **request))
+        ours, theirs = on_each(engine, untouched, lambda model: model.generate(**request, do_sample=False))
     assert ours.tolist() == theirs.tolist()
+    assert ds_ops.report(engine).loop == ("ds_ops, on a Batcher" if family == "llama" else None)
+    assert "generate_batch ignores" not in caplog.text
     assert_back_on_ds_ops(engine, untouched)
 
 
@@ -120,5 +124,8 @@ def test_the_model_of_a_destroyed_engine_still_batches(device):
 def test_a_fused_family_that_was_loaded_for_paged_attention_is_injected(device):
     model = model_of("llama", attn_implementation="paged|eager")
     engine = inject(copy.deepcopy(model), device)
-    assert batch_tokens(engine) == batch_tokens(model.to(device))
+    expected = batch_tokens(model.to(device))
+    assert batch_tokens(engine) == expected
+    with engine.continuous_batching_context_manager(**settings()) as manager:
+        assert ask(manager) == expected[0]
     assert ds_ops.report(engine).tier == "fused"

@@ -28,6 +28,7 @@ NAMES = {
 
 def as_first_released(model):
     present = DecoderForward.__getstate__
+    vars(model.module).pop("generate_batch", None)  # that release left it to transformers
 
     def state_of(forward):
         state = {name: value for name, value in present(forward).items() if name not in ("_reader", "_runner", "group")}

@@ -28,6 +28,11 @@ def register() -> None:
     ContinuousMixin.init_continuous_batching = _init  # type: ignore[method-assign, assignment]
 
 
+def layer_tally(model: Any) -> LayerTally | None:
+    """None for a model that does not have our attention."""
+    return next((getattr(layer, TALLY) for layer in callers(model) if hasattr(layer, TALLY)), None)
+
+
 class _Manager(ContinuousBatchingManager):
     """Switches the model's attention around the two methods that run the model."""
 
@@ -46,8 +51,7 @@ class _Manager(ContinuousBatchingManager):
 
 @functools.wraps(_stock_init)
 def _init(model: Any, *args: Any, **kwargs: Any) -> Any:
-    tally = next((getattr(layer, TALLY) for layer in callers(model) if hasattr(layer, TALLY)), None)
-    if tally is None:
+    if (tally := layer_tally(model)) is None:
         return _stock_init(model, *args, **kwargs)
     held = (getattr(module, "config", None) for module in model.modules())
     configs = list({id(config): config for config in held if isinstance(config, PreTrainedConfig)}.values())

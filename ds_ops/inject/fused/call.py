@@ -14,6 +14,8 @@ from ds_ops.models.batch import Batch
 from ds_ops.models.compat import CACHE_NAMES
 from ds_ops.models.decoder import Decoder
 
+MANAGERS_CACHE = "transformers' continuous batching brings its own cache"
+
 _OUTPUT_FLAGS = ("output_attentions", "output_hidden_states")
 _UNDERSTOOD = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "return_dict"),
@@ -35,7 +37,7 @@ class Call(NamedTuple):
 def read_call(model: Any, family: Family, decoder: Decoder, arguments: dict[str, Any]) -> Call:
     """Raises `Unserved` for a call that is left to the original forward, and ValueError for one that is wrong."""
     if any(".continuous_batching." in type(arguments.get(name)).__module__ for name in CACHE_NAMES):
-        raise Unserved("transformers' continuous batching brings its own cache")
+        raise Unserved(MANAGERS_CACHE)
     for name, value in arguments.items():
         if value is not None and name not in _UNDERSTOOD:
             raise Unserved(f"{name} was passed")

@@ -65,10 +65,11 @@ class DecoderForward(StandIn):
         return {**vars(self), "_reader": None, "_runner": None}  # a copy of the model has other weights
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "first_capacity" in state:  # release 0.1.0 pickled it, and a family's entry has gained fields since
-            [family] = [each for each in (*FAMILIES.values(), WHISPER_DECODER) if each.name == state["family"].name]
-            state |= {"family": family, "_first_slots": state.pop("first_capacity"), "group": None}
-        vars(self).update(state, _reader=None, _runner=None)
+        # A family is known by its identity, and the entry of an older release may lack fields.
+        [family] = [each for each in (*FAMILIES.values(), WHISPER_DECODER) if each.name == state["family"].name]
+        if "first_capacity" in state:  # release 0.1.0 pickled it
+            state |= {"_first_slots": state.pop("first_capacity"), "group": None}
+        vars(self).update(state, family=family, _reader=None, _runner=None)
 
     def _serve(self, runner: Runner, call: Call, cache: Any) -> Any:
         """The model's output. `cache` is the one in it: the call's own, or one that holds that."""
