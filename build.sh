@@ -13,6 +13,7 @@ usage: ./build.sh [command] [arguments]
   bench [arguments]           time the kernels beside their peers, on a GPU
   bench-generate [arguments]  time generation beside transformers, on a GPU
   bench-speculate [arguments] time speculation beside plain generation, on a GPU
+  bench-serve [arguments]     time continuous batching beside nano-vllm and transformers, on a GPU
   lint                        check formatting, types and layers
 
 Each command runs in the first Python that has what it needs: the active environment's, .venv's or the system's.
@@ -200,6 +201,10 @@ case $command in
   bench-speculate)
     set_up bench
     exec "$python" "$root/benchmarks/speculation.py" "$@"
+    ;;
+  bench-serve)
+    set_up bench
+    exec "$python" "$root/benchmarks/serve.py" "$@"
     ;;
   lint)
     [[ $# -eq 0 ]] || { say "lint takes no arguments"; exit 2; }

@@ -10,26 +10,27 @@ from benchmarks.contenders import CONTENDERS, OURS
 from benchmarks.workloads import GRIDS
 
 COLOURS = dict(zip(CONTENDERS, ("#d1495b", "#c5ccd3", "#30638e", "#7aa6c2"), strict=True))
-COLOURS |= {"transformers": "#c5ccd3", "transformers, compiled": "#30638e"}
+COLOURS |= {"transformers": "#c5ccd3", "transformers, compiled": "#30638e", "nano-vllm": "#30638e"}
 
 
 def draw(results: dict[str, Any], folder: Path) -> None:
     for part, rows in results["parts"].items():
-        if part in (*GRIDS, "generation"):
+        if part in (*GRIDS, "generation", "serving") and any(row["contenders"] for row in rows):
             _grid(rows, f"{part} on {results['device']}: higher is faster").savefig(folder / f"{part}.png", dpi=100)
 
 
 def _grid(rows: list[dict[str, Any]], title: str) -> Figure:
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     axes = figure.subplots()
-    names = list(rows[0]["contenders"])
+    names = list(dict.fromkeys(name for row in rows for name in row["contenders"]))
     width = 0.8 / len(names)
     for place, name in enumerate(names):
         offset = (place - (len(names) - 1) / 2) * width
         shares = [_share(row, name) for row in rows]
         axes.bar([index + offset for index in range(len(rows))], shares, width, label=name, color=COLOURS[name])
     axes.set_xticks(range(len(rows)), [row["label"] for row in rows], rotation=35, ha="right", fontsize=9)
-    axes.set_ylabel("share of the matrix-product rate" if "gflop" in rows[0] else "share of the read rate")
+    rate = "matrix-product rate" if "gflop" in rows[0] else "read rate"
+    axes.set_ylabel("share of the hardware's limit" if "output_tokens" in rows[0] else f"share of the {rate}")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title(title, loc="left")

@@ -115,6 +115,25 @@ def _gains(rows: list[Row]) -> str:
     return _table(["generation", "tokens a pass", "tokens a second", "against plain"], lines)
 
 
+def _races(rows: list[Row]) -> str:
+    """A row for each contender, with ours first."""
+    lines = []
+    for row in rows:
+        ours = row["contenders"].get("ds_ops")
+        for name, timed in row["contenders"].items():
+            rate, share = 1e3 * row["output_tokens"] / timed["ms"], row["limit_ms"] / timed["ms"]
+            ratio = f"{timed['ms'] / ours['ms']:.2f}" if ours and timed is not ours else ""
+            lines.append([row["label"], name, f"{rate:,.0f}", f"{share:.0%}", ratio])
+    table = _table(["workload", "engine", "output tokens a second", "of the limit", "ds_ops against it"], lines)
+    skipped = {f"{name} was skipped, because {why}.": None for row in rows for name, why in row["skipped"].items()}
+    return "\n\n".join([table, *skipped])
+
+
+def _figures(rows: list[Row]) -> str:
+    lines = ([row["label"], f"{row['value']:,.2f} {row['unit']}", row["target"]] for row in rows)
+    return _table(["figure", "measured", "target"], lines)
+
+
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     rule = ["---", *["--:"] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
@@ -132,4 +151,6 @@ _TABLES = {
     "generation costs": _costs,
     "speculation rounds": _rounds,
     "speculation gains": _gains,
+    "serving": _races,
+    "serving figures": _figures,
 }

@@ -61,7 +61,7 @@ def write(path, text):
 @pytest.fixture
 def project(tmp_path):
     folder = tmp_path / "a checkout"
-    for script in ("ds_ops/__main__.py", "benchmarks/attention.py"):
+    for script in ("ds_ops/__main__.py", "benchmarks/attention.py", "benchmarks/serve.py"):
         write(folder / script, SHOW_ARGUMENTS)
     write(folder / "ds_ops/__init__.py", "")
     write(folder / ".venv/bin/python", BARE_PYTHON)
@@ -102,6 +102,7 @@ def installs(project):
         (["demo", "my models/gpt2"], [*DEMO, "my models/gpt2"]),
         (["demo", "--prompt", "Hi"], [*DEMO, "HuggingFaceTB/SmolLM2-135M-Instruct", "--prompt", "Hi"]),
         (["bench", "--help"], ["--help"]),
+        (["bench-serve", "--only", "mixed"], ["--only", "mixed"]),
     ],
 )
 def test_a_python_that_has_the_packages_is_reused_and_gets_the_arguments(project, arguments, passed_on):
