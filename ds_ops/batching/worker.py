@@ -30,7 +30,8 @@ class Worker:
         self._model, self._read, self._keeps = model, read, decoder.keeps
         self.device, self.vocabulary = decoder.device, head.vocabulary
         self._note_weights(decoder, head)
-        self._runner = PagedRunner(decoder, head, pages, limits)
+        with torch.inference_mode(False):  # the caller's mode does not reach the loop's thread
+            self._runner = PagedRunner(decoder, head, pages, limits)
         self._group = group and _host_group(group)
         self.is_first = group is None or dist.get_rank(group) == 0
         self._is_in_step = True  # with the other ranks: no call has failed half way
@@ -73,7 +74,7 @@ class Worker:
             self._is_in_step = True
             if name == "share":
                 return arguments[0]
-            with torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad():
                 getattr(self, name)(*arguments)
         return None
 

@@ -258,6 +258,13 @@ def test_a_request_keeps_its_batcher_alive_and_no_longer(device):
     assert not loops()
 
 
+def test_a_batcher_and_a_model_that_were_made_in_inference_mode_work(device):
+    with torch.inference_mode():
+        engine, untouched = twins("llama", device)
+        with Batcher(engine, cache_tokens=128) as batcher:
+            assert batcher.submit(PROMPT, FEW).result(600).tokens == alone(untouched, PROMPT, 6)
+
+
 def test_the_default_pool_serves_the_whole_context(device):
     engine, untouched = twins("gemma2", device)
     with Batcher(engine, max_running=8) as batcher:

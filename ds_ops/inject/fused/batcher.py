@@ -59,7 +59,7 @@ class Batcher:
         model, forward = _fused_model(engine)
         try:
             with forward.served_by_all_ranks():
-                decoder, head = _read_model(model, forward)
+                decoder, head = read_model(model, forward)
         except Unserved as unserved:
             raise ValueError(_not_fused(model, str(unserved))) from None
         if lacking := lacking_settings(model.generation_config):
@@ -77,7 +77,7 @@ class Batcher:
         _prepare_kernels(decoder)
         pass_limits = PassLimits(max_running, step_tokens * IDLE_FACTOR, step_tokens, context, restart_length)
         try:
-            worker = Worker(model, partial(_read_model, model, forward), pages, pass_limits, forward.group)
+            worker = Worker(model, partial(read_model, model, forward), pages, pass_limits, forward.group)
         except (RuntimeError, MemoryError) as error:
             needed = pages * sizing.page_bytes(decoder)
             error.add_note(f"The Batcher's pool takes {needed:,} bytes. If memory is short, lower cache_tokens.")
@@ -178,10 +178,10 @@ def _fused_model(engine: Any) -> tuple[Any, FusedForward]:
 
 
 def _not_fused(model: Any, reason: str) -> str:
-    return f"a Batcher cannot run this {type(model).__name__}, because {reason}: change that, or use generate_batch"
+    return f"a Batcher cannot run this {type(model).__name__}, because {reason}: change that, or use generate"
 
 
-def _read_model(model: Any, forward: FusedForward) -> tuple[Decoder, Head]:
+def read_model(model: Any, forward: FusedForward) -> tuple[Decoder, Head]:
     decoder = forward.runner().decoder
     check_model(model, forward, decoder)
     return decoder, read_head(model, forward.family)

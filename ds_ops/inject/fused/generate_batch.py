@@ -17,7 +17,7 @@ from ds_ops.cache.pages import PAGE_SIZE, pages_for
 from ds_ops.inject.attention.continuous_batching import layer_tally
 from ds_ops.inject.fused.batch_outputs import TimedRequest, wait_for
 from ds_ops.inject.fused.batch_settings import BatchSettings, ignored_settings, read_batch_settings
-from ds_ops.inject.fused.batcher import Batcher, _read_model
+from ds_ops.inject.fused.batcher import Batcher, read_model
 from ds_ops.inject.fused.call import MANAGERS_CACHE
 from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.generate import FusedGenerate
@@ -66,15 +66,14 @@ class FusedGenerateBatch(StandIn):
             self._ignored.warn(f"transformers' own drops {name}: {cure}")
         try:
             with self._forward.served_by_all_ranks():
-                decoder, head = _read_model(self.model, self._forward)
+                decoder, head = read_model(self.model, self._forward)
                 settings = read_batch_settings(self.model, arguments, head.vocabulary)
                 size = self._size(decoder, head.vocabulary, settings, [len(prompt) for prompt in arguments["inputs"]])
         except Unserved as unserved:
             self._count(str(unserved))
         else:
             self._note("ds_ops, on a Batcher")
-            with torch.inference_mode(False), torch.no_grad():  # the Batcher's thread could not write its own tensors
-                return self._on_batcher(arguments, settings, size)
+            return self._on_batcher(arguments, settings, size)
         return self.original(*args, **kwargs)
 
     def _size(self, decoder: Decoder, vocabulary: int, settings: BatchSettings, prompts: list[int]) -> _Size:
