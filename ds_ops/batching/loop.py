@@ -157,6 +157,8 @@ class Loop:
         try:
             if token < 0:
                 raise RuntimeError(_NO_TOKEN_POSSIBLE)
+            if not job.is_proven:
+                self.scheduler.tables.prove(job)
             job.take(token, logprobs)
         except RuntimeError as error:  # a fault of this request alone
             job.output.fail(error.with_traceback(None))

@@ -8,12 +8,17 @@ from ds_ops.cache.pages import NO_PAGE, PAGE_SIZE, PagePool, first_page_seen, pa
 
 
 class PageTables:
-    """A sequence has a table for each group of layers, all equally long, with `NO_PAGE` where a window has passed."""
+    """A sequence has a table for each group of layers, all equally long, with `NO_PAGE` where a window has passed.
+
+    NaN in one token reaches the earlier ones of its chunk, as 0 x NaN. So no other sequence gets a prompt's pages until
+    a sound token has been drawn after them. One that could use them waits for that.
+    """
 
     def __init__(self, pages: int, windows: tuple[int | None, ...], prefix_cache: bool) -> None:
         self.pool, self.windows = PagePool(pages), windows
         self._prefix_cache = prefix_cache
         self._sliding = [(group, window) for group, window in enumerate(windows) if window is not None]
+        self._unproven: dict[bytes, Sequence] = {}  # by a page's digest, the sequence that published it
         self._suffixes = [group.to_bytes(2) for group in range(len(windows))]
 
     def needed_for(self, tokens: int) -> int:
@@ -24,7 +29,9 @@ class PageTables:
     def open(self, sequence: Sequence, spare: int) -> bool:
         """Starts it after its cached prefix, unless the rest would leave less than `spare` pages for each group."""
         cached = self._cached_pages(sequence)
-        sequence.stored, sequence.published = cached * PAGE_SIZE, cached
+        if not self._unproven.keys().isdisjoint(sequence.digests[:cached]):
+            return False
+        sequence.stored, sequence.published, sequence.is_proven = cached * PAGE_SIZE, cached, False
         held = 0
         for window, suffix in zip(self.windows, self._suffixes, strict=True):
             first = first_page_seen(window, sequence.stored)
@@ -39,7 +46,7 @@ class PageTables:
     def clear(self, sequence: Sequence) -> None:
         """It stays open, and holds nothing."""
         self.close(sequence)
-        sequence.tables = [array("i") for _ in self.windows]
+        sequence.tables, sequence.is_proven = [array("i") for _ in self.windows], False
 
     def extend(self, sequence: Sequence, tokens: int) -> int:
         """Makes room for up to that many more tokens, and returns for how many."""
@@ -62,9 +69,18 @@ class PageTables:
                 table[index] = NO_PAGE
                 index -= 1
 
+    def prove(self, sequence: Sequence) -> None:
+        """Comes when it has drawn a sound token. From then on it brings one token at a time."""
+        self._take_unproven(sequence)
+        sequence.is_proven = True
+
     def close(self, sequence: Sequence) -> None:
         """The last pages go first, so that a prefix is evicted from its end."""
-        self._publish(sequence)
+        if sequence.is_proven:
+            self._publish(sequence)
+        for digest in self._take_unproven(sequence):
+            for suffix in self._suffixes:
+                self.pool.withdraw(digest + suffix)
         for pages in reversed(list(zip(*sequence.tables, strict=True))):
             for page in pages:
                 if page != NO_PAGE:
@@ -77,9 +93,16 @@ class PageTables:
             _digest(sequence, full)
             for table, suffix in zip(sequence.tables, self._suffixes, strict=True):
                 for index in range(sequence.published, full):
-                    if table[index] != NO_PAGE:
-                        self.pool.publish(table[index], sequence.digests[index] + suffix)
+                    digest, page = sequence.digests[index], table[index]
+                    if page != NO_PAGE and self.pool.publish(page, digest + suffix) and not sequence.is_proven:
+                        self._unproven[digest] = sequence
             sequence.published = full
+
+    def _take_unproven(self, sequence: Sequence) -> list[bytes]:
+        own = [] if sequence.is_proven else [each for each in sequence.digests if self._unproven.get(each) is sequence]
+        for digest in own:
+            del self._unproven[digest]
+        return own
 
     def _cached_pages(self, sequence: Sequence) -> int:
         """The longest prefix of which each group has all the pages that its window still reaches."""

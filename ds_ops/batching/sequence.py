@@ -19,6 +19,7 @@ class Sequence:
         self.tables: list[array[int]] = []
         self.digests: list[bytes] = []  # by which its full pages are cached
         self.published = 0  # the pages that the prefix cache has been offered
+        self.is_proven = False  # it has drawn a sound token since its pages were filled
 
     @property
     def first_logits_needed(self) -> int:

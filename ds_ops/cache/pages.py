@@ -80,10 +80,18 @@ class PagePool:
         else:
             self._empty.append(page)
 
-    def publish(self, page: int, key: bytes) -> None:
-        """Of two pages with the same contents, the first stays the one that is found."""
-        if key not in self._pages:
+    def publish(self, page: int, key: bytes) -> bool:
+        """False if another page has that key, which then stays the one that is found."""
+        if is_new := key not in self._pages:
             self._pages[key], self._keys[page] = page, key
+        return is_new
+
+    def withdraw(self, key: bytes) -> None:
+        if (page := self._pages.pop(key, None)) is not None:
+            del self._keys[page]
+            if page in self._idle:
+                del self._idle[page]
+                self._empty.append(page)
 
     def forget_keys(self) -> None:
         self._empty += self._idle

@@ -204,6 +204,23 @@ def test_nan_in_one_request_fails_it_alone_and_its_pages_harm_no_later_one(devic
         assert_pool_is_idle(batcher)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("cancels", [False, True])
+def test_nan_behind_a_shared_prefix_spoils_nobody_who_shares_it(device, family, cancels):
+    engine, untouched = twins(family, device)
+    engine.module.model.embed_tokens.weight.data[0] = torch.nan
+    sampling, gate = Sampling(max_new_tokens=6, logit_bias={0: -math.inf}), threading.Event()
+    with at_pass(1, lambda: gate.wait(120)), Batcher(engine, cache_tokens=256, step_tokens=11) as batcher:
+        spoilt, *sharers = (batcher.submit(PROMPT + tail, sampling) for tail in ([0, *PROMPT], [], [7]))
+        if cancels:
+            batcher._loop.between_steps(lambda: batcher._loop.between_steps(spoilt.cancel))
+        gate.set()
+        results = [each.result(600) for each in sharers] + batcher.generate([PROMPT], sampling)
+    for result, tail in zip(results, ([], [7], []), strict=True):
+        assert result.tokens == alone(untouched, PROMPT + tail, 6, suppress_tokens=[0])
+    assert results[-1].cached_tokens == 32
+
+
 def test_an_error_in_the_loop_fails_every_open_request_with_its_cause(device):
     engine, _ = twins("llama", device)
     cause, gate = torch.OutOfMemoryError("no room"), threading.Event()

@@ -93,6 +93,7 @@ class Rig:
         for sequence, token in zip(plan.drawing if plan else (), tokens, strict=True):
             if sequence in self.open:
                 assert token == next_token(sequence.tokens)
+                self.scheduler.tables.prove(sequence)
                 sequence.tokens.append(token)
                 if len(sequence.tokens) == sequence.limit:
                     self.remove(sequence)
@@ -104,6 +105,7 @@ class Rig:
         assert pool._users == [used[page] for page in range(pool.size)]
         assert {page: key for key, page in pool._pages.items()} == pool._keys
         assert set(pool._idle) <= set(pool._keys) and not set(pool._empty) & set(pool._keys)
+        assert all(each in scheduler.running for each in scheduler.tables._unproven.values())
         assert not any(each.tables for each in scheduler.waiting)
         assert [*scheduler.running, *scheduler.waiting] == self.open
 
