@@ -1,7 +1,12 @@
 """A paged cache, as a contiguous copy of each sequence's pages."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
+
+# Of K in one copy, unless a single sequence has more. A CPU's should stay in its cache, and a GPU needs few launches.
+CPU_GATHER_BYTES, GPU_GATHER_BYTES = 2**22, 2**28
 
 
 def lacking_pages(table: Tensor, key_counts: Tensor, tokens: int | Tensor, window: int | None, cache: Tensor) -> Tensor:
@@ -15,6 +20,23 @@ def lacking_pages(table: Tensor, key_counts: Tensor, tokens: int | Tensor, windo
     if window is not None and window < table.shape[1] * block_size:
         used &= starts + block_size > key_counts[:, None] - tokens - window + 1
     return used & ((table < 0) | (table >= blocks))
+
+
+def in_groups(table: Tensor, key_counts: Tensor, cache: Tensor) -> Iterator[tuple[slice | list[int], int]]:
+    """Sequences to gather together, with the pages that cover them. On a CPU those of like length go together."""
+    sequences, width = table.shape
+    most_pages = (CPU_GATHER_BYTES if table.is_cpu else GPU_GATHER_BYTES) // max(cache[0].nbytes, 1)
+    if not table.is_cpu or sequences * width <= most_pages:
+        size = max(most_pages // max(width, 1), 1)
+        yield from ((slice(start, start + size), width) for start in range(0, sequences, size))
+        return
+    counts, order = (each.tolist() for each in key_counts.sort(descending=True))
+    start = 0
+    while start < sequences:
+        width = -(-counts[start] // cache.shape[2])
+        size = max(most_pages // max(width, 1), 1)
+        yield order[start : start + size], width
+        start += size
 
 
 def gather(cache: Tensor, table: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ds_ops.fallback import pages
 from ds_ops.fallback.attention import attend_in_chunks
-from ds_ops.fallback.rectangle import attend_rectangle
+from ds_ops.fallback.rectangle import attend_rectangle, of_sequences
 from ds_ops.fallback.rotary import rotate
 from ds_ops.options import Operands, Options, Rotation
 
@@ -40,7 +40,7 @@ def attend_in_runs(operands: Operands, rotation: Rotation | None, options: Optio
         own_rotation = rotation
         if rotation is not None and rotation.positions is not None:
             own_rotation = rotation._replace(positions=rotation.positions[0, tokens].unflatten(0, shape))
-        context[0, tokens] = attend_rectangle(own, own_rotation, _of_sequences(options, sequences)).flatten(0, 1)
+        context[0, tokens] = attend_rectangle(own, own_rotation, of_sequences(options, sequences)).flatten(0, 1)
     return context
 
 
@@ -85,15 +85,3 @@ def _partition(operands: Operands, options: Options) -> tuple[Tensor, Tensor, Te
     key_counts = lengths.long() + (0 if k is None else counts)
     is_sound = (starts == bounds[:-1]) & (lengths >= 0) & (key_counts <= capacity)
     return starts, counts * is_sound, key_counts * is_sound
-
-
-def _of_sequences(options: Options, sequences: slice) -> Options:
-    def cut(tensor: Tensor | None) -> Tensor | None:
-        return tensor if tensor is None or len(tensor) == 1 else tensor[sequences]
-
-    return options._replace(
-        alibi_slopes=cut(options.alibi_slopes),
-        mask=cut(options.mask),
-        key_bias=cut(options.key_bias),
-        block_table=cut(options.block_table),
-    )

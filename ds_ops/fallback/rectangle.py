@@ -60,8 +60,25 @@ def attend_unequal(operands: Operands, key_counts: Tensor, rotation: Rotation | 
                 cache[sequences, slots] = torch.where(broken.view(-1, 1, 1, 1), cache[sequences, slots], new)
         else:
             pages.store((k_cache, v_cache), (k, v), table, sequences, slots, ~broken[:, None])
-    if table is not None:
+    if table is None:
+        context = attend_in_chunks(q, k_cache, v_cache, fitting_counts, options)
+    else:
         broken |= pages.lacking_pages(table, key_counts, tokens, options.window, k_cache).any(1)
-        k_cache, v_cache = pages.gather(k_cache, table), pages.gather(v_cache, table)
-    context = attend_in_chunks(q, k_cache, v_cache, fitting_counts, options)
+        context = q.new_empty(q.shape)
+        for rows, width in pages.in_groups(table, fitting_counts, k_cache):
+            keys, values = (pages.gather(cache, table[rows, :width]) for cache in (k_cache, v_cache))
+            context[rows] = attend_in_chunks(q[rows], keys, values, fitting_counts[rows], of_sequences(options, rows))
     return context.masked_fill_(broken.view(-1, 1, 1, 1), torch.nan)
+
+
+def of_sequences(options: Options, sequences: slice | list[int]) -> Options:
+    def cut(tensor: Tensor | None) -> Tensor | None:
+        return tensor if tensor is None or len(tensor) == 1 else tensor[sequences]
+
+    return options._replace(
+        alibi_slopes=cut(options.alibi_slopes),
+        mask=cut(options.mask),
+        key_bias=cut(options.key_bias),
+        ancestors=cut(options.ancestors),
+        block_table=cut(options.block_table),
+    )

@@ -56,6 +56,16 @@ def test_a_decode_step_neither_copies_nor_repeats_the_cache():
     assert costs.largest_bytes == empty(2, 8, 1, 3000).nbytes
 
 
+def test_a_paged_step_does_not_pad_short_sequences_to_a_long_one():
+    lengths = torch.tensor([20] * 150 + [4000] + [20] * 150, dtype=torch.int32)
+    q, new, pool = torch.zeros(301, 1, 2, 64), torch.zeros(301, 1, 2, 64), torch.zeros(2, 300, 2, 16, 64)
+    table = torch.arange(251, dtype=torch.int32).expand(301, -1)
+    with Costs() as costs:
+        fallback.attend_cached(Operands(q, *pool, new, new, lengths), None, Options(1.0, True, block_table=table))
+    assert costs.largest_bytes <= 4 * MB
+    assert costs.multiplications < 3 * (2 * 2 * 64 * lengths.sum())
+
+
 def test_lengths_on_another_device_are_never_read_by_the_host():
     """A meta tensor has no values, so reading one would raise."""
     q, new, lengths = empty(2, 3, 8, 64), empty(2, 3, 2, 64), empty(2, dtype=torch.int32)

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ds_ops
+from ds_ops.fallback import pages
 from tests import oracle
 from tests.ops.harness import BF16, FP32, both_phases, cached_attention, same_bits
 from tests.ops.paging import check_paged, scatter
@@ -45,6 +46,16 @@ def test_any_call_agrees_with_float64(target, tokens, lengths, block_size, windo
 @pytest.mark.parametrize(("block_size", "lengths"), [(1, [11000, 3]), (16, [300] * 70)], ids=["long", "many"])
 def test_a_block_of_the_decode_kernel_reads_the_table_more_than_once(target, block_size, lengths):
     check_paged(target, *target.step(1, lengths, heads=8, kv_heads=8), lengths, block_size, causal=True)
+
+
+@both_phases
+def test_a_batch_that_the_fallback_gathers_in_parts_keeps_each_sequences_terms(target, tokens, monkeypatch):
+    for name in ("CPU_GATHER_BYTES", "GPU_GATHER_BYTES"):
+        monkeypatch.setattr(pages, name, 100_000)
+    lengths = [5, 300, 0, 40, 90, 17, 200]
+    step = target.step(tokens, lengths)
+    terms = {"mask": target.keep(7, 1, 1, 300 + tokens), "alibi_slopes": target.slopes(7, step[0].shape[2])}
+    check_paged(target, *step, lengths, 16, causal=True, **terms)
 
 
 def test_blocks_that_lie_too_far_apart_are_refused():
