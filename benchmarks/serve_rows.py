@@ -17,7 +17,7 @@ import torch
 
 import ds_ops
 from benchmarks.traces import TEMPERATURE, TRACES, Request, Trace, byte_level_tokenizer, check_lengths
-from ds_ops.runtime.paged_runner import Outcome
+from ds_ops.runtime.paged.runner import Outcome
 
 FIRST = Trace(1, 64, 16)
 ALONE = Trace(1, 512, 256)

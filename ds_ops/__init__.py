@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from ds_ops.batching.sampling import Sampling
     from ds_ops.cache import InferenceContext
     from ds_ops.inject import install, report, uninstall
-    from ds_ops.inject.fused.batcher import Batcher
+    from ds_ops.inject.batching.batcher import Batcher
     from ds_ops.inject.parallel.sequence_parallel import SequenceParallelAttention
     from ds_ops.models.glide import GlideInput, GlideLlamaConfig, GlideLlamaForCausalLM
     from ds_ops.models.megatron import from_megatron
@@ -39,7 +39,7 @@ __all__ = [
 
 # Each name is imported at its first use, because deepspeed and transformers take seconds to import.
 _SUBPACKAGES = {
-    "Batcher": "inject.fused.batcher",
+    "Batcher": "inject.batching.batcher",
     "GlideInput": "models.glide",
     "GlideLlamaConfig": "models.glide",
     "GlideLlamaForCausalLM": "models.glide",

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ds_ops.batching.grammar import Grammars
 from ds_ops.batching.job import Job
 from ds_ops.batching.scheduler import Plan
-from ds_ops.runtime.paged_pass import PassInputs
-from ds_ops.runtime.paged_runner import Draw, PromptScoring
-from ds_ops.runtime.scores import Adjustments, Edit
+from ds_ops.batching.text.grammar import Grammars
+from ds_ops.runtime.paged.passes import PassInputs
+from ds_ops.runtime.paged.runner import Draw, PromptScoring
+from ds_ops.runtime.paged.scores import Adjustments, Edit
 
 _NO_PAGE_BYTE = b"\xff"  # four of them are -1
 

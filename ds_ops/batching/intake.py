@@ -4,13 +4,13 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ds_ops.batching.grammar import Grammars
 from ds_ops.batching.job import Job
 from ds_ops.batching.page_tables import PageTables
-from ds_ops.batching.prompts import PromptReader
 from ds_ops.batching.sampling import Sampling
 from ds_ops.batching.settings import Settings, end_tokens_of, read_settings
-from ds_ops.batching.text import TextStream
+from ds_ops.batching.text.grammar import Grammars
+from ds_ops.batching.text.prompts import PromptReader
+from ds_ops.batching.text.stream import TextStream
 
 
 class Intake:

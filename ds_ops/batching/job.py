@@ -5,11 +5,11 @@ from array import array
 
 import torch
 
-from ds_ops.batching.grammar import Grammar
 from ds_ops.batching.request import FinishReason, Output, TopLogprobs
 from ds_ops.batching.sequence import Sequence
 from ds_ops.batching.settings import Settings
-from ds_ops.batching.text import TextStream
+from ds_ops.batching.text.grammar import Grammar
+from ds_ops.batching.text.stream import TextStream
 
 _SEEDS = 2**53  # a `Choice` travels in float64
 

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import torch
 
 from ds_ops.batching import inputs
-from ds_ops.batching.grammar import Grammars
 from ds_ops.batching.job import Job
 from ds_ops.batching.request import TopLogprobs
 from ds_ops.batching.scheduler import Plan, Scheduler
+from ds_ops.batching.text.grammar import Grammars
 from ds_ops.batching.worker import Worker
-from ds_ops.runtime.paged_runner import Outcome
-from ds_ops.runtime.scores import LogProbabilities
+from ds_ops.runtime.paged.runner import Outcome
+from ds_ops.runtime.paged.scores import LogProbabilities
 
 _NO_TOKEN_POSSIBLE = (
     "no token can be chosen, because the scores hold NaN or infinity, or the settings forbid every token: check the "

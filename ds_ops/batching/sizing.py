@@ -6,7 +6,7 @@ from ds_ops.batching.scheduler import IDLE_FACTOR, Limits
 from ds_ops.cache import memory
 from ds_ops.cache.pages import PAGE_SIZE, pages_for
 from ds_ops.models.decoder import Decoder
-from ds_ops.runtime.scores import SCORED_ROWS
+from ds_ops.runtime.paged.scores import SCORED_ROWS
 
 _UNSTATED_CONTEXT = 2**17  # of a model that names none, as BLOOM
 _GPU_SHARE, _CPU_SHARE = 0.9, 0.25  # of the free memory

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.linear import Head
-from ds_ops.runtime.paged_pass import PassInputs, PassLimits
-from ds_ops.runtime.paged_runner import Draw, Outcome, PagedRunner, PromptScoring
+from ds_ops.runtime.paged.passes import PassInputs, PassLimits
+from ds_ops.runtime.paged.runner import Draw, Outcome, PagedRunner, PromptScoring
 
 ModelReading = Callable[[], tuple[Decoder, Head]]  # gives the model as it is now
 

@@ -12,9 +12,9 @@ from ds_ops import ops
 from ds_ops.inject import paths
 from ds_ops.inject.attention import interface
 from ds_ops.inject.attention.callers import callers, stated_head_size
+from ds_ops.inject.batching.generate_batch import FusedGenerateBatch
 from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.generate import FusedGenerate
-from ds_ops.inject.fused.generate_batch import FusedGenerateBatch
 from ds_ops.inject.injected_engine import InjectedEngine, note_injection
 from ds_ops.inject.parallel import tensor_parallel
 from ds_ops.inject.settings import check_settings

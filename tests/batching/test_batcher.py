@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from ds_ops import Batcher, Sampling
-from ds_ops.runtime.paged_runner import PagedRunner
+from ds_ops.runtime.paged.runner import PagedRunner
 from tests.batching.oracle import alone, assert_greedy, assert_pool_is_idle, random_prompt, settle
 from tests.batching.tokenizers import byte_level_tokenizer
 from tests.inject.both_tiers import twins_of

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from ds_ops.batching.grammar import Grammars
+from ds_ops.batching.text.grammar import Grammars
 from tests.batching.tokenizers import byte_fallback_tokenizer, byte_level_tokenizer
 
 PERSON = {

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
-from ds_ops.batching.prompts import PromptReader
-from ds_ops.batching.text import TextStream
+from ds_ops.batching.text.prompts import PromptReader
+from ds_ops.batching.text.stream import TextStream
 from tests.batching.tokenizers import CHAT_TEMPLATE, byte_fallback_tokenizer, byte_level_tokenizer
 
 HARMLESS = ["a", " ", "\n", " the", "Hello", "é", "日本", "🙂", "12", "<", "\0", "\U000f0000"]

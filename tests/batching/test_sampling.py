@@ -10,7 +10,7 @@ import torch
 from transformers import generation
 
 from ds_ops import Batcher, Sampling
-from ds_ops.runtime import paged_runner
+from ds_ops.runtime.paged import runner
 from tests.batching.oracle import alone, assert_greedy, logits_of, random_prompt
 from tests.batching.tokenizers import byte_fallback_tokenizer, byte_level_tokenizer
 from tests.models.twins import twins
@@ -119,7 +119,7 @@ def assert_logprobs(own, top, expected, tokens, count):
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_logprobs_are_the_models_own_whatever_is_cached_chunked_or_set_back(device, replays, monkeypatch, family):
-    monkeypatch.setattr(paged_runner, "SCORED_ROWS", 3)
+    monkeypatch.setattr(runner, "SCORED_ROWS", 3)
     engine, untouched = twins(family, device)
     counts = [(0, 0), (3, 5), (None, 2), (2, None), (None, None), (1, 1), (4, 0)]
     plain = {"max_new_tokens": 30, "temperature": 0.7, "repetition_penalty": 1.2}

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
-from ds_ops.batching.text import TextStream, check_tokenizer
+from ds_ops.batching.text.stream import TextStream, check_tokenizer
 from tests.batching.tokenizers import byte_fallback_tokenizer, byte_level_tokenizer
 
 WORDS = ["a", "b", " ", "\n", " the", " cat", "é", "日本", "語", "🙂", "𝄞", "\ufffd"]

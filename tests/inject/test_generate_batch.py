@@ -16,7 +16,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 import ds_ops
 from ds_ops.batching import sizing
 from ds_ops.batching.worker import Worker
-from ds_ops.inject.fused import generate_batch
+from ds_ops.inject.batching import generate_batch
 from tests.batching.oracle import alone, logits_of, random_prompt
 from tests.inject.both_tiers import twins_of
 from tests.inject.test_continuous_batching import no_flash_attention_and_no_collection  # noqa: F401

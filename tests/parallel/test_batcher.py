@@ -11,7 +11,7 @@ from tests.batching.test_batcher import through_data
 from tests.models.twins import inject
 from tests.parallel.test_tensor_parallel import TWO, uneven_model
 
-PROMPTS = [random_prompt(40)[:length] + [length] for length in (2, 35, 7, 20, 39, 4)]
+PROMPTS = [[*random_prompt(40)[:length], length] for length in (2, 35, 7, 20, 39, 4)]
 
 
 def split(family, device):

@@ -21,7 +21,7 @@ from ds_ops.batching.request import Request, Result
 from ds_ops.batching.sampling import Sampling
 from ds_ops.batching.scheduler import IDLE_FACTOR, Limits, Scheduler
 from ds_ops.batching.settings import lacking_settings
-from ds_ops.batching.text import check_tokenizer
+from ds_ops.batching.text.stream import check_tokenizer
 from ds_ops.batching.worker import Worker
 from ds_ops.cache.pages import PAGE_SIZE, pages_for
 from ds_ops.inject.fused.forward import FusedForward
@@ -32,7 +32,7 @@ from ds_ops.loading.reader import Unserved
 from ds_ops.loading.weights import read_head
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.linear import Head
-from ds_ops.runtime.paged_pass import PassLimits
+from ds_ops.runtime.paged.passes import PassLimits
 from ds_ops.runtime.step import least_on_any_rank
 
 _logger = logging.getLogger("ds_ops")

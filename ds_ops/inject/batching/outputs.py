@@ -10,7 +10,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 from ds_ops.batching.request import Output
 from ds_ops.batching.sampling import Sampling
-from ds_ops.inject.fused.batcher import Batcher
+from ds_ops.inject.batching.batcher import Batcher
 
 
 class TimedRequest:

@@ -15,7 +15,7 @@ from ds_ops.models.batch import Batch
 from ds_ops.models.decoder import Decoder
 from ds_ops.runtime import step as steps
 from ds_ops.runtime.graphs import Graph
-from ds_ops.runtime.transfer import staged
+from ds_ops.runtime.paged.transfer import staged
 
 _MOST_PADDING = 64  # more dummy tokens would cost the device more than a graph saves the host
 _LEAST_RAGGED_ROWS = 32  # a ragged batch's dummy sequences cost next to nothing, so few sizes are enough

@@ -15,9 +15,9 @@ from ds_ops.batching.scheduler import Limits
 from ds_ops.cache import memory
 from ds_ops.cache.pages import PAGE_SIZE, pages_for
 from ds_ops.inject.attention.continuous_batching import layer_tally
-from ds_ops.inject.fused.batch_outputs import TimedRequest, wait_for
-from ds_ops.inject.fused.batch_settings import BatchSettings, ignored_settings, read_batch_settings
-from ds_ops.inject.fused.batcher import Batcher, read_model
+from ds_ops.inject.batching.batcher import Batcher, read_model
+from ds_ops.inject.batching.call_settings import BatchSettings, ignored_settings, read_batch_settings
+from ds_ops.inject.batching.outputs import TimedRequest, wait_for
 from ds_ops.inject.fused.call import MANAGERS_CACHE
 from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.generate import FusedGenerate

@@ -11,10 +11,10 @@ from ds_ops.cache.store import PagedStore
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.linear import Head
 from ds_ops.options import Progress
-from ds_ops.runtime.paged_pass import PagedPass, PassInputs, PassLimits
+from ds_ops.runtime.paged.passes import PagedPass, PassInputs, PassLimits
+from ds_ops.runtime.paged.scores import SCORED_ROWS, Adjustments, LogProbabilities
+from ds_ops.runtime.paged.transfer import download, upload
 from ds_ops.runtime.sampling import new_progress
-from ds_ops.runtime.scores import SCORED_ROWS, Adjustments, LogProbabilities
-from ds_ops.runtime.transfer import download, upload
 
 
 class PromptScoring(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ds_ops.runtime.transfer import download, upload
+from ds_ops.runtime.paged.transfer import download, upload
 
 SCORED_ROWS = 256  # those whose log-probabilities exist at one time
 

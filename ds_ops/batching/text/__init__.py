@@ -1,0 +1,1 @@
+"""Between text and tokens: prompts, streamed output with its stop strings, and grammars."""

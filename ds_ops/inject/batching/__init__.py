@@ -1,0 +1,1 @@
+"""Continuous batching on an engine: the `Batcher`, and transformers' `generate_batch` on it."""

@@ -1,0 +1,1 @@
+"""Runs flat batches on a pool of pages, for sequences that join and leave at every step."""
