@@ -12,11 +12,13 @@ from ds_ops.batching.text.grammar import Grammars
 from ds_ops.batching.text.prompts import PromptReader
 from ds_ops.batching.text.stream import TextStream
 
+_MOST_CHARACTERS_A_TOKEN = 64  # on average; a longer text is refused without the seconds that tokenizing it would take
+
 
 class Intake:
     def __init__(self, model: Any, tokenizer: Any, vocabulary: int, context: int, tables: PageTables) -> None:
         self._model, self._tokenizer, self._vocabulary, self._context = model, tokenizer, vocabulary, context
-        self._read_prompt = PromptReader(tokenizer, vocabulary)
+        self._read_prompt = PromptReader(tokenizer, vocabulary, context * _MOST_CHARACTERS_A_TOKEN)
         ends = end_tokens_of(model.generation_config, vocabulary)
         self.grammars = None if tokenizer is None else Grammars(tokenizer, vocabulary, ends)
         # The longest sequence that the pool can hold. Its last token is never stored.

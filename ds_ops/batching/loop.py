@@ -45,6 +45,7 @@ class Loop:
         self._refusal: str | None = None
         self._error: BaseException | None = None
         self._flight: _Flight | None = None
+        self._was_idle = False  # at some time since the weights were last checked
         device = worker.device
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._thread = threading.Thread(target=self._run, name="ds_ops batcher", daemon=True)
@@ -113,7 +114,7 @@ class Loop:
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
         if scheduler.may_admit:
-            self._follow_weights(reads_values=False)
+            self._follow_weights()
         if (plan := scheduler.plan()) is not None:
             worker.forward(inputs.pass_inputs(plan), inputs.prompt_scoring(plan))
         self._land()
@@ -121,13 +122,13 @@ class Loop:
             self._flight = _Flight(plan, worker.choose(inputs.draw(plan.drawing, worker.vocabulary, self._grammars)))
 
     def _admit(self, jobs: list[Job]) -> None:
-        if not self.scheduler.has_work:
-            self._follow_weights(reads_values=True)
+        self._was_idle |= not self.scheduler.has_work
         for job in jobs:
             if job.output.is_open:
                 self.scheduler.add(job)
 
-    def _follow_weights(self, reads_values: bool) -> None:
+    def _follow_weights(self) -> None:
+        reads_values, self._was_idle = self._was_idle, False
         if self._worker.has_new_weights(reads_values):
             self._land()
             self.scheduler.forget()

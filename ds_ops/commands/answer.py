@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from ds_ops import inject
+from ds_ops.batching.text.prompts import PromptReader
 from ds_ops.commands.engine import causal_model_dtype, injected
 from ds_ops.loading import pretrained
 from ds_ops.models.embedding import check_token_ids
@@ -49,6 +50,9 @@ def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any])
 def _encode(tokenizer: Any, prompt: str, as_chat: bool) -> Any:
     if as_chat and tokenizer.chat_template:
         chat = [{"role": "user", "content": prompt}]
+        if tokenizer.is_fast and any(name in prompt for name in tokenizer.get_added_vocab()):  # they must stay text
+            ids = torch.tensor([PromptReader(tokenizer, len(tokenizer))(chat).tolist()])
+            return transformers.BatchEncoding({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
         try:
             prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
         except Exception as error:  # a template is a program of the model's

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from ds_ops import Batcher, Sampling
+from ds_ops.batching import worker
 from ds_ops.runtime.paged.runner import PagedRunner
 from tests.batching.oracle import alone, assert_greedy, assert_pool_is_idle, random_prompt, settle
 from tests.batching.tokenizers import byte_level_tokenizer
@@ -79,6 +80,29 @@ def test_tokens_come_before_the_end_and_a_cancel_frees_the_pages_at_the_next_ste
         assert_pool_is_idle(batcher)
         request.cancel()
         assert [piece.token for piece in request] == first
+
+
+def test_requests_that_are_cancelled_before_they_start_cost_no_pass_and_no_reading_of_the_weights(device):
+    engine, _ = twins("llama", device)
+    gate = threading.Event()
+    with Batcher(engine, cache_tokens=128) as batcher, mock.patch.object(worker, "_checksum") as checksum:
+        batcher._loop.between_steps(lambda: gate.wait(120))
+        for _ in range(100):
+            batcher.submit(PROMPT, FEW).cancel()
+        with mock.patch.object(PagedRunner, "forward") as forward:
+            gate.set()
+            assert_pool_is_idle(batcher)
+    assert (checksum.call_count, forward.call_count) == (0, 0)
+
+
+def test_text_that_is_far_too_long_is_refused_before_it_is_tokenized(device):
+    tokenizer = byte_level_tokenizer()
+    engine, _ = twins("llama", device, vocab_size=len(tokenizer))
+    text = "a" * 5000
+    with Batcher(engine, tokenizer, cache_tokens=64) as batcher:
+        for prompt in (2 * text, [{"role": "user", "content": text}, {"role": "assistant", "content": text}]):
+            with pytest.raises(ValueError, match=r"\d+ characters, and the limit is 8192"):
+                batcher.submit(prompt)
 
 
 def test_a_reader_whose_event_loop_has_closed_harms_nobody(device):

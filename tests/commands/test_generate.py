@@ -79,6 +79,7 @@ def generate(files, monkeypatch, capsys):
         ("plain", "Hello"),
         ("chat", "Q:Hello A:"),
         ("chat --no-chat-template", "Hello"),
+        ("chat --prompt a<end>b", "Q:a<end>b A:"),
         ("plain --temperature 0", "Hello"),
         ("plain --top-k 1", "Hello"),
         ("plain --top-p 0.001", "Hello"),

@@ -1,5 +1,6 @@
 """Checks a prompt, be it text, token ids or chat messages, and turns it into token ids."""
 
+import math
 import re
 import secrets
 from array import array
@@ -17,8 +18,9 @@ _MESSAGE = 'write it like {"role": "user", "content": "Hello"}'
 class PromptReader:
     """Reads prompts for a model that has `vocabulary` tokens. It is safe from any thread."""
 
-    def __init__(self, tokenizer: Any | None, vocabulary: int) -> None:
+    def __init__(self, tokenizer: Any | None, vocabulary: int, most_characters: float = math.inf) -> None:
         self._tokenizer = tokenizer
+        self._most_characters = most_characters
         self._vocabulary = vocabulary
         if tokenizer is not None:
             self._added = dict(sorted(tokenizer.backend_tokenizer.get_added_tokens_decoder().items()))
@@ -58,6 +60,7 @@ class PromptReader:
     def _encode_text(self, text: str) -> list[int]:
         if self._tokenizer is None:
             raise ValueError("the prompt is text, and there is no tokenizer: give the Batcher one, or give token ids")
+        self._check_length(len(text))
         encoding = _encode(self._backend, text, add_special_tokens=True)
         ids = encoding.ids
         if ids[:2] == [self._tokenizer.bos_token_id] * 2 and encoding.special_tokens_mask[0]:
@@ -70,6 +73,7 @@ class PromptReader:
         if not self._tokenizer.chat_template:
             raise ValueError("the tokenizer has no chat template: set its chat_template, or give the prompt as text")
         chat = [_read_message(message, index) for index, message in enumerate(messages)]
+        self._check_length(sum(len(message.get("content") or "") for message in chat))
         try:
             escaped = [self._control_tokens.escape(message) for message in chat]
         except RecursionError:
@@ -81,6 +85,12 @@ class PromptReader:
         if escaped == chat:
             return _encode(self._backend, text, add_special_tokens=False).ids
         return self._control_tokens.encode_escaped(text)
+
+    def _check_length(self, characters: int) -> None:
+        if characters > self._most_characters:
+            raise ValueError(
+                f"the prompt has {characters} characters, and the limit is {self._most_characters}: shorten it"
+            )
 
     @cached_property
     def _control_tokens(self) -> "_ControlTokens":
