@@ -140,7 +140,7 @@ test_all() {
   use_transformers "$oldest_transformers"
   # Paths among the arguments take the place of these. One checkpoint is enough here, and the vision layer uses
   # nothing of transformers.
-  local paths=(tests/{models,loading,runtime,inject} tests/{cache/test_dynamic,commands/test_generate}.py)
+  local paths=(tests/{models,loading,runtime,batching,inject} tests/{cache/test_dynamic,commands/test_generate}.py)
   paths+=(tests/test_transformers_release.py)
   DS_OPS_TEST_MODEL=${DS_OPS_TEST_MODEL:-EleutherAI/pythia-14m} "$python" "${pytest[@]}" \
     -o "testpaths=${paths[*]}" --ignore tests/models/test_vision.py "$@" || oldest_status=$?
