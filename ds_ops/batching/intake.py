@@ -26,15 +26,14 @@ class Intake:
 
     def settings(self, sampling: Sampling | None) -> Settings:
         settings = read_settings(sampling, self._model.generation_config, self._vocabulary)
-        has_grammar = settings.json_schema is not None or settings.regex is not None
-        if self._tokenizer is None and (settings.stop or has_grammar):
+        if self._tokenizer is None and (settings.stop or settings.has_grammar):
             raise ValueError("stop strings and grammars need text: give the Batcher the model's tokenizer")
         return settings
 
     def job(self, prompt: Any, settings: Settings) -> Job:
         tokens, grammar = self._read_prompt(prompt), None
         most_tokens = self._most_tokens(len(tokens), settings)
-        if self.grammars is not None and (settings.json_schema is not None or settings.regex is not None):
+        if self.grammars is not None and settings.has_grammar:
             grammar = self.grammars.compile(settings.json_schema, settings.regex)
         text = None if self._tokenizer is None else TextStream(self._tokenizer, tokens, settings.stop)
         return Job(tokens, most_tokens, settings, text, grammar)

@@ -27,14 +27,12 @@ class Plan(Generic[_Sequence]):
         self.sequences: list[_Sequence] = []
         self.starts: list[int] = []
         self.counts: list[int] = []
-        self.fed: list[
-            tuple[int, int]
-        ] = []  # a token that only the device has: its place here, its row in the last pass
+        # Of a token that only the device has: its place here, and its row in the last pass.
+        self.fed: list[tuple[int, int]] = []
         self.drawing: list[_Sequence] = []  # the sequences that get a token
         self.drawing_places: list[int] = []  # of their last tokens in the pass
-        self.scoring: list[
-            tuple[_Sequence, range, int]
-        ] = []  # a prompt's positions to score, and the first one's place
+        # A prompt's positions to score, and the first one's place.
+        self.scoring: list[tuple[_Sequence, range, int]] = []
         self.tokens = 0
 
     def add(self, sequence: _Sequence, count: int) -> None:

@@ -43,10 +43,19 @@ class Settings(NamedTuple):
     json_schema: str | None
     regex: str | None
 
+    @property
+    def has_grammar(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
+
 
 def lacking_settings(config: Any) -> list[str]:
     """The names of those in a generation config that no `Sampling` can follow."""
-    return [name for name, neutral in _LACKING.items() if getattr(config, name, None) not in (None, neutral, [])]
+    return settings_in_effect(config, _LACKING)
+
+
+def settings_in_effect(config: Any, neutrals: Mapping[str, Any]) -> list[str]:
+    """The names of those that the config sets to other than the value that changes nothing."""
+    return [name for name, neutral in neutrals.items() if getattr(config, name, None) not in (None, neutral, [])]
 
 
 def end_tokens_of(config: Any, vocabulary: int) -> list[int]:

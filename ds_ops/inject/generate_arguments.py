@@ -1,5 +1,6 @@
 """What is read from the arguments of `generate`, and refused, before transformers prepares the call."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,17 @@ def stated(name: str, arguments: dict[str, Any], *models: Any) -> Any:
         return arguments[name]
     configs = arguments.get("generation_config"), *(getattr(model, "generation_config", None) for model in models)
     return next((value for config in configs if (value := getattr(config, name, None)) is not None), None)
+
+
+def without(name: str, arguments: dict[str, Any], model: Any) -> dict[str, Any]:
+    """The call with a setting switched off, wherever it was stated. The caller's generation config stays as it is."""
+    arguments = dict(arguments)
+    if getattr(arguments.get("generation_config"), name, None) is not None:
+        arguments["generation_config"] = copy.copy(arguments["generation_config"])
+        setattr(arguments["generation_config"], name, None)
+    if stated(name, arguments, model) is not None:
+        arguments[name] = None
+    return arguments
 
 
 def mode_of(model: Any, arguments: dict[str, Any]) -> GenerationMode:

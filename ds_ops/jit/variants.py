@@ -100,7 +100,7 @@ def model_variants(
     fused = ("append", *_STEP_KERNELS) if is_fused else ()
     variants = [Variant(kernel, dtype) for kernel in fused if is_half or not kernel.startswith("project")]
     variants = [variant for variant in variants if variant.runs_on(arch)]
-    prefill = "prefill_hopper" if is_half and arch == HOPPER else "prefill_portable"
+    prefill = _prefill_kernel(arch, dtype)
     for mask in (None, "bool"):
         variants.append(Variant(prefill, dtype, size, 0, softcap, alibi, mask))
         variants += [
@@ -114,7 +114,7 @@ def batching_variants(
 ) -> list[Variant]:
     """What a `Batcher` needs beyond `model_variants`, for `group` query heads to a KV head."""
     is_half = dtype != "float32"
-    prefill = "prefill_hopper" if is_half and arch == HOPPER else "prefill_portable"
+    prefill = _prefill_kernel(arch, dtype)
     attention = Variant(prefill, dtype, padded_head_size(head_size), 0, softcap, alibi, paged=True)
     chunks = [Variant("append", dtype, paged=True), attention]
     decode = [attention._replace(kernel="decode", rows=fitting_rows(group, head_size, True))] if is_half else []
@@ -144,6 +144,12 @@ def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, feature
         variants += paged
         cached += paged
     if "ragged" in features:
-        variants += [Variant("partition", "float32"), *[Variant("choose", "float32")] * (dtype != "float32")]
+        variants.append(Variant("partition", "float32"))
+        if dtype != "float32":  # a Batcher's penalties and grammars give scores in float32
+            variants.append(Variant("choose", "float32"))
         variants += [variant._replace(ragged=True) for variant in cached]
     return variants
+
+
+def _prefill_kernel(arch: tuple[int, int], dtype: str) -> str:
+    return "prefill_hopper" if dtype != "float32" and arch == HOPPER else "prefill_portable"

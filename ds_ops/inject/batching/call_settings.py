@@ -7,7 +7,7 @@ import transformers
 from torch import Tensor
 
 from ds_ops.batching.sampling import Sampling
-from ds_ops.batching.settings import end_tokens_of, lacking_settings, read_settings
+from ds_ops.batching.settings import end_tokens_of, lacking_settings, read_settings, settings_in_effect
 from ds_ops.loading.reader import Unserved
 
 _NAMED_ARGUMENTS = {
@@ -81,7 +81,7 @@ def read_batch_settings(model: Any, arguments: dict[str, Any], vocabulary: int) 
 def ignored_settings(model: Any, arguments: dict[str, Any]) -> list[str]:
     """The names of those that would change `generate`'s result, and that transformers' `generate_batch` drops."""
     config = _generation_config(model, arguments)
-    names = [name for name, neutral in _NOT_APPLIED.items() if getattr(config, name, None) not in (None, neutral, [])]
+    names = settings_in_effect(config, _NOT_APPLIED)
     if config.max_length is not None and _max_new_tokens(arguments, config) is None:
         names.append("max_length")
     for name, value in arguments.items():

@@ -4,7 +4,7 @@ import copy
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from ds_ops.inject.generate_arguments import stated
+from ds_ops.inject.generate_arguments import stated, without
 from ds_ops.inject.tiers import transformers_models, why_no_fused_forward
 from ds_ops.loading.families import GLIDE_DRAFTER, family_of
 from ds_ops.loading.family import part
@@ -35,12 +35,7 @@ def asks_for_drafts(model: Any, arguments: dict[str, Any]) -> bool:
 def without_drafts(arguments: dict[str, Any], model: Any) -> dict[str, Any]:
     """The call as transformers should prepare it for our loop."""
     plain = {name: value for name, value in arguments.items() if name not in ("assistant_model", "cape")}
-    if getattr(plain.get("generation_config"), "prompt_lookup_num_tokens", None) is not None:
-        plain["generation_config"] = copy.copy(plain["generation_config"])
-        plain["generation_config"].prompt_lookup_num_tokens = None
-    if stated("prompt_lookup_num_tokens", plain, model) is not None:
-        plain["prompt_lookup_num_tokens"] = None
-    return plain
+    return without("prompt_lookup_num_tokens", plain, model)
 
 
 class _Reading(NamedTuple):

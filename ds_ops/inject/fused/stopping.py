@@ -1,13 +1,12 @@
 """The stopping criteria that the choice of a token does not cover: stop strings, `max_time` and the caller's own."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import generation as g
 
-from ds_ops.inject.generate_arguments import stated
+from ds_ops.inject.generate_arguments import stated, without
 from ds_ops.runtime.step import least_on_any_rank
 
 _IN_THE_CHOICE = (g.EosTokenCriteria, g.MaxLengthCriteria)
@@ -22,13 +21,7 @@ def with_stop_strings_as_criterion(arguments: dict[str, Any], model: Any) -> dic
     criteria = g.StoppingCriteriaList(arguments.get("stopping_criteria") or ())
     if not any(type(criterion) is g.StopStringCriteria for criterion in criteria):  # the caller's takes precedence
         criteria.insert(0, g.StopStringCriteria(tokenizer, strings))
-    arguments = arguments | {"stopping_criteria": criteria}
-    if getattr(arguments.get("generation_config"), "stop_strings", None) is not None:
-        arguments["generation_config"] = copy.copy(arguments["generation_config"])
-        arguments["generation_config"].stop_strings = None
-    if stated("stop_strings", arguments, model) is not None:
-        arguments["stop_strings"] = None
-    return arguments
+    return without("stop_strings", arguments | {"stopping_criteria": criteria}, model)
 
 
 def extra_criteria(criteria: Any) -> list[Any]:
