@@ -4,6 +4,7 @@ import fcntl
 import io
 import json
 import math
+import os
 import re
 import shutil
 import signal
@@ -379,7 +380,7 @@ def test_a_signal_ends_it_cleanly_and_it_resumes(batch, untouched, monkeypatch, 
 def test_after_kill_9_no_line_is_lost_or_doubled(batch, models, untouched, monkeypatch):
     content = json_lines(*({"prompt": PROMPTS[index % 4], "max_new_tokens": 40} for index in range(100)))
     Path("in.txt").write_text(content)
-    monkeypatch.setenv("PYTHONPATH", str(Path(ds_ops.__file__).parent.parent))
+    monkeypatch.setenv("PYTHONPATH", str(Path(ds_ops.__file__).parent.parent), prepend=os.pathsep)
     command = [sys.executable, "-m", "ds_ops", "batch", models / "plain", *OPTIONS.split(), "--cache-tokens", "256"]
     with subprocess.Popen(command) as process:
         try:
