@@ -89,7 +89,8 @@ class Schedule {
       longest = max(longest, count);
     }
     total = __reduce_add_sync(kAllLanes, total) * items_;
-    run_ = run_length(total, __reduce_max_sync(kAllLanes, longest));
+    longest = __reduce_max_sync(kAllLanes, longest);
+    run_ = run_length(total, longest, total == longest * items_ * sequences());
     next_ = blockIdx.x * run_;
     end_ = min(next_ + run_, total);
     batch_ = sequence_start_ = 0;
@@ -138,11 +139,12 @@ class Schedule {
 
  private:
   // An equal share, made longer where that spares a merge, or its second round, for less than the merge would cost.
-  // An eighth of the SMs may idle for that, since the rest still draw all that the memory gives.
-  __device__ static int run_length(int total, int longest) {
+  // An eighth of the SMs may idle for that, since the rest still draw all that the memory gives. Only items that
+  // are equal can all end where runs do.
+  __device__ static int run_length(int total, int longest, bool are_equal) {
     const int share = quotient(total + gridDim.x - 1, gridDim.x);
     const int whole_items = quotient(share + longest - 1, longest) * longest;
-    if (whole_items <= share + share / 8 + kMergeTiles) return whole_items;
+    if (are_equal && whole_items <= share + share / 8 + kMergeTiles) return whole_items;
     const int one_round = ceil_div<unsigned>(longest, kMergeWidth);
     return one_round <= share + kMergeTiles ? max(share, one_round) : share;
   }
