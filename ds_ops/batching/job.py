@@ -36,6 +36,10 @@ class Job(Sequence):
     def made(self) -> int:
         return len(self.tokens) - self.prompt_length
 
+    @property
+    def is_streamed(self) -> bool:
+        return self.output.is_streamed
+
     def take(self, token: int, logprobs: tuple[float, TopLogprobs] | None) -> None:
         """Passes its next token on, and ends the output if that is the last."""
         stream, grammar, text = self._text, self.grammar, ""

@@ -53,7 +53,7 @@ class Output:
         self._top: list[TopLogprobs] | None = [] if logprobs else None
         self._prompt_logprobs: list[float | None] | None = None if prompt_logprobs is None else [None]
         self._prompt_top: list[TopLogprobs | None] | None = [None] if prompt_logprobs else None
-        self.is_open = True
+        self.is_open, self.is_streamed = True, False
 
     def add_prompt_logprobs(self, logprobs: list[tuple[float, TopLogprobs]]) -> None:
         with self._lock:
@@ -142,6 +142,7 @@ class Request:
             self._withdraw()
 
     def __iter__(self) -> Iterator[Piece]:
+        self._output.is_streamed = True
         given, woken = 0, threading.Event()
         while (pieces := self._output.pieces_from(given, woken.set)) is not None:
             if not pieces:
@@ -151,6 +152,7 @@ class Request:
             yield from pieces
 
     async def __aiter__(self) -> AsyncIterator[Piece]:
+        self._output.is_streamed = True
         given, woken = 0, asyncio.Event()
         wake = partial(asyncio.get_running_loop().call_soon_threadsafe, woken.set)
         while (pieces := self._output.pieces_from(given, wake)) is not None:

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 from ds_ops.batching.page_tables import PageTables
 from ds_ops.batching.sequence import Sequence
 
-IDLE_FACTOR = 4  # while no sequence decodes, nobody feels a pass that is this many times as long
+IDLE_FACTOR = 4  # while no stream is under way, nobody feels a pass that is this many times as long
 _LEAST_CHUNK = 256  # a shorter one would take as long, since the pass must read the weights
 
 _Sequence = TypeVar("_Sequence", bound=Sequence)
@@ -14,7 +14,7 @@ _Sequence = TypeVar("_Sequence", bound=Sequence)
 
 class Limits(NamedTuple):
     max_running: int
-    step_tokens: int  # of a pass in which some sequence decodes
+    step_tokens: int  # of a pass in which some streamed sequence decodes
     costly_length: int  # a token that attends to this many costs twice as much as one that attends to none
     restart_length: int | None = None  # a longer sequence has another rope, and is computed again when it gets there
 
@@ -105,8 +105,8 @@ class Scheduler(Generic[_Sequence]):
 
     def _plan(self, is_long: bool) -> Plan[_Sequence]:
         plan, running = Plan[_Sequence](is_long), self.running
-        anyone_decodes = any(sequence.length > sequence.prompt_length for sequence in running)
-        budget = self.limits.step_tokens * (1 if anyone_decodes else IDLE_FACTOR)
+        anyone_streams = any(sequence.is_streamed and sequence.length > sequence.prompt_length for sequence in running)
+        budget = self.limits.step_tokens * (1 if anyone_streams else IDLE_FACTOR)
         for number, sequence in enumerate(list(running)):
             if number >= len(running):
                 return plan  # the pool is full, so none should join

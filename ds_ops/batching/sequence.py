@@ -22,6 +22,11 @@ class Sequence:
         self.is_proven = False  # it has drawn a sound token since its pages were filled
 
     @property
+    def is_streamed(self) -> bool:
+        """Whether someone waits for each of its tokens."""
+        return True
+
+    @property
     def first_logits_needed(self) -> int:
         """The first token that must pass the model, whatever is cached."""
         return self.scored if self.scored < self.prompt_length - 1 else self.length - 1

@@ -245,6 +245,38 @@ def test_nan_behind_a_shared_prefix_spoils_nobody_who_shares_it(device, family, 
     assert results[-1].cached_tokens == 32
 
 
+@pytest.mark.parametrize("reader", ["result", "for", "async for"])
+def test_steps_are_kept_short_only_while_a_stream_is_read(device, reader):
+    engine, untouched = twins("llama", device)
+    sizes, forward, long = [], PagedRunner.forward, random_prompt(70, 1)
+    decodes, has_arrived = threading.Event(), threading.Event()
+
+    def measured(runner, inputs, scoring):
+        sizes.append(len(inputs.tokens))
+        if len(sizes) == 4:
+            decodes.set()
+            has_arrived.wait(120)
+        forward(runner, inputs, scoring)
+
+    async def first_piece(request):
+        return await anext(aiter(request))
+
+    read = {"result": lambda _: None, "for": lambda each: next(iter(each))}
+    read["async for"] = lambda each: asyncio.run(first_piece(each))
+    with (
+        Batcher(engine, cache_tokens=512, step_tokens=8) as batcher,
+        mock.patch.object(PagedRunner, "forward", measured),
+    ):
+        running = batcher.submit([3], Sampling(max_new_tokens=120, ignore_eos=True))
+        read[reader](running)
+        decodes.wait(120)
+        arrival = batcher.submit(long, FEW)
+        has_arrived.set()
+        result = arrival.result(600)
+    assert max(sizes) == (32 if reader == "result" else 8)
+    assert result.tokens == alone(untouched, long, 6)
+
+
 def test_an_error_in_the_loop_fails_every_open_request_with_its_cause(device):
     engine, _ = twins("llama", device)
     cause, gate = torch.OutOfMemoryError("no room"), threading.Event()

@@ -51,7 +51,7 @@ class Batcher:
         max_running: int = 1024,
         step_tokens: int = 2048,
     ) -> None:
-        """The pool holds `cache_tokens` in every layer. A step has up to `step_tokens` while any request decodes."""
+        """The pool holds `cache_tokens` in every layer. A step has up to `step_tokens` while any request streams."""
         _check_counts(cache_tokens=1 if cache_tokens is None else cache_tokens)
         _check_counts(max_running=max_running, step_tokens=step_tokens)
         if tokenizer is not None:
