@@ -69,5 +69,8 @@ class LogProbabilities(NamedTuple):
     def of(cls, logits: Tensor, tokens: Tensor, top: int) -> "LogProbabilities":
         """For logits [rows, V], and a token [rows, 1] for each."""
         every = logits.log_softmax(1, dtype=torch.float32)
-        best, best_tokens = every.topk(top) if top else (every[:, :0], tokens[:, :0])
+        if top == 1:  # one pass, where topk makes several
+            best, best_tokens = every.max(1, keepdim=True)
+        else:
+            best, best_tokens = every.topk(top) if top else (every[:, :0], tokens[:, :0])
         return cls(*map(download, (every.gather(1, tokens), best_tokens, best)))
