@@ -60,9 +60,9 @@ class Run:
         bench.close()
         bench.engine.destroy()
 
-    def measure_peers(self, model: str) -> None:
+    def measure_peers(self, model: str, peers: list[str]) -> None:
         races = {trace: row for (own, trace), row in self.races.items() if own == model}
-        for peer in serve_peers.PEERS:
+        for peer in peers:
             missing = serve_peers.missing_packages(peer)
             for trace, seconds in () if missing else serve_peers.time_traces(peer, model, list(races)):
                 _note_time(races[trace], peer, seconds)
@@ -101,6 +101,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./build.sh bench-serve", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=ROWS, help="the rows, for each model (default: its usual ones)")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="the shapes (default: all)")
+    parser.add_argument(
+        "--peers", nargs="+", choices=serve_peers.PEERS, default=serve_peers.PEERS, help="(default: all)"
+    )
     parser.add_argument("--no-peers", action="store_true", help="time ds_ops alone, which is much quicker")
     arguments, run = runs.begin(parser), Run()
     for model in arguments.models:
@@ -108,7 +111,7 @@ def main() -> None:
         gc.collect()
         torch.cuda.empty_cache()
     for model in () if arguments.no_peers else arguments.models:
-        run.measure_peers(model)
+        run.measure_peers(model, arguments.peers)
     runs.end("serve", run.results(), arguments, "transformers")
     if run.failed:
         raise SystemExit(f"these rows failed: {'; '.join(run.failed)}")

@@ -135,16 +135,18 @@ def one_request(bench: Bench) -> Iterator[Figure]:
 
 
 def features(bench: Bench) -> Iterator[Figure]:
-    """All three runs make text. An untimed one comes first, or the plain run alone would capture the trace's graphs."""
+    """All three runs make text. The plain one comes last, so that any warming up counts against the others."""
     trace, batcher = TRACES["mixed"], bench.batcher(tokenizer=byte_level_tokenizer(bench.engine.config.vocab_size))
-    run(batcher, bench.requests(trace))
-    plain = run(batcher, bench.requests(trace))
-    for label, options, target in (
+    kinds: list[tuple[str, dict[str, Any], str]] = [
         ("log-probabilities and a stop string", {"logprobs": 1, "stop": "the end.\n\nQuestion:"}, "at least 0.95"),
         ("a JSON schema", {"json_schema": SCHEMA}, "at least 0.85"),
-    ):
+    ]
+    times = []
+    for _, options, _ in kinds:
         run(batcher, bench.requests(FIRST), **options)
-        seconds = run(batcher, bench.requests(trace), **options)
+        times.append(run(batcher, bench.requests(trace), **options))
+    plain = run(batcher, bench.requests(trace))
+    for (label, _, target), seconds in zip(kinds, times, strict=True):
         yield Figure(f"mixed with {label}, against none", plain / seconds, "x", target)
 
 
