@@ -15,12 +15,17 @@ struct Norm {
 // In the order of ACTIVATIONS in ds_ops/ops/layer_kernels.py.
 enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh };
 
-struct NormalizeParams : Queue {
+struct NormJob {
   Vectors x;  // with any alignment
   void* out;
-  bool adds;  // to what `out` holds
-  int batch, tokens, heads, width;
+  int heads;  // 0 where there is no second tensor
   Norm norm;
+};
+
+struct NormalizeParams : Queue {
+  NormJob jobs[2];
+  bool adds;  // to what `out` holds
+  int batch, tokens, width;
 };
 
 struct ActivateParams : Queue {

@@ -38,20 +38,38 @@ inline Norm read_norm(py::handle object, const Tensor& x) {
 }
 
 // x is [B, S, width] or [B, S, H, width].
-inline void normalize(const Library& library, py::handle out, bool adds, py::handle x_object, py::handle norm) {
-  const Tensor x(x_object);
+inline NormJob read_norm_job(py::handle out, const Tensor& x, py::handle norm) {
   const bool has_heads = x.axes() == 4;
+  return {{x.data(), x.stride(0), has_heads ? x.stride(2) : 0, x.stride(1)},
+          has_heads ? checked("the residual", out, {x.size(0), x.size(1), x.size(2), x.size(3)}, x)
+                    : checked("the residual", out, {x.size(0), x.size(1), x.size(2)}, x),
+          has_heads ? int(x.size(2)) : 1,
+          read_norm(norm, x)};
+}
+
+inline NormalizeParams read_norm_params(py::handle out, const Tensor& x, py::handle norm) {
   NormalizeParams p{};
-  p.x = {x.data(), x.stride(0), has_heads ? x.stride(2) : 0, x.stride(1)};
-  p.out = has_heads ? checked("the residual", out, {x.size(0), x.size(1), x.size(2), x.size(3)}, x)
-                    : checked("the residual", out, {x.size(0), x.size(1), x.size(2)}, x);
-  p.adds = adds;
+  p.jobs[0] = read_norm_job(out, x, norm);
   p.batch = x.size(0);
   p.tokens = x.size(1);
-  p.heads = has_heads ? x.size(2) : 1;
   p.width = x.size(x.axes() - 1);
-  p.norm = read_norm(norm, x);
+  return p;
+}
+
+inline void normalize(const Library& library, py::handle out, bool adds, py::handle x_object, py::handle norm) {
+  const Tensor x(x_object);
+  NormalizeParams p = read_norm_params(out, x, norm);
+  p.adds = adds;
   library.launch(p, x);
+}
+
+inline void normalize_heads(const Library& library, py::handle q_out, py::handle q_object, py::handle q_norm,
+                            py::handle k_out, py::handle k_object, py::handle k_norm) {
+  const Tensor q(q_object), k(k_object);
+  NormalizeParams p = read_norm_params(q_out, q, q_norm);
+  checked("K", k_object, {p.batch, p.tokens, k.size(2), p.width}, q);
+  p.jobs[1] = read_norm_job(k_out, k, k_norm);
+  library.launch(p, q);
 }
 
 inline void activate(const Library& library, py::handle out_object, py::handle x, int activation, bool gated) {

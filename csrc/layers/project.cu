@@ -187,7 +187,7 @@ __device__ void stage_tokens(const ProjectParams& p, Element* rows) {
   if (!norm.exists) return;
   const int threads = kThreads >> (32 - __clz(p.tokens - 1)), token = threadIdx.x / threads;
   Element* const row = rows + token * length;
-  Crew<true>{threads, int(threadIdx.x) % threads}.normalize(norm, row, row, false, token < p.tokens ? p.inputs : 0);
+  Crew<true>{threads, int(threadIdx.x) % threads}.normalize(norm, row, token < p.tokens ? p.inputs : 0);
   __syncthreads();
   if (!p.normed || blockIdx.x || token >= p.tokens) return;
   Element* const normed = static_cast<Element*>(p.normed) + token * p.inputs;

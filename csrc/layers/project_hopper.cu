@@ -10,38 +10,25 @@
 #include <algorithm>
 
 #include "layers/row.cuh"
-#include "layers/weight_parts.cuh"
+#include "layers/weight_boxes.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 #include "runtime/pipeline.cuh"
-#include "runtime/tensor_map.cuh"
 
 namespace ds_ops {
 
 constexpr int kGroupThreads = 4 * kWarp, kGroupRows = 64, kGroups = 2;  // the warpgroups that multiply
 constexpr int kMostTokens = 128;  // of a block: a gate's sums for more would not fit the registers
 constexpr int kThreads = kGroups * kGroupThreads + kWarp;
-constexpr int kRowBytes = 128, kChunk = kRowBytes / sizeof(Element), kMmaDepth = 16;
-constexpr int kRowUnit = 8;          // the rows that TMA swizzles together
-constexpr int kMostStages = 24;      // what the smallest stages need to keep the memory busy
-constexpr int kBarrierBytes = 1024;  // a multiple of the swizzle's period
-constexpr int kSumPadding = 4;       // floats after a token's sums, against bank conflicts
+constexpr int kRowUnit = 8;      // the rows that TMA swizzles together
+constexpr int kMostStages = 24;  // what the smallest stages need to keep the memory busy
+constexpr int kSumPadding = 4;   // floats after a token's sums, against bank conflicts
 
 struct Plan {
   CUtensorMap tokens, weights[kMostWeightParts];  // a gated projection has one part, whose scaled weights come second
   PartBlocks tiles;
   int rows, tile_tokens;  // a block's outputs and tokens, and the rows of its boxes
   int token_tiles, stages;
-};
-
-// A block's rows of the weights or of the tokens. TMA is slow to fill in rows that a tensor lacks, so the last tile's
-// box starts early, and the rows that it shares with the tile before are dropped.
-struct Span {
-  int first, shared;
-
-  __device__ Span(int tile, int rows, int all_rows)
-      : first(tile * rows), shared(min(max(first + rows - all_rows, 0), first)) {}
-  __device__ int box() const { return first - shared; }
 };
 
 template <int kTokens, bool kGated>
@@ -193,11 +180,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   Block<kTokens, kGated>(p, plan, memory).run();
 }
 
-CUtensorMap rows_map(const void* data, int rows, int inputs, int64_t stride, int box_rows) {
-  return encode_tensor_map<2>(data, {cuuint64_t(inputs), cuuint64_t(rows)}, {stride * sizeof(Element)},
-                              {kChunk, cuuint32_t(box_rows)}, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
-}
-
 // The fewest outputs for a block that take no more waves of blocks than the most would.
 int rows_of_block(const ProjectParams& p, int token_tiles) {
   const int multiprocessors = device_attribute<cudaDevAttrMultiProcessorCount>(p.device);
@@ -225,10 +207,7 @@ void launch_blocks(const ProjectParams& p) {
             tile_tokens,
             token_tiles,
             std::min((room - fixed) / Own::stage_bytes(rows), kMostStages)};
-  for (int i = 0; i < p.part_count; ++i) {
-    plan.weights[i] = rows_map(p.parts[i].weight, p.parts[i].outputs, p.inputs, p.stride, rows);
-  }
-  if (kGated) plan.weights[1] = rows_map(p.parts[0].scaled_weight, p.outputs, p.inputs, p.stride, rows);
+  map_weights(p, rows, plan.weights);
   launch<kKernel>({int64_t(plan.tiles.total()) * token_tiles, kThreads, room, /*shares_sm=*/true}, p, plan);
 }
 

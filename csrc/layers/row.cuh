@@ -59,6 +59,17 @@ struct RowPiece {
   }
 };
 
+// Turns a piece of a row into that of its norm, given the row's mean and the factor that its spread asks for.
+template <bool kWhole>
+__device__ void finish_norm(const Norm& norm, float mean, float factor, RowPiece<kWhole>& piece, int start, int width) {
+  using Piece = RowPiece<kWhole>;
+  const auto *weight = static_cast<const Element*>(norm.weight), *bias = static_cast<const Element*>(norm.bias);
+  const float offset = norm.offset;
+  piece.update(piece, [&](float x, float) { return (x - mean) * factor; });
+  if (weight) piece.update(Piece::load(weight, start, width), [&](float x, float w) { return x * (w + offset); });
+  if (bias) piece.update(Piece::load(bias, start, width), [](float x, float y) { return x + y; });
+}
+
 // The adjacent warps that share a row. A block may hold several crews, which then all call the same functions.
 template <bool kWhole>
 struct Crew {
@@ -87,22 +98,17 @@ struct Crew {
     return total;
   }
 
-  // Once in a kernel.
-  __device__ void normalize(const Norm& norm, const Element* row, Element* out, bool adds, int width) const {
+  // In place, and once in a kernel.
+  __device__ void normalize(const Norm& norm, Element* row, int width) const {
     __shared__ float of_warps[2][kWarp];
     const float share = 1.f / width;
     const float mean = norm.centred ? share * sum(row, width, of_warps[0], [](float x) { return x; }) : 0;
     const float squares = sum(row, width, of_warps[1], [&](float x) { return (x - mean) * (x - mean); });
-    const float factor = rsqrtf(fmaf(squares, share, norm.eps)), offset = norm.offset;
-    const auto *weight = static_cast<const Element*>(norm.weight), *bias = static_cast<const Element*>(norm.bias);
+    const float factor = rsqrtf(fmaf(squares, share, norm.eps));
     for_own_pieces(width, [&](int start) {
-      const auto plus = [](float x, float y) { return x + y; };
       Piece piece = Piece::load(row, start, width);
-      piece.update(piece, [&](float x, float) { return (x - mean) * factor; });
-      if (weight) piece.update(Piece::load(weight, start, width), [&](float x, float w) { return x * (w + offset); });
-      if (bias) piece.update(Piece::load(bias, start, width), plus);
-      if (adds) piece.update(Piece::load(out, start, width), plus);
-      piece.store(out, start, width);
+      finish_norm(norm, mean, factor, piece, start, width);
+      piece.store(row, start, width);
     });
   }
 };
@@ -125,6 +131,15 @@ __device__ inline float activated(Activation activation, float x) {
     default:
       return x;
   }
+}
+
+// Calls use(the activation as a constant), so that a loop in there holds no branch.
+template <Activation kTried = Activation::kNone, typename User>
+__device__ void with_constant(Activation activation, User use) {
+  if constexpr (kTried != Activation::kGeluTanh) {
+    if (activation != kTried) return with_constant<Activation(int(kTried) + 1)>(activation, use);
+  }
+  use(kTried);
 }
 
 }  // namespace ds_ops

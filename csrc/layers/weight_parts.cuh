@@ -23,7 +23,7 @@ class PartBlocks {
     }
   }
 
-  int total() const { return first_[kMostWeightParts]; }
+  __host__ __device__ int total() const { return first_[kMostWeightParts]; }
 
   __device__ OwnPart find(const ProjectParams& p, int block) const {
     int number = 0;

@@ -31,6 +31,17 @@ __device__ inline void publish_barriers_to_cluster() {
 #endif
 }
 
+// Arrives at the same barrier in any block of the cluster. It orders no access to memory.
+__device__ inline void arrive_in_block(int rank, Mbarrier& barrier) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .b32 barrier; mapa.shared::cluster.u32 barrier, %0, %1;\n"
+      "mbarrier.arrive.shared::cluster.b64 _, [barrier]; }" ::"r"(barrier.address()),
+      "r"(rank)
+      : "memory");
+#endif
+}
+
 // Writes a variable of another block, and counts its bytes at that block's barrier.
 __device__ inline void send_to_block(int rank, float* shared, float value, Mbarrier& barrier) {
 #if __CUDA_ARCH__ >= 900

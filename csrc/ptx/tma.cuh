@@ -28,6 +28,16 @@ __device__ inline void load_box(void* shared, const CUtensorMap& map, Mbarrier& 
       : "memory");
 }
 
+// To the same place, and the same barrier, in each block of the cluster whose bit is set.
+__device__ inline void load_box_for_blocks(uint16_t blocks, void* shared, const CUtensorMap& map, Mbarrier& barrier,
+                                           int x, int y) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1, {%3, %4}], [%2], %5;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(barrier.address()), "r"(x), "r"(y), "h"(blocks)
+      : "memory");
+}
+
 // Orders this thread's ordinary shared-memory accesses against TMA and wgmma.
 __device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

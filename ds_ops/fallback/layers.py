@@ -26,6 +26,10 @@ def normalize(x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
     return x.to(dtype) if add_to is None else add_to.add_(x)
 
 
+def normalize_heads(q: Tensor, q_norm: Norm, k: Tensor, k_norm: Norm) -> tuple[Tensor, Tensor]:
+    return normalize(q, q_norm, None), normalize(k, k_norm, None)
+
+
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     function = _ACTIVATIONS[activation] if isinstance(activation, str) else activation
     if not gated:

@@ -7,7 +7,7 @@ HOPPER = (9, 0)
 DTYPES = ("float16", "bfloat16", "float32")
 FEATURES = ("softcap", "alibi", "tree", "paged", "ragged")  # what a build ahead of time can add
 
-_STEP_KERNELS = ("embed", "normalize", "activate", "choose", "project", "project_hopper")
+_STEP_KERNELS = ("embed", "normalize", "activate", "choose", "project", "project_hopper", "project_tiles_hopper")
 _LAYER_KERNELS = (*_STEP_KERNELS, "move")
 _C_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16", "float32": "float", "bool": "bool", None: "void"}
 

@@ -39,7 +39,7 @@ class SelfAttention(NamedTuple):
         else:
             q, k, v = qkv.view(batch, tokens, -1, head_size).split_with_sizes((self.heads, kv_heads, kv_heads), 2)
         if self.query_norm is not None and self.key_norm is not None:
-            return ops.normalize(q, self.query_norm), ops.normalize(k, self.key_norm), v
+            q, k = ops.normalize_heads(q, self.query_norm, k, self.key_norm)
         return q, k, v
 
 

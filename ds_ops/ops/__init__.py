@@ -5,7 +5,7 @@ from ds_ops.ops.choice import MAX_HEAD_SIZE, Path, has_extension, on_kernels, pa
 from ds_ops.ops.eager import fused_decode
 from ds_ops.ops.functional import attention, attention_with_cache
 from ds_ops.ops.kernels import MAX_DECODE_TOKENS, attend_placed, place_of
-from ds_ops.ops.layers import choose, embed, move, normalize, project, project_with_norm
+from ds_ops.ops.layers import choose, embed, move, normalize, normalize_heads, project, project_with_norm
 from ds_ops.ops.masks import as_mask
 from ds_ops.ops.rotary import Rotary
 from ds_ops.ops.routing import attend, attend_cached, rotate, softmax, unwatched
@@ -29,6 +29,7 @@ __all__ = [
     "has_extension",
     "move",
     "normalize",
+    "normalize_heads",
     "on_kernels",
     "path",
     "place_of",

@@ -12,8 +12,8 @@ from ds_ops.options import Activation, Norm, Progress, Projection
 
 ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")  # in the order of csrc/layer_params.h
 MAX_PROJECTED_TOKENS = 8
-# Up to here one launch on Hopper beats cuBLAS's one for each matrix. A gate's large matrices suit cuBLAS sooner.
-MAX_JOINED_TOKENS, MAX_GATED_TOKENS = 256, 128
+# On Hopper the kernel in tiles takes over from here. A gate's large matrices fill the GPU with its tiles sooner.
+MAX_JOINED_TOKENS, MAX_GATED_TOKENS = 256, 127
 SCRATCH_PADDING = 2**14
 
 
@@ -23,6 +23,14 @@ def normalize(x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
     binding.normalize(out, add_to is not None, x if x.stride(-1) == 1 else x.contiguous(), _dense(norm))
     launches["normalize"] += 1
     return out
+
+
+def normalize_heads(q: Tensor, q_norm: Norm, k: Tensor, k_norm: Norm) -> tuple[Tensor, Tensor]:
+    q, k = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k))
+    q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
+    _binding("normalize", q).normalize_heads(q_out, q, _dense(q_norm), k_out, k, _dense(k_norm))
+    launches["normalize"] += 1
+    return q_out, k_out
 
 
 def embed(table: Tensor, ids: Tensor, offset: int, add_to: Tensor | None) -> Tensor:
@@ -44,9 +52,7 @@ def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor
         x = normalize(x, norm, None)
     weights, biases, activation, gated, *_ = projection = projection.in_plain_form()
     batch, tokens, inputs = x.shape
-    is_some = len(weights) > 1 and batch * tokens <= (MAX_GATED_TOKENS if gated else MAX_JOINED_TOKENS)
-    suits_hopper = is_some and x.dtype is not torch.float32 and activation in ACTIVATIONS and is_hopper(x.device)
-    if suits_hopper and (out := _project("project_hopper", x, projection, None, add_to)) is not None:
+    if (kernel := _hopper_kernel(x, projection)) and (out := _project(kernel, x, projection, None, add_to)) is not None:
         return out
     if add_to is not None and len(weights) == 1 and biases[0] is None and activation is None:
         add_to.view(batch * tokens, -1).addmm_(x.view(-1, inputs), weights[0].t())
@@ -87,6 +93,16 @@ def _is_few(x: Tensor, projection: Projection, norm: Norm | None) -> bool:
     may_fuse = x.dtype is not torch.float32 and projection.activation in ACTIVATIONS
     # The kernel reads the norm while earlier kernels still run, so it cannot take a copy that one of them makes.
     return may_fuse and batch * tokens <= MAX_PROJECTED_TOKENS and (norm is None or _dense(norm) is norm)
+
+
+def _hopper_kernel(x: Tensor, projection: Projection) -> str | None:
+    """Ours serves where cuBLAS would need several launches, or one more for the gate."""
+    weights, _, activation, gated, *_ = projection
+    if x.dtype is torch.float32 or activation not in ACTIVATIONS or not is_hopper(x.device):
+        return None
+    if x.shape[0] * x.shape[1] <= (MAX_GATED_TOKENS if gated else MAX_JOINED_TOKENS):
+        return "project_hopper" if len(weights) > 1 else None
+    return "project_tiles_hopper" if len(weights) > 1 or gated else None
 
 
 def _project(

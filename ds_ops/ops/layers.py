@@ -26,6 +26,11 @@ def normalize(x: Tensor, norm: Norm, *, add_to: Tensor | None = None) -> Tensor:
     return _run(layer_kernels.normalize, fallback.normalize, x, norm, add_to)
 
 
+def normalize_heads(q: Tensor, q_norm: Norm, k: Tensor, k_norm: Norm) -> tuple[Tensor, Tensor]:
+    """The norms of Q [B, S, H, D] and K [B, S, Hkv, D], in one launch."""
+    return _run(layer_kernels.normalize_heads, fallback.normalize_heads, q, q_norm, k, k_norm)
+
+
 def project(x: Tensor, projection: Projection, *, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
     """The projection of x [B, S, inputs], after `norm`. It is added to `add_to`, a dense tensor, in place."""
     return _run(layer_kernels.project, fallback.project, x, projection, norm, add_to)

@@ -33,7 +33,16 @@ _SOURCES = {
     "attention/prefill_hopper.cu": _KERNEL,
     **{
         f"layers/{name}.cu": _KERNEL.replace("near", "attention/near")
-        for name in ("embed", "project", "project_hopper", "normalize", "activate", "choose", "move")
+        for name in (
+            "embed",
+            "project",
+            "project_hopper",
+            "project_tiles_hopper",
+            "normalize",
+            "activate",
+            "choose",
+            "move",
+        )
     },
     "attention/near.cuh": '#include "ptx/far.cuh"\n#define NEAR 1000\n#ifndef EXTRA\n#define EXTRA 0\n#endif\n',
     "ptx/far.cuh": "#define FAR 20000\n",

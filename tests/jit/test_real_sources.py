@@ -37,6 +37,7 @@ VARIANTS = {
         Variant("append", "bfloat16", ragged=True),
         Variant("project", "bfloat16"),
         Variant("project_hopper", "bfloat16"),
+        Variant("project_tiles_hopper", "bfloat16"),
         Variant("embed", "float16"),
         Variant("normalize", "float16"),
         Variant("activate", "float32"),

@@ -53,12 +53,18 @@ def packed():
     return ds_ops.attention(q, k, v, causal=True, cu_seqlens_q=bounds, cu_seqlens_k=bounds)
 
 
-def project(tokens, inputs, outputs, gated, normed=True, layout="whole"):
+def project(tokens, inputs, outputs, gated, normed=True, layout="whole", adds=True):
     x, (weight, bias) = target.randn(tokens, 1, inputs, dtype=BF16), target.randn(2, inputs, dtype=BF16)
     rows = target.randn(outputs * (1 + gated), inputs, dtype=BF16)
     projection = Projection(*stored_as(layout, rows, rows[:, 0].clone()), "silu", gated)
-    add_to = x.new_zeros(tokens, 1, outputs)
+    add_to = x.new_zeros(tokens, 1, outputs) if adds else None
     return ops.project(x, projection, norm=Norm(True, weight, bias, 1e-5) if normed else None, add_to=add_to)
+
+
+def normalize_heads():
+    q, k, _ = target.qkv(3, 3, batch=1)
+    norm = Norm(False, q[0, 0, 0].clone(), None, 1e-5)
+    return torch.cat(ops.normalize_heads(q, norm, k, norm), 2)
 
 
 def choose(vocabulary):
@@ -102,6 +108,9 @@ def results():
     yield project(2, 200, 301, gated=False, layout=(0.6, 0.8))
     yield project(20, 2056, 301, gated=False, layout=(0.6, 0.8))  # more chunks than stages
     yield project(70, 200, 150, gated=True, layout=(0.5,))
+    yield project(300, 456, 200, gated=True, layout=(0.5,), adds=False)  # the pair of blocks shares its tokens
+    yield project(140, 72, 9000, gated=True, adds=False)  # it shares its weights, and has several tiles
+    yield normalize_heads()
     yield ops.embed(torch.ones(5, 75, device="cuda", dtype=torch.float16), torch.tensor([[4, 0, 3]], device="cuda"))
     yield project(9, 75, 75, gated=True)  # the norm and the activation by themselves, on rows that are not aligned
     yield choose(97)

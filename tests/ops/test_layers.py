@@ -107,6 +107,21 @@ def test_a_norm_of_sliced_rows_is_accurate(device, dtype, kind, shape, adds):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("size", [4, 20, 64, 80, 128, 256, 520])
+@pytest.mark.parametrize("tokens", [(1, 1), (3, 7)], ids=str)
+def test_the_heads_of_q_and_k_get_their_own_norms_in_one_launch(device, dtype, size, tokens):
+    torch.manual_seed(0)
+    like, before = (device, dtype), kernels.launches["normalize"]
+    heads = (randn(*tokens, 9, size, like=like) + 0.5) * torch.arange(1, 10, device=device)[:, None]
+    q, k, _ = heads.split([5, 2, 2], 2)
+    q_norm, k_norm = random_norm("rms", size, like), random_norm("layer", size, like)
+    q_result, k_result = ops.normalize_heads(q, q_norm, k, k_norm)
+    assert_accurate(q_result, lambda dtype: normalized(q.to(dtype), q_norm))
+    assert_accurate(k_result, lambda dtype: normalized(k.to(dtype), k_norm))
+    assert kernels.launches["normalize"] - before == (device.type == "cuda")
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     "activation", [name for name in ACTIVATIONS if name], ids=lambda name: getattr(name, "__name__", name)
 )
@@ -192,7 +207,7 @@ def test_any_projection_is_accurate(device, dtype):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:], ids=str)
-@pytest.mark.parametrize("tokens", [1, 8, 9, 30, 40, 100, 150, 200])
+@pytest.mark.parametrize("tokens", [1, 8, 9, 30, 40, 100, 128, 150, 200])
 @pytest.mark.parametrize(
     ("inputs", "outputs"), [(8, 104), (768, 2304), (3080, 776), (1600, 40), (200, 4800), (200, 20008)]
 )
@@ -203,6 +218,31 @@ def test_weights_in_parts_or_transposed_are_read_where_they_lie(device, layout, 
         most = MAX_GATED_TOKENS if options[3] else MAX_JOINED_TOKENS
         assert ("project" in ran) == (tokens <= 8)
         assert ("project_hopper" in ran) == (ON_HOPPER and 8 < tokens <= most and layout != "transposed")
+        if options[3]:
+            assert ("project_tiles_hopper" in ran) == (ON_HOPPER and tokens > most and layout != "transposed")
+
+
+@pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize("gated", [False, True])
+def test_any_projection_of_many_tokens_is_accurate_in_one_launch(dtype, gated, monkeypatch):
+    monkeypatch.setenv("DS_OPS_BACKEND", "cuda")
+
+    @settings(max_examples=150)
+    @given(
+        st.one_of(st.integers(MAX_JOINED_TOKENS + 1, 700), st.integers(2000, 4500)),
+        st.integers(1, 130).map(lambda eights: 8 * eights),
+        st.integers(1, 300).map(lambda units: 32 * units),
+        st.booleans(),
+        st.sampled_from([name for name in ACTIVATIONS if isinstance(name, str)] if gated else [None]),
+        st.sampled_from(["whole", (0.5,)] if gated else [(0.25,), (0.5, 0.75)]),
+    )
+    def check(tokens, inputs, outputs, bias, activation, layout):
+        sizes = (tokens, 1), inputs, outputs + 8 * gated
+        ran = check_projection(("cuda", dtype), *sizes, None, bias, activation, gated, False, layout)
+        assert ran == {"project_tiles_hopper"}
+
+    check()
 
 
 @pytest.mark.parametrize("tokens", [(1, 1), (3, 1), (1, 5), (4, 2), (9, 1)], ids=str)

@@ -1,0 +1,311 @@
+// A projection of so many tokens that its products take longer than its reads, with the bias and the gate after
+// it. cuBLAS would need a launch for each part of the weights, and the activation one more pass over the result.
+//
+// A tile is 128 tokens by kRows rows of the weights, and a warpgroup takes 64 of its tokens. With a gate, half of the
+// rows are the gate's, so that a thread has both factors of an output. A block works through many tiles, and its
+// fetching thread runs ahead into the next one while the others store.
+//
+// The two blocks of a cluster take tiles with the same weights or the same tokens. Each fetches half of those for both.
+#include <algorithm>
+
+#include "layers/row.cuh"
+#include "layers/weight_boxes.cuh"
+#include "ptx/cluster.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
+#include "runtime/pipeline.cuh"
+
+namespace ds_ops {
+
+constexpr int kGroupWarps = 4, kGroupTokens = 64, kGroups = 2;  // the warpgroups that multiply
+constexpr int kTileTokens = kGroups * kGroupTokens, kThreads = (kGroups + 1) * kGroupWarps * kWarp;
+constexpr int kMultiplierRegisters = 224, kFetcherRegisters = 56;
+constexpr int kPair = 2;  // the blocks of a cluster
+constexpr int kFewestRows = 128, kMostRows = 256, kRowStep = 32;
+constexpr int kMostStages = 6;
+constexpr int kBandTiles = 16;  // of tokens: they stay in L2 while all the weights pass
+
+struct Plan {
+  CUtensorMap tokens, weights[kMostWeightParts];  // a gated projection has one part, whose scaled weights come second
+  PartBlocks output_tiles;
+  int token_tiles;
+  bool shares_weights;            // else the pair has the same tokens
+  int token_turns, output_turns;  // the tiles along each axis, where a pair's two count as one
+  int stages;
+};
+
+struct Tile {
+  OwnPart own;
+  Span outputs, tokens;
+};
+
+template <int kRows, bool kGated>
+class Block {
+ public:
+  static constexpr int kOutputs = kRows >> kGated, kStageBytes = (kTileTokens + kRows) * kRowBytes;
+
+  __device__ Block(const ProjectParams& p, const Plan& plan, char* memory)
+      : p_(p),
+        plan_(plan),
+        ring_(*reinterpret_cast<Ring<kMostStages>*>(memory)),
+        stages_(memory + kBarrierBytes),
+        chunks_(ceil_div(p.inputs, kChunk)) {}
+
+  __device__ void run() {
+    if (threadIdx.x == 0) {
+      ring_.init(1, kPair * kGroups * kGroupWarps);
+      ptx::fence_async_proxy();
+    }
+    __syncthreads();
+    ptx::publish_barriers_to_cluster();
+    if (const int group = warp() / kGroupWarps; group < kGroups) {
+      ptx::take_registers<kMultiplierRegisters>();
+      compute(group);
+      leave();
+    } else {
+      ptx::give_up_registers<kFetcherRegisters>();
+      if (threadIdx.x == kGroups * kGroupWarps * kWarp) fetch();
+      leave();
+    }
+  }
+
+ private:
+  __device__ static int rank() { return blockIdx.x % kPair; }
+
+  // Not while the other block may still free this one's stages.
+  __device__ static void leave() {
+    __syncwarp();
+    ptx::sync_cluster();
+  }
+
+  template <typename Visitor>
+  __device__ void for_own_turns(Visitor visit) const {
+    const int turns = plan_.token_turns * plan_.output_turns;
+#pragma unroll 1
+    for (int turn = blockIdx.x / kPair; turn < turns; turn += gridDim.x / kPair) visit(turn);
+  }
+
+  // Where the tiles do not pair up, both blocks compute the last, and store the same.
+  __device__ Tile tile_of(unsigned turn) const {
+    const unsigned band_turns = kBandTiles >> plan_.shares_weights, of_band = band_turns * plan_.output_turns;
+    const unsigned first = turn / of_band * band_turns, height = min(plan_.token_turns - first, band_turns);
+    int tokens = first + turn % of_band % height, outputs = turn % of_band / height;
+    if (plan_.shares_weights) {
+      tokens = tokens * kPair + rank();
+    } else {
+      outputs = min(outputs * kPair + rank(), plan_.output_tiles.total() - 1);
+    }
+    const OwnPart own = plan_.output_tiles.find(p_, outputs);
+    return {own, Span(own.index, kOutputs, own.part.outputs), Span(tokens, kTileTokens, p_.tokens)};
+  }
+
+  __device__ char* tokens_at(int stage) const { return stages_ + stage * kStageBytes; }
+  __device__ char* weights_at(int stage) const { return tokens_at(stage) + kTileTokens * kRowBytes; }
+
+  __device__ void fetch_half(int half, bool is_shared, char* place, const CUtensorMap& map, int stage, int chunk,
+                             int row) const {
+    if (!is_shared) {
+      ptx::load_box(place, map, ring_.full[stage], chunk * kChunk, row);
+    } else if (half == rank()) {
+      ptx::load_box_for_blocks((1 << kPair) - 1, place, map, ring_.full[stage], chunk * kChunk, row);
+    }
+  }
+
+  __device__ void fetch_weights(const Tile& tile, int stage, int chunk) const {
+    ring_.full[stage].arrive_with_bytes(kStageBytes);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      fetch_half(half, plan_.shares_weights, weights_at(stage) + half * kRows / 2 * kRowBytes,
+                 plan_.weights[kGated ? half : tile.own.number], stage, chunk,
+                 tile.outputs.box() + (kGated ? 0 : half * kRows / 2));
+    }
+  }
+
+  __device__ void fetch_tokens(const Tile& tile, int stage, int chunk) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      fetch_half(half, !plan_.shares_weights, tokens_at(stage) + half * kGroupTokens * kRowBytes, plan_.tokens, stage,
+                 chunk, tile.tokens.box() + half * kGroupTokens);
+    }
+  }
+
+  // It starts on the weights before the kernel ahead has ended.
+  __device__ void fetch() const {
+    ptx::prefetch_tensor_map(plan_.tokens);
+    const Tile first = tile_of(blockIdx.x / kPair);
+    int chunk = min(plan_.stages, chunks_);
+    Cursor at;
+    for (int early = 0; early < chunk; ++early) fetch_weights(first, early, early);
+    ptx::wait_for_earlier_kernels();
+    for (int early = 0; early < chunk; ++early, at.advance(plan_.stages)) fetch_tokens(first, early, early);
+    for_own_turns([&](int turn) {
+      const Tile tile = tile_of(turn);
+#pragma unroll 1
+      for (; chunk < chunks_; ++chunk, at.advance(plan_.stages)) {
+        ring_.wait_until_empty(at);
+        fetch_weights(tile, at.stage, chunk), fetch_tokens(tile, at.stage, chunk);
+      }
+      chunk = 0;
+    });
+  }
+
+  __device__ void compute(int group) const {
+    Cursor at;
+    ptx::wait_for_earlier_kernels();
+    for_own_turns([&](int turn) {
+      float sums[kRows / 2];
+      multiply(group, at, sums);
+      const Tile tile = tile_of(turn);
+      add_bias(tile, sums);
+      if constexpr (kGated) {
+        with_constant(p_.activation, [&](Activation activation) {
+#pragma unroll
+          for (int i = 0; i < kOutputs / 2; ++i) sums[i] = activated(activation, sums[i]) * sums[i + kOutputs / 2];
+        });
+      }
+      store(tile, sums);
+    });
+  }
+
+  __device__ void multiply(int group, Cursor& at, float (&sums)[kRows / 2]) const {
+    const auto release = [&](int stage) {
+      if (lane() < kPair) ptx::arrive_in_block(lane(), ring_.empty[stage]);
+    };
+    int previous = 0;
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks_; ++chunk, previous = at.stage, at.advance(plan_.stages)) {
+      const ptx::SharedOperand tokens(tokens_at(at.stage) + group * kGroupTokens * kRowBytes, 0);
+      const ptx::SharedOperand weights(weights_at(at.stage), 0);
+      ring_.wait_until_full(at);
+      ptx::begin_products();
+#pragma unroll
+      for (int offset = 0; offset < kRowBytes; offset += kMmaDepth * sizeof(Element)) {
+        ptx::wgmma<Element>(sums, tokens.descriptor(offset), weights.descriptor(offset), chunk || offset);
+      }
+      ptx::commit_products();
+      ptx::wait_for_products<1>();
+      if (chunk) release(previous);
+    }
+    ptx::wait_for_products<0>();
+    ptx::pin(sums);
+    release(previous);
+  }
+
+  // Of every eight rows of the weights a thread has two, for two tokens that lie eight apart.
+  __device__ void add_bias(const Tile& tile, float (&sums)[kRows / 2]) const {
+    const WeightPart& part = tile.own.part;
+    const int first = tile.outputs.box() + lane() % 4 * 2;
+#pragma unroll
+    for (int matrix = 0; matrix <= kGated; ++matrix) {
+      const auto* bias = static_cast<const Element*>(matrix ? part.scaled_bias : part.bias);
+      if (!bias) continue;
+#pragma unroll
+      for (int i = 0; i < kOutputs / 4; ++i) {
+        const int output = first + i / 2 * 8 + i % 2, own = matrix * kOutputs / 2 + i / 2 * 4 + i % 2;
+        const float term = output < part.outputs ? float(bias[output]) : 0;
+        sums[own] += term, sums[own + 2] += term;
+      }
+    }
+  }
+
+  // Four lanes trade their pairs, so that each has eight adjacent outputs of one token.
+  __device__ void store(const Tile& tile, const float (&sums)[kRows / 2]) const {
+    const WeightPart& part = tile.own.part;
+    const int token = tile.tokens.box() + threadIdx.x / kWarp * 16 + lane() / 4 + lane() % 2 * 8;
+    const int first = tile.outputs.box() + lane() / 2 % 2 * kPiece;
+    Element* const out = static_cast<Element*>(p_.out) + int64_t(token) * p_.outputs + part.first_output + first;
+#pragma unroll
+    for (int start = 0; start < kOutputs; start += 2 * kPiece) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[i] = ptx::pack<Element>(sums[start / 2 + 2 * i], sums[start / 2 + 2 * i + 1]);
+      trade(1, pairs[0], pairs[1]), trade(1, pairs[2], pairs[3]);
+      trade(2, pairs[0], pairs[2]), trade(2, pairs[1], pairs[3]);
+      if (token >= tile.tokens.first && first + start >= tile.outputs.first && first + start < part.outputs) {
+        *reinterpret_cast<uint4*>(out + start) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+      }
+    }
+  }
+
+  // Of two lanes, the lower gives its `high` for the other's `low`.
+  __device__ static void trade(int distance, uint32_t& low, uint32_t& high) {
+    const bool is_upper = lane() & distance;
+    const uint32_t taken = __shfl_xor_sync(kAllLanes, is_upper ? low : high, distance);
+    low = is_upper ? taken : low, high = is_upper ? high : taken;
+  }
+
+  const ProjectParams& p_;
+  const Plan& plan_;
+  Ring<kMostStages>& ring_;
+  char* const stages_;
+  const int chunks_;
+};
+
+template <int kRows, bool kGated>
+__global__ void __launch_bounds__(kThreads, 1)
+    project_tiles(const __grid_constant__ ProjectParams p, const __grid_constant__ Plan plan) {
+  extern __shared__ __align__(1024) char memory[];
+  ptx::let_next_kernel_start();
+  Block<kRows, kGated>(p, plan, memory).run();
+}
+
+// Without its maps and stages.
+Plan tiling(const ProjectParams& p, int rows) {
+  const PartBlocks output_tiles(p, [&](int outputs) { return ceil_div(outputs, rows >> p.gated); });
+  const int token_tiles = ceil_div(p.tokens, kTileTokens);
+  if (token_tiles % kPair == 0)
+    return {{}, {}, output_tiles, token_tiles, true, token_tiles / kPair, output_tiles.total()};
+  return {{}, {}, output_tiles, token_tiles, false, token_tiles, ceil_div(output_tiles.total(), kPair)};
+}
+
+int64_t turns_of(const Plan& plan) { return int64_t(plan.token_turns) * plan.output_turns; }
+int pairs_of(const ProjectParams& p) { return device_attribute<cudaDevAttrMultiProcessorCount>(p.device) / kPair; }
+
+// The tile with which the busiest block ends first.
+int best_rows(const ProjectParams& p) {
+  constexpr int kOverhead = 24;  // of a tile, in rows: a narrow one reads more for each product
+  const auto cost = [&](int rows) {
+    return ceil_div<int64_t>(turns_of(tiling(p, rows)), pairs_of(p)) * (rows + kOverhead);
+  };
+  int best = kMostRows;
+  for (int rows = kMostRows - kRowStep; rows >= kFewestRows; rows -= kRowStep) {
+    if (cost(rows) < cost(best)) best = rows;
+  }
+  return best;
+}
+
+template <int kRows, bool kGated>
+void launch_tiles(const ProjectParams& p) {
+  constexpr auto kKernel = project_tiles<kRows, kGated>;
+  const int room = shared_room<kKernel>(p.device);
+  Plan plan = tiling(p, kRows);
+  check_work_count(turns_of(plan) * kBandTiles);
+  plan.tokens = rows_map(p.x, p.tokens, p.inputs, p.inputs, kGroupTokens);
+  map_weights(p, kRows / 2, plan.weights);
+  plan.stages = std::min((room - kBarrierBytes) / Block<kRows, kGated>::kStageBytes, kMostStages);
+  const int64_t blocks = kPair * std::min<int64_t>(turns_of(plan), pairs_of(p));
+  launch<kKernel>({blocks, kThreads, room, /*shares_sm=*/true, kPair}, p, plan);
+}
+
+template <int kRows = kFewestRows>
+void launch_with_rows(const ProjectParams& p, int rows) {
+  if constexpr (kRows < kMostRows) {
+    if (rows > kRows) return launch_with_rows<kRows + kRowStep>(p, rows);
+  }
+  p.gated ? launch_tiles<kRows, true>(p) : launch_tiles<kRows, false>(p);
+}
+
+void launch_project(const ProjectParams& p) {
+  decline_unless_aligned(p);
+  const auto is_whole = [](const WeightPart& part) { return part.outputs % kPiece == 0; };
+  const bool stores_pieces = std::all_of(p.parts, p.parts + p.part_count, is_whole);
+  const bool needs_more = p.norm.exists || p.adds || (!p.gated && p.activation != Activation::kNone);
+  if (p.transposed || needs_more || p.tokens < kTileTokens || !stores_pieces) throw Declined();
+  launch_with_rows(p, best_rows(p));
+}
+
+}  // namespace ds_ops
+
+DS_OPS_EXPORT const char* ds_ops_launch(const ds_ops::ProjectParams* p) {
+  return run_launcher(ds_ops::launch_project, *p);
+}
