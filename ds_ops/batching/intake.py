@@ -9,33 +9,32 @@ from ds_ops.batching.page_tables import PageTables
 from ds_ops.batching.sampling import Sampling
 from ds_ops.batching.settings import Settings, end_tokens_of, read_settings
 from ds_ops.batching.text.grammar import Grammars
-from ds_ops.batching.text.prompts import PromptReader
+from ds_ops.batching.text.prompts import MOST_CHARACTERS_A_TOKEN, PromptReader
 from ds_ops.batching.text.stream import TextStream
-
-_MOST_CHARACTERS_A_TOKEN = 64  # on average; a longer text is refused without the seconds that tokenizing it would take
 
 
 class Intake:
     def __init__(self, model: Any, tokenizer: Any, vocabulary: int, context: int, tables: PageTables) -> None:
-        self._model, self._tokenizer, self._vocabulary, self._context = model, tokenizer, vocabulary, context
-        self._read_prompt = PromptReader(tokenizer, vocabulary, context * _MOST_CHARACTERS_A_TOKEN)
+        self._model, self._tokenizer, self.vocabulary, self.context = model, tokenizer, vocabulary, context
+        self._read_prompt = PromptReader(tokenizer, vocabulary, context * MOST_CHARACTERS_A_TOKEN)
         ends = end_tokens_of(model.generation_config, vocabulary)
         self.grammars = None if tokenizer is None else Grammars(tokenizer, vocabulary, ends)
         # The longest sequence that the pool can hold. Its last token is never stored.
         self._room = bisect_right(range(context), tables.pool.size, key=tables.needed_for)
 
     def settings(self, sampling: Sampling | None) -> Settings:
-        settings = read_settings(sampling, self._model.generation_config, self._vocabulary)
+        settings = read_settings(sampling, self._model.generation_config, self.vocabulary)
         if self._tokenizer is None and (settings.stop or settings.has_grammar):
             raise ValueError("stop strings and grammars need text: give the Batcher the model's tokenizer")
         return settings
 
     def job(self, prompt: Any, settings: Settings) -> Job:
-        tokens, grammar = self._read_prompt(prompt), None
+        tokens, grammar, text = self._read_prompt(prompt), None, None
         most_tokens = self._most_tokens(len(tokens), settings)
         if self.grammars is not None and settings.has_grammar:
-            grammar = self.grammars.compile(settings.json_schema, settings.regex)
-        text = None if self._tokenizer is None else TextStream(self._tokenizer, tokens, settings.stop)
+            grammar = self.grammars.compile(settings.json_schema, settings.regex, settings.lark)
+        if self._tokenizer is not None:
+            text = TextStream(self._tokenizer, tokens, settings.stop, settings.shown_tokens, settings.keeps_stop)
         return Job(tokens, most_tokens, settings, text, grammar)
 
     def jobs(self, prompts: Iterable[Any], sampling: Sampling | Sequence[Sampling] | None) -> list[Job]:
@@ -56,16 +55,16 @@ class Intake:
         return jobs
 
     def _most_tokens(self, prompt: int, settings: Settings) -> int:
-        if prompt >= self._context:
+        if prompt >= self.context:
             raise ValueError(
-                f"the prompt has {prompt} tokens, and the model takes {self._context} with its output: shorten it"
+                f"the prompt has {prompt} tokens, and the model takes {self.context} with its output: shorten it"
             )
         if settings.most_length is not None and prompt >= settings.most_length:
             raise ValueError(
                 f"the prompt has {prompt} tokens, and the generation config's max_length is {settings.most_length}: "
                 "set max_new_tokens"
             )
-        needed = min(prompt + (settings.most_tokens or max(settings.least_tokens, 1)), self._context)
+        needed = min(prompt + (settings.most_tokens or max(settings.least_tokens, 1)), self.context)
         if needed > self._room:
             raise ValueError(
                 f"the pool holds a sequence of {self._room} tokens, and this request may reach {needed}: "

@@ -23,7 +23,7 @@ class Job(Sequence):
         text: TextStream | None,
         grammar: Grammar | None,
     ) -> None:
-        super().__init__(prompt, most_tokens, settings.prompt_logprobs is not None)
+        super().__init__(prompt, most_tokens, settings.prompt_logprobs is not None, settings.cache_salt)
         self.settings, self.grammar, self._text = settings, grammar, text
         self.output = Output(len(prompt), text is not None, settings.logprobs, settings.prompt_logprobs)
         seed = settings.seed if settings.choice.samples else 0

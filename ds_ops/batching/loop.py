@@ -38,6 +38,8 @@ class Loop:
 
     def __init__(self, scheduler: Scheduler[Job], worker: Worker, grammars: Grammars | None) -> None:
         self.scheduler = scheduler
+        self.after_step: Callable[[], None] | None = None  # called in the loop's thread, with the step's tokens out
+        self.weights_may_change = True  # only who owns the model can rule that out, and spare the checks
         self._worker, self._grammars = worker, grammars
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.RLock()  # so that nothing enters the inbox of a loop that has ended
@@ -73,6 +75,12 @@ class Loop:
         self._inbox.put(_stop)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def join(self) -> None:
+        """Waits until the loop has ended, and raises if an error ended it."""
+        self._thread.join()
+        if self._error is not None:
+            self._check_running()
 
     def _check_running(self) -> None:
         if self._refusal is not None:
@@ -113,13 +121,15 @@ class Loop:
             self._inbox.get()()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
-        if scheduler.may_admit:
+        if scheduler.may_admit and self.weights_may_change:
             self._follow_weights()
         if (plan := scheduler.plan()) is not None:
             worker.forward(inputs.pass_inputs(plan), inputs.prompt_scoring(plan))
         self._land()
         if plan is not None:
             self._flight = _Flight(plan, worker.choose(inputs.draw(plan.drawing, worker.vocabulary, self._grammars)))
+        if self.after_step is not None:
+            self.after_step()
 
     def _admit(self, jobs: list[Job]) -> None:
         self._was_idle |= not self.scheduler.has_work

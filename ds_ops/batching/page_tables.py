@@ -119,8 +119,8 @@ class PageTables:
 
 
 def _digest(sequence: Sequence, pages: int) -> None:
-    """Extends its digests to that many. Each covers all tokens up to its page's end, and the rope that turned them."""
+    """Extends its digests to that many. Each covers the salt, the rope, and all tokens up to its page's end."""
     digests = sequence.digests
     for start in range(len(digests) * PAGE_SIZE, pages * PAGE_SIZE, PAGE_SIZE):
-        before = digests[-1] if digests else bytes([sequence.is_long])
+        before = digests[-1] if digests else bytes([sequence.is_long]) + sequence.salt
         digests.append(sha256(before + sequence.tokens[start : start + PAGE_SIZE].tobytes()).digest())

@@ -65,6 +65,7 @@ class Scheduler(Generic[_Sequence]):
         self.tables, self.limits = tables, limits
         self.waiting: OrderedDict[_Sequence, None] = OrderedDict()
         self.running: dict[_Sequence, None] = {}  # the oldest first; each is older than all that wait
+        self.preemptions = 0
         self._last_was_long = False
 
     @property
@@ -155,6 +156,7 @@ class Scheduler(Generic[_Sequence]):
 
     def _set_back_newest(self) -> None:
         sequence, _ = self.running.popitem()
+        self.preemptions += 1
         self.tables.close(sequence)
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)

@@ -1,12 +1,13 @@
 """What the scheduler knows of a request."""
 
 from array import array
+from hashlib import sha256
 
 
 class Sequence:
     """A prompt and its output. The counts include the passes that are launched, whose tokens the host may lack."""
 
-    def __init__(self, prompt: "array[int]", most_tokens: int, scores_prompt: bool = False) -> None:
+    def __init__(self, prompt: "array[int]", most_tokens: int, scores_prompt: bool = False, salt: bytes = b"") -> None:
         self.tokens = prompt  # grows as the host reads the output
         self.prompt_length = self.length = len(prompt)
         self.limit = len(prompt) + most_tokens  # of `length`
@@ -17,6 +18,7 @@ class Sequence:
 
         self.stored = 0  # the tokens whose K and V are in its pages
         self.tables: list[array[int]] = []
+        self.salt = salt and sha256(salt).digest()  # of one length, so that it cannot pass for a page's digest
         self.digests: list[bytes] = []  # by which its full pages are cached
         self.published = 0  # the pages that the prefix cache has been offered
         self.is_proven = False  # it has drawn a sound token since its pages were filled

@@ -42,10 +42,15 @@ class Settings(NamedTuple):
     prompt_logprobs: int | None
     json_schema: str | None
     regex: str | None
+    # The server alone sets the rest.
+    lark: str | None = None  # a grammar in llguidance's own notation
+    cache_salt: bytes = b""  # a cached prefix is shared only among equal salts
+    shown_tokens: frozenset[int] = frozenset()  # special tokens whose names are part of the text
+    keeps_stop: bool = False  # whether the text ends with its stop string
 
     @property
     def has_grammar(self) -> bool:
-        return self.json_schema is not None or self.regex is not None
+        return self.json_schema is not None or self.regex is not None or self.lark is not None
 
 
 def lacking_settings(config: Any) -> list[str]:

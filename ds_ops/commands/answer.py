@@ -11,7 +11,7 @@ import transformers
 
 from ds_ops import inject
 from ds_ops.batching.text.prompts import PromptReader
-from ds_ops.commands.engine import causal_model_dtype, injected
+from ds_ops.inject.named_model import causal_model_dtype, injected
 from ds_ops.loading import pretrained
 from ds_ops.models.embedding import check_token_ids
 

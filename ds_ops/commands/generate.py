@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("the prompt is not UTF-8 text: convert it, or save its file as UTF-8")
     with redirect_stdout(sys.stderr):  # DeepSpeed logs to the stdout that it is imported with
         from ds_ops.commands.answer import answer
-        from ds_ops.commands.engine import failures_explained
+        from ds_ops.inject.named_model import failures_explained
     with failures_explained("take a smaller model, a --dtype of half precision, or fewer tokens"):
         answer(arguments, prompt, sampling)
     return 0

@@ -1,4 +1,4 @@
-"""The options that `generate` and `batch` share."""
+"""The options that `generate`, `batch` and `serve` share."""
 
 import argparse
 import math
@@ -8,7 +8,7 @@ from typing import Any
 from ds_ops.jit.variants import DTYPES
 
 
-def _number(kind: Callable[[str], float], is_allowed: Callable[[float], bool], what: str) -> Callable[[str], float]:
+def number(kind: Callable[[str], float], is_allowed: Callable[[float], bool], what: str) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
             if is_allowed(value := kind(text)):
@@ -20,26 +20,31 @@ def _number(kind: Callable[[str], float], is_allowed: Callable[[float], bool], w
     return parse
 
 
-count = _number(int, lambda value: value >= 1, "a whole number from 1")
+count = number(int, lambda value: value >= 1, "a whole number from 1")
 
 
 def add_answer_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--no-chat-template", action="store_true", help="continue the prompt as it is, where the model has a template")
     add("--max-new-tokens", type=count, default=128, metavar="N", help="the longest answer (default: %(default)s)")
-    add("--dtype", choices=DTYPES, help="default: float32 on a CPU; on a GPU, the model's half precision or bfloat16")
+    add_dtype_option(parser)
+
+
+def add_dtype_option(parser: argparse.ArgumentParser) -> None:
+    about = "default: float32 on a CPU; on a GPU, the model's half precision or bfloat16"
+    parser.add_argument("--dtype", choices=DTYPES, help=about)
 
 
 def add_sampling_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "sampling", "Any of the first three turns it on. Defaults: the model's."
     ).add_argument
-    temperature = _number(float, lambda value: 0 <= value < math.inf, "a number from 0")
+    temperature = number(float, lambda value: 0 <= value < math.inf, "a number from 0")
     add("--temperature", type=temperature, metavar="X", help="0 is greedy search")
     add("--top-k", type=count, metavar="N", help="draw from the N likeliest tokens")
-    share = _number(float, lambda value: 0 < value <= 1, "a number above 0 and up to 1")
+    share = number(float, lambda value: 0 < value <= 1, "a number above 0 and up to 1")
     add("--top-p", type=share, metavar="X", help="draw from the likeliest tokens that add up to X")
-    seed = _number(int, lambda value: 0 <= value < 2**64, "a whole number from 0 to 2^64 - 1")
+    seed = number(int, lambda value: 0 <= value < 2**64, "a whole number from 0 to 2^64 - 1")
     add("--seed", type=seed, metavar="N", help="the same seed gives the same answer (default: a new one each time)")
 
 

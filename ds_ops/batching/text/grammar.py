@@ -79,13 +79,13 @@ class Grammars:
         self._lock = threading.Lock()
         self._compiler: _Compiler | None = None
 
-    def compile(self, json_schema: str | None, regex: str | None) -> Grammar:
-        """A new request's grammar, from one of the two. It is safe from any thread."""
-        if (json_schema is None) == (regex is None):
+    def compile(self, json_schema: str | None, regex: str | None, lark: str | None = None) -> Grammar:
+        """A new request's grammar, from one of the three. It is safe from any thread."""
+        if [json_schema, regex, lark].count(None) != 2:
             raise ValueError("a grammar is either a JSON schema or a regex: give exactly one of json_schema and regex")
         compiler = self._get_compiler()
         lane = next(compiler.lanes)
-        source, prototype = compiler.prototype(json_schema, regex, lane)
+        source, prototype = compiler.prototype(json_schema, regex, lark, lane)
         return Grammar(compiler, source, prototype.deep_copy(), lane)
 
     def masks(self, grammars: Sequence[Grammar]) -> NDArray[np.int32]:
@@ -161,21 +161,19 @@ class _Compiler:
             bits[:, self._vocabulary // 32] &= (1 << used_bits) - 1
         return np.ascontiguousarray(masks[:, : _words(self._vocabulary)])
 
-    def _new_prototype(self, json_schema: str | None, regex: str | None, lane: int) -> tuple[str, Any]:
-        name = "regex" if json_schema is None else "json_schema"
+    def _new_prototype(
+        self, json_schema: str | None, regex: str | None, lark: str | None, lane: int
+    ) -> tuple[str, Any]:
+        name = "grammar" if lark is not None else "regex" if json_schema is None else "json_schema"
         try:
-            rule = self._regex_rule(regex or "") if json_schema is None else _schema_rule(json_schema)
-            source = f"{_LARK_OPTIONS}\nstart: {rule}"
+            if lark is None:
+                lark = f"start: {regex_rule(regex or '') if json_schema is None else schema_rule(json_schema)}"
+            source = f"{_LARK_OPTIONS}\n{lark}"
             matcher = self.new_matcher(source)
             self._check(matcher)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"the {name} cannot be used: correct or simplify it. The cause: {error}") from None
         return source, matcher
-
-    def _regex_rule(self, regex: str) -> str:
-        if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance lets this pass
-            raise ValueError("it ends in a backslash that escapes nothing")
-        return f"/{self._llguidance.regex_to_lark(regex, use_ascii='dw')}/"  # \d and \w as in a schema's patterns
 
     def _check(self, matcher: Any) -> None:
         if fault := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
@@ -188,7 +186,17 @@ class _Compiler:
             raise ValueError("it matches no text that the model can write")
 
 
-def _schema_rule(text: str) -> str:
+def regex_rule(regex: str) -> str:
+    """The right side of a Lark rule that matches the regex."""
+    import llguidance
+
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance lets this pass
+        raise ValueError("it ends in a backslash that escapes nothing")
+    return f"/{llguidance.regex_to_lark(regex, use_ascii='dw')}/"  # \d and \w as in a schema's patterns
+
+
+def schema_rule(text: str) -> str:
+    """The same for a JSON schema."""
     schema = json.loads(text)
     if schema is True:
         schema = {}

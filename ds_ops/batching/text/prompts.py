@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from tokenizers import AddedToken, Encoding, Tokenizer
 
+MOST_CHARACTERS_A_TOKEN = 64  # on average; a longer text is refused without the seconds that tokenizing it would take
 _KINDS = "give text, a list of token ids or a list of chat messages"
 _MESSAGE = 'write it like {"role": "user", "content": "Hello"}'
 
@@ -37,7 +38,7 @@ class PromptReader:
         if isinstance(prompt, str):
             ids: Sequence[int] = self._encode_text(prompt)
         elif isinstance(prompt[0], Mapping):
-            ids = self._encode_chat(prompt)
+            ids = self.encode_chat(prompt)
         else:
             _check_integers(ids := prompt)
         if not ids:
@@ -67,7 +68,8 @@ class PromptReader:
             return ids[1:]  # the text brought its own BOS
         return ids
 
-    def _encode_chat(self, messages: Sequence[Any]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Any], **variables: Any) -> list[int]:
+        """`variables`, such as `tools`, go to the template. Control tokens stay text in them, as in the messages."""
         if self._tokenizer is None:
             raise ValueError("the prompt is a chat, and there is no tokenizer: give the Batcher one, or give token ids")
         if not self._tokenizer.chat_template:
@@ -76,13 +78,17 @@ class PromptReader:
         self._check_length(sum(len(message.get("content") or "") for message in chat))
         try:
             escaped = [self._control_tokens.escape(message) for message in chat]
+            escaped_variables = self._control_tokens.escape({"variables": variables})["variables"]
         except RecursionError:
             raise ValueError(f"a chat message is nested without end: {_MESSAGE}") from None
         try:
-            text = self._tokenizer.apply_chat_template(escaped, add_generation_prompt=True, tokenize=False)
+            options = {"add_generation_prompt": True} | escaped_variables
+            text = self._tokenizer.apply_chat_template(escaped, tokenize=False, **options)
         except Exception as error:  # a template is a program of the model's
             raise ValueError(f"the chat template fails ({error}): change the messages, or give text") from error
-        if escaped == chat:
+        if variables:
+            self._check_length(len(text))
+        if escaped == chat and escaped_variables == variables:
             return _encode(self._backend, text, add_special_tokens=False).ids
         return self._control_tokens.encode_escaped(text)
 
@@ -126,7 +132,8 @@ class _ControlTokens:
         self._spelled = {index for index, token in added.items() if token.special} - unknown - set(self._real_ids)
 
     def escape(self, message: dict[str, Any]) -> dict[str, Any]:
-        return self._escape(message, self._special_start if message["role"] == "assistant" else self._control_start)
+        is_assistants = message.get("role") == "assistant"
+        return self._escape(message, self._special_start if is_assistants else self._control_start)
 
     def encode_escaped(self, text: str) -> list[int]:
         text = self._mark_or_control.sub(lambda match: self._aliases.get(match[0], ""), text)

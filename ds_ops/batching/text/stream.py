@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -31,6 +31,14 @@ def check_tokenizer(tokenizer: Any) -> None:
     _fragments_of(tokenizer)
 
 
+def token_bytes(tokenizer: Any, token: int) -> bytes:
+    """What a token adds in the middle of a text, which may be part of a character. A special token gives its name."""
+    fragments = _fragments_of(tokenizer)
+    if (fragment := fragments[token]) is None:
+        return fragments.text_of(token).encode()
+    return fragment or fragments.name_of(token)
+
+
 class TextStream:
     """The text that continues `prompt`, up to the first of the `stop` strings.
 
@@ -38,13 +46,24 @@ class TextStream:
     finished text or takes quadratic time, so their bytes go through Python's UTF-8 decoder.
     """
 
-    __slots__ = ("_fragments", "_held", "_incomplete", "_initials", "_prompt_is_cut", "_stop", "_stream", "stopped")
+    __slots__ = (
+        "_fragments", "_held", "_incomplete", "_initials", "_keeps_stop", "_prompt_is_cut", "_shown", "_stop",
+        "_stream", "stopped",
+    )  # fmt: skip
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], stop: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt: Sequence[int],
+        stop: tuple[str, ...],
+        shown: Container[int] = (),
+        keeps_stop: bool = False,
+    ) -> None:
+        """Special tokens have no text, but for those in `shown`. With `keeps_stop` the stop string ends the text."""
         if "" in stop:
             raise ValueError("a stop string is empty, and would end the text before it begins: leave it out")
         self.stopped = False
-        self._stop = stop
+        self._stop, self._shown, self._keeps_stop = stop, shown, keeps_stop
         self._initials = frozenset(string[0] for string in stop) if stop else None
         self._held = ""  # the end of the text, while it may become a stop string
         self._fragments = _fragments_of(tokenizer)
@@ -62,6 +81,8 @@ class TextStream:
             text = self._decode_whole(token)
         elif fragment:
             text = self._decode_fragment(fragment)
+        elif token in self._shown:
+            text = self._decode_fragment(self._fragments.name_of(token))
         else:
             return ""
         if self._prompt_is_cut and text:
@@ -94,10 +115,10 @@ class TextStream:
 
     def _release(self, new_text: str, may_stop: bool) -> str:
         text, searched = self._held + new_text, len(self._held)
-        stop_at = hold_from = len(text)
+        stop_at = stop_end = hold_from = len(text)
         for string in self._stop:
             if may_stop and 0 <= (found := text.find(string, max(searched - len(string) + 1, 0))) < stop_at:
-                stop_at = found
+                stop_at, stop_end = found, found + len(string)
             start = text.find(string[0], max(len(text) - len(string) + 1, 0), hold_from)
             while start >= 0 and not string.startswith(text[start:]):
                 start = text.find(string[0], start + 1, hold_from)
@@ -105,7 +126,7 @@ class TextStream:
                 hold_from = start
         if stop_at < len(text):
             self.stopped, self._held = True, ""
-            return text[:stop_at]
+            return text[: stop_end if self._keeps_stop else stop_at]
         self._held = text[hold_from:]
         return text[:hold_from]
 
@@ -133,6 +154,9 @@ class _Fragments(dict[int, bytes | None]):
     def text_of(self, token: int) -> str:
         """What `token` adds in the middle of a text."""
         return self.backend.decode([self.anchor, token], skip_special_tokens=True)[self._anchor_length :]
+
+    def name_of(self, token: int) -> bytes:
+        return (self.backend.id_to_token(token) or "").encode()
 
     def end_of(self, prompt: Sequence[int]) -> tuple[list[int], bytes]:
         """The tokens to start a DecodeStream with, and the last bytes of `prompt` if it may end inside a character."""

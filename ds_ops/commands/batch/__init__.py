@@ -63,7 +63,7 @@ def _answer_the_rest(
         _say(f"Resuming: {arguments.output} has {output.records:,} of {len(prompts):,} results.")
     with redirect_stdout(sys.stderr):  # DeepSpeed logs to the stdout that it is imported with
         from ds_ops.commands.batch.answers import answer_the_rest
-        from ds_ops.commands.engine import failures_explained
+        from ds_ops.inject.named_model import failures_explained
     with failures_explained("lower --cache-tokens, or take a smaller model or a --dtype of half precision"):
         answer_the_rest(arguments, defaults, prompts, output)
 

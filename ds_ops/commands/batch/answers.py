@@ -17,8 +17,8 @@ from ds_ops.commands.batch import records
 from ds_ops.commands.batch.input_file import InputFile
 from ds_ops.commands.batch.output_file import OutputFile
 from ds_ops.commands.batch.prompt import Prompt
-from ds_ops.commands.engine import causal_model_dtype, injected
 from ds_ops.inject.batching.batcher import Batcher
+from ds_ops.inject.named_model import causal_model_dtype, injected
 from ds_ops.loading import pretrained
 from ds_ops.training import signals
 

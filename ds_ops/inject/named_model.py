@@ -1,4 +1,4 @@
-"""How `generate` and `batch` get an engine for the model that a user names. It is slow to import."""
+"""How the commands and the server get an engine for the model that a user names. It is slow to import."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,9 +22,9 @@ def causal_model_dtype(name: str, asked: str | None) -> torch.dtype:
     return getattr(torch, asked) if asked else pretrained.usual_dtype(config, torch.cuda.is_available())
 
 
-def injected(model: Any, dtype: torch.dtype) -> Any:
+def injected(model: Any, dtype: torch.dtype, **settings: Any) -> Any:
     inject.install()
-    return deepspeed.init_inference(model, dtype=dtype, replace_with_kernel_inject=True)
+    return deepspeed.init_inference(model, dtype=dtype, replace_with_kernel_inject=True, **settings)
 
 
 @contextmanager
