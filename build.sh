@@ -7,6 +7,7 @@ usage: ./build.sh [command] [arguments]
 
   build [--arch 8.0,9.0 ...]  compile ahead of time, as `python -m ds_ops build` does (the default)
   demo [model] [options]      `python -m ds_ops generate --report --compare`, by default on a small chat model
+  serve [model] [options]     `python -m ds_ops serve`: OpenAI's protocol, by default for the demo's model
   test [pytest arguments]     run the tests, with a worker for each core; the slow ones only if their file is named
   test --all [the same]       run the slow ones too, and then the model tests on the oldest transformers
   test-on RELEASE [the same]  run all tests on that release of transformers, such as 5.17, fetched into build/ if need be
@@ -14,10 +15,12 @@ usage: ./build.sh [command] [arguments]
   bench-generate [arguments]  time generation beside transformers, on a GPU
   bench-speculate [arguments] time speculation beside plain generation, on a GPU
   bench-serve [arguments]     time continuous batching beside nano-vllm and transformers, on a GPU
+  bench-http [arguments]      time the server beside the Batcher's own rate, on a GPU
   lint                        check formatting, types and layers
 
 Each command runs in the first Python that has what it needs: the active environment's, .venv's or the system's.
 If none does, it installs the packages into .venv. No other environment is ever changed.
+DS_OPS_TEST_EXTRAS=ray,lm-eval adds those to what the tests need; without them, their tests are skipped.
 USAGE
 }
 
@@ -26,13 +29,14 @@ venv_python=$root/.venv/bin/python
 torch_release=2.13.0
 oldest_transformers=5.17.0
 pytest=(-m pytest -p tests.selection) # that plugin chooses the tests and the number of workers
+test_extras=test,serve${DS_OPS_TEST_EXTRAS:+,$DS_OPS_TEST_EXTRAS}
 demo_model=HuggingFaceTB/SmolLM2-135M-Instruct
 
 say() { echo "build.sh: $*" >&2; }
 
 has_gpu() { nvidia-smi -L >/dev/null 2>&1; }
 
-# has_packages PYTHON EXTRA: whether it has the dependencies in pyproject.toml, with those of the extra.
+# has_packages PYTHON EXTRAS: whether it has the dependencies in pyproject.toml, with those of the extras.
 has_packages() {
   "$1" - "$root/pyproject.toml" "$2" 2>/dev/null <<'PYTHON'
 import sys, tomllib
@@ -41,7 +45,8 @@ from packaging.requirements import Requirement
 
 with open(sys.argv[1], "rb") as file:
     project = tomllib.load(file)["project"]
-wanted = map(Requirement, project["dependencies"] + project["optional-dependencies"].get(sys.argv[2], []))
+extras = (project["optional-dependencies"].get(extra, []) for extra in sys.argv[2].split(","))
+wanted = map(Requirement, sum(extras, project["dependencies"]))
 sys.exit(not all(each.specifier.contains(version(each.name), prereleases=True) for each in wanted))
 PYTHON
 }
@@ -69,7 +74,7 @@ install_cpu_torch() {
   fi
 }
 
-# install_packages EXTRA
+# install_packages EXTRAS
 install_packages() {
   say "installing the dependencies into $root/.venv, which takes a few minutes, once"
   pip --version >/dev/null 2>&1 || make_venv
@@ -80,7 +85,7 @@ install_packages() {
   pip install --quiet --config-settings editable_mode=compat --editable "$root${1:+[$1]}"
 }
 
-# set_up [EXTRA]: sets $python to an interpreter that has the packages, and that imports ds_ops from this checkout.
+# set_up [EXTRAS]: sets $python to an interpreter that has the packages, and that imports ds_ops from this checkout.
 set_up() {
   local extra=${1:-} active=${VIRTUAL_ENV:-${CONDA_PREFIX:-}}
   python=
@@ -91,7 +96,7 @@ set_up() {
     fi
   done
   if [[ -z $python ]]; then
-    if [[ $extra == bench ]] && ! has_gpu; then
+    if [[ $extra == bench* ]] && ! has_gpu; then
       say "the benchmark times CUDA kernels, and nvidia-smi finds no GPU: run it on a machine with one"
       exit 1
     fi
@@ -138,12 +143,12 @@ test_all() {
   fi
   say "now on transformers $oldest_transformers, the oldest that ds_ops supports"
   use_transformers "$oldest_transformers"
-  # Paths among the arguments take the place of these. One checkpoint is enough here, and the vision layer uses
-  # nothing of transformers.
-  local paths=(tests/{models,loading,runtime,batching,inject} tests/{cache/test_dynamic,commands/test_generate}.py)
+  # Paths among the arguments take the place of these. One checkpoint is enough here, and the vision layer and the
+  # replicas' module use nothing of transformers.
+  local paths=(tests/{models,loading,runtime,batching,inject,server} tests/{cache/test_dynamic,commands/test_generate}.py)
   paths+=(tests/test_transformers_release.py)
   DS_OPS_TEST_MODEL=${DS_OPS_TEST_MODEL:-EleutherAI/pythia-14m} "$python" "${pytest[@]}" \
-    -o "testpaths=${paths[*]}" --ignore tests/models/test_vision.py "$@" || oldest_status=$?
+    -o "testpaths=${paths[*]}" --ignore tests/models/test_vision.py --ignore tests/server/test_replicas.py "$@" || oldest_status=$?
   [[ $oldest_status == 0 || $oldest_status == 5 ]] || return $oldest_status # 5: the arguments chose none of these
   return $status
 }
@@ -175,8 +180,13 @@ case $command in
     set_up
     exec "$python" -m ds_ops generate --report --compare --max-new-tokens 64 "$@"
     ;;
+  serve)
+    [[ $# -gt 0 && $1 != -* ]] || set -- "$demo_model" "$@"
+    set_up serve
+    exec "$python" -m ds_ops serve "$@"
+    ;;
   test)
-    set_up test
+    set_up "$test_extras"
     cd "$root"
     arguments=()
     for argument; do [[ $argument == --all ]] || arguments+=("$argument"); done
@@ -185,7 +195,7 @@ case $command in
     ;;
   test-on)
     [[ ${1:-} =~ ^[0-9]+(\.[0-9]+){1,2}$ ]] || { say "test-on needs a transformers release, such as 5.17"; exit 2; }
-    set_up test
+    set_up "$test_extras"
     use_transformers "$1"
     cd "$root"
     exec "$python" "${pytest[@]}" "${@:2}"
@@ -206,9 +216,13 @@ case $command in
     set_up bench
     exec "$python" "$root/benchmarks/serve.py" "$@"
     ;;
+  bench-http)
+    set_up bench,serve
+    exec "$python" "$root/benchmarks/server.py" "$@"
+    ;;
   lint)
     [[ $# -eq 0 ]] || { say "lint takes no arguments"; exit 2; }
-    set_up lint
+    set_up lint,serve # mypy reads the server's libraries
     cd "$root"
     lint
     ;;

@@ -17,6 +17,25 @@ def draw(results: dict[str, Any], folder: Path) -> None:
     for part, rows in results["parts"].items():
         if part in (*GRIDS, "generation", "serving") and any(row["contenders"] for row in rows):
             _grid(rows, f"{part} on {results['device']}: higher is faster").savefig(folder / f"{part}.png", dpi=100)
+        elif part == "server latency":
+            _latencies(rows, results["device"]).savefig(folder / "server-latency.png", dpi=100)
+
+
+def _latencies(rows: list[dict[str, Any]], device: str) -> Figure:
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    titles = {"first_ms": "time to the first token", "between_ms": "time between tokens"}
+    for axes, (key, title) in zip(figure.subplots(1, 2), titles.items(), strict=True):
+        for model, colour in zip(dict.fromkeys(row["label"] for row in rows), ("#d1495b", "#30638e"), strict=False):
+            own = [row for row in rows if row["label"] == model]
+            for place, (name, style) in enumerate((("median", "o-"), ("99th percentile", "o--"))):
+                times = [row[key][place] for row in own]
+                axes.plot([row["rate"] for row in own], times, style, color=colour, label=f"{model}, {name}")
+        axes.set(xlabel="requests a second", ylabel="ms", ylim=(0, None))
+        axes.set_title(title, loc="left")
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.suptitle(f"the server on {device}: lower is faster", x=0.01, ha="left")
+    return figure
 
 
 def _grid(rows: list[dict[str, Any]], title: str) -> Figure:

@@ -134,6 +134,17 @@ def _figures(rows: list[Row]) -> str:
     return _table(["figure", "measured", "target"], lines)
 
 
+def _latencies(rows: list[Row]) -> str:
+    times = [
+        f"{time}, {which}" for time in ("first token", "between tokens") for which in ("median", "99th percentile")
+    ]
+    lines = (
+        [row["label"], f"{row['rate']:g}", *(f"{ms:,.1f}" for ms in row["first_ms"] + row["between_ms"])]
+        for row in rows
+    )
+    return _table(["ms", "requests a second", *times], lines)
+
+
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     rule = ["---", *["--:"] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
@@ -153,4 +164,5 @@ _TABLES = {
     "speculation gains": _gains,
     "serving": _races,
     "serving figures": _figures,
+    "server latency": _latencies,
 }

@@ -61,7 +61,7 @@ def write(path, text):
 @pytest.fixture
 def project(tmp_path):
     folder = tmp_path / "a checkout"
-    for script in ("ds_ops/__main__.py", "benchmarks/attention.py", "benchmarks/serve.py"):
+    for script in ("ds_ops/__main__.py", "benchmarks/attention.py", "benchmarks/serve.py", "benchmarks/server.py"):
         write(folder / script, SHOW_ARGUMENTS)
     write(folder / "ds_ops/__init__.py", "")
     write(folder / ".venv/bin/python", BARE_PYTHON)
@@ -82,7 +82,8 @@ def run(project, *arguments, gpu=False, cpu_build=True, options="-n0"):
     environment["PATH"] = f"{project.parent / 'bin'}:{environment['PATH']}"
     # Other packages' plugins take seconds to import.
     environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": f"-p xdist.plugin {options}"}
-    environment.pop("DS_OPS_TEST_TRANSFORMERS", None)
+    for name in ("DS_OPS_TEST_TRANSFORMERS", "DS_OPS_TEST_EXTRAS"):
+        environment.pop(name, None)
     command = ["bash", project / "build.sh", *arguments]
     return subprocess.run(command, cwd=project.parent, env=environment, capture_output=True, text=True)
 
@@ -101,6 +102,8 @@ def installs(project):
         (["build", "--dtype", "float16"], ["build", "--dtype", "float16"]),
         (["demo", "my models/gpt2"], [*DEMO, "my models/gpt2"]),
         (["demo", "--prompt", "Hi"], [*DEMO, "HuggingFaceTB/SmolLM2-135M-Instruct", "--prompt", "Hi"]),
+        (["serve", "--port", "0"], ["serve", "HuggingFaceTB/SmolLM2-135M-Instruct", "--port", "0"]),
+        (["bench-http", "--only", "rate"], ["--only", "rate"]),
         (["bench", "--help"], ["--help"]),
         (["bench-serve", "--only", "mixed"], ["--only", "mixed"]),
     ],
@@ -129,7 +132,10 @@ def test_a_failing_test_fails_the_command(project):
 def test_a_package_of_the_wrong_version_leads_to_an_install_into_the_venv(project, gpu, cpu_build, first):
     require(project, "pytest<1")
     assert run(project, "test", gpu=gpu, cpu_build=cpu_build).returncode == 0
-    assert installs(project) == [*first, f"--config-settings editable_mode=compat --editable {project}[test,audio]"]
+    assert installs(project) == [
+        *first,
+        f"--config-settings editable_mode=compat --editable {project}[test,audio,serve]",
+    ]
 
 
 @pytest.mark.parametrize("gpu", [False, True])

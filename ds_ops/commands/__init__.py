@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from ds_ops import jit
-from ds_ops.commands import batch, build, generate, report, run_script
+from ds_ops.commands import batch, build, generate, report, run_script, serve
 from ds_ops.training import command as train_drafter
 
 _COMMANDS: dict[str, ModuleType] = {
@@ -16,6 +16,7 @@ _COMMANDS: dict[str, ModuleType] = {
     "build": build,
     "generate": generate,
     "batch": batch,
+    "serve": serve,
     "run": run_script,
     "train-drafter": train_drafter,
 }
@@ -23,6 +24,7 @@ _COMMANDS: dict[str, ModuleType] = {
 
 def parser() -> argparse.ArgumentParser:
     whole = argparse.ArgumentParser(prog="python -m ds_ops", description="CUDA kernels for DeepSpeed inference.")
+    whole.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher puts it before the command
     commands = whole.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         command.add_arguments(commands.add_parser(name, help=command.ABOUT, description=command.ABOUT))

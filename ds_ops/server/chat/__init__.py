@@ -1,0 +1,1 @@
+"""How models write reasoning and tool calls: reading those, and holding the output to them."""

@@ -1,0 +1,97 @@
+"""What each rank does: it loads its share of the model, and then serves or follows the first. It is slow to import."""
+
+import gc
+import os
+import signal
+import socket
+import sys
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import torch.distributed as dist
+
+from ds_ops import inject
+from ds_ops.batching.sampling import Sampling
+from ds_ops.batching.settings import end_tokens_of
+from ds_ops.inject import named_model
+from ds_ops.inject.batching.batcher import Batcher
+from ds_ops.loading import pretrained
+from ds_ops.loading.families import FAMILIES
+from ds_ops.server.engine.relay import Relay
+from ds_ops.server.options import Options
+
+
+def lead(options: Options, connection: socket.socket) -> None:
+    with _failures_explained():
+        engine, batcher = _load(options)
+        with batcher:
+            _say("Warming up ...")
+            warm_up(batcher)
+            ranks = f", {_rank_count()} ranks" if _rank_count() > 1 else ""
+            dtype = str(engine.module.dtype).removeprefix("torch.")
+            Relay(batcher, connection).serve(f"{dtype}, {inject.report(engine).path} path{ranks}")
+    _leave_group()
+
+
+def follow(options: Options) -> None:
+    with _failures_explained():
+        _, batcher = _load(options)
+        for number in (signal.SIGINT, signal.SIGTERM):  # the first rank needs this one to finish its requests
+            signal.signal(number, signal.SIG_IGN)
+        batcher.close()
+    _leave_group()
+
+
+def warm_up(batcher: Batcher) -> None:
+    """Does now what would stall the first requests."""
+    batcher.submit([0], Sampling(max_new_tokens=3, ignore_eos=True, stop=[])).result()
+    with suppress(ValueError):  # a tokenizer that has no grammars is named to each request that wants one
+        batcher._intake.job([0], batcher._intake.settings(Sampling(max_new_tokens=1, regex="a")))
+    gc.collect()
+    gc.freeze()  # a full collection would walk all that the imports have made, between two steps
+
+
+def _load(options: Options) -> tuple[Any, Batcher]:
+    name = options.model
+    dtype = named_model.causal_model_dtype(name, options.dtype)
+    if (model_type := pretrained.config(name).model_type) not in FAMILIES:
+        raise ValueError(
+            f"{name} cannot be served, because model type {model_type!r} is not a fused family: "
+            f"give a model of one of the types {', '.join(FAMILIES)}"
+        )
+    tokenizer = pretrained.tokenizer(name)
+    _say(f"Loading the weights of {name} ...")
+    model = pretrained.model(name, dtype)
+    _follow_openai(model, tokenizer)
+    _say("Injecting it, which compiles any kernels that the cache lacks ...")
+    engine = named_model.injected(model, dtype, tensor_parallel={"tp_size": _rank_count()})
+    _say("Making the KV pool ...")
+    return engine, Batcher(engine, tokenizer, cache_tokens=options.cache_tokens, max_running=options.max_running)
+
+
+def _follow_openai(model: Any, tokenizer: Any) -> None:
+    """Clients expect sampling by default, and an end at the token that closes a chat's turn."""
+    config = model.generation_config
+    config.do_sample = True
+    if tokenizer.eos_token_id is not None:
+        config.eos_token_id = sorted({*end_tokens_of(config, model.config.vocab_size), tokenizer.eos_token_id})
+
+
+def _failures_explained() -> AbstractContextManager[None]:
+    return named_model.failures_explained(
+        "lower --cache-tokens, or take a smaller model or a --dtype of half precision"
+    )
+
+
+def _rank_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def _leave_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _say(text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(text, file=sys.stderr, flush=True)

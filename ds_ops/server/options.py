@@ -1,0 +1,42 @@
+"""What the one who starts a server may set."""
+
+import math
+import os
+from dataclasses import dataclass, field
+
+from ds_ops.jit.variants import DTYPES
+
+KEY_VARIABLE = "DS_OPS_API_KEY"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    model: str
+    served_name: str | None = None
+    api_key: str | None = field(default_factory=lambda: os.environ.get(KEY_VARIABLE), repr=False)
+    dtype: str | None = None
+    drafter: str | None = None
+    cache_tokens: int | None = None
+    max_running: int = 1024
+    max_queue: int = 1024  # the sequences that may be open beyond `max_running`
+    client_timeout: float = 30  # seconds to send a body, or to take the next part of an answer
+
+    def __post_init__(self) -> None:
+        if self.drafter is not None:
+            raise ValueError("the server cannot speculate yet, since a Batcher takes no drafter: leave out --drafter")
+        key = self.api_key
+        if key is not None and not (isinstance(key, str) and key and all("!" <= each <= "~" for each in key)):
+            raise ValueError(f"the API key is empty or not printable ASCII: correct --api-key or {KEY_VARIABLE}")
+        if self.served_name == "" or not isinstance(self.name, str) or not self.name.isprintable():
+            raise ValueError(f"the served name is {self.served_name or self.model!r}: give --served-name some text")
+        if self.dtype not in (None, *DTYPES):
+            raise ValueError(f"dtype is {self.dtype!r}: give one of {', '.join(DTYPES)}")
+        if not isinstance(self.max_queue, int) or self.max_queue < 0:
+            raise ValueError(f"max_queue is {self.max_queue!r}: give a whole number from 0")
+        if not isinstance(self.client_timeout, int | float) or not 0 < self.client_timeout < math.inf:
+            raise ValueError(f"client_timeout is {self.client_timeout!r}: give a number of seconds above 0")
+
+    @property
+    def name(self) -> str:
+        """What requests call the model."""
+        return self.served_name or self.model

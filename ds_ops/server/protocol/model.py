@@ -1,0 +1,78 @@
+"""The served model as the protocol needs it: its name, its tokenizer and its limits."""
+
+import time
+from array import array
+from collections.abc import Callable, Collection
+from functools import cache, partial
+from typing import Any
+
+from ds_ops.batching.sampling import Sampling
+from ds_ops.batching.text.prompts import MOST_CHARACTERS_A_TOKEN, PromptReader
+from ds_ops.batching.text.stream import token_bytes
+from ds_ops.server import limits
+from ds_ops.server.chat.formats import ChatFormat
+from ds_ops.server.engine.messages import Order, Ready
+from ds_ops.server.errors import ApiError
+from ds_ops.server.protocol.fields import Body
+
+
+class Model:
+    """Any thread may use it."""
+
+    def __init__(self, name: str, tokenizer: Any, ready: Ready) -> None:
+        self.name, self.tokenizer, self.chat = name, tokenizer, ChatFormat(tokenizer)
+        self.bytes_of: Callable[[int], bytes] = cache(partial(token_bytes, tokenizer))
+        added = tokenizer.added_tokens_decoder
+        self.special_tokens = frozenset(index for index, token in added.items() if token.special)
+        self._context, self._created = ready.context, int(time.time())
+        self._reader = PromptReader(tokenizer, ready.vocabulary, ready.context * MOST_CHARACTERS_A_TOKEN)
+
+    def card(self) -> dict[str, Any]:
+        owner = {"created": self._created, "owned_by": "ds_ops"}
+        return {"id": self.name, "object": "model", **owner, "max_model_len": self._context}
+
+    def check_name(self, name: str | None) -> None:
+        if name not in (None, self.name):
+            raise ApiError(
+                f"the model {name!r} is not served here: ask for {self.name!r}", "model", 404, "model_not_found"
+            )
+
+    def read_prompt(self, prompt: Any, param: str, variables: dict[str, Any] | None = None) -> "array[int]":
+        """With the `variables` of a chat template, the prompt is a list of messages."""
+        try:
+            tokens = self._reader(prompt if variables is None else self._reader.encode_chat(prompt, **variables))
+        except ValueError as error:
+            raise ApiError(str(error), param) from None
+        if len(tokens) >= self._context:
+            message = f"the prompt has {len(tokens)} tokens, and the model's maximum context length is {self._context}"
+            raise ApiError(f"{message} with the output: shorten it", param, code="context_length_exceeded")
+        return tokens
+
+    def order(
+        self,
+        body: Body,
+        prompts: "list[array[int]]",
+        choices: int,
+        sampling: Sampling,
+        grammar: str | None,
+        markers: Collection[int] = (),
+    ) -> Order:
+        """`markers` are tokens that the text must show."""
+        tokens = sum(map(len, prompts)) * choices
+        _check_total(tokens, limits.PROMPT_TOKENS, "prompt tokens", "lower n, or send fewer prompts", "n")
+        if sampling.prompt_logprobs is not None:
+            scores, cure = tokens * (sampling.prompt_logprobs + 1), "ask for fewer, or send fewer prompts"
+            _check_total(scores, limits.PROMPT_SCORES, "log-probabilities of prompt tokens", cure, "logprobs")
+        _check_total(len(grammar or ""), limits.GRAMMAR_CHARACTERS, "characters of grammar", "shorten them", None)
+        settings = {
+            "lark": grammar,
+            "cache_salt": (body.cache_salt or "").encode(),
+            "shown_tokens": frozenset(markers) if body.skip_special_tokens else self.special_tokens,
+            "keeps_stop": body.include_stop_str_in_output,
+        }
+        return Order(prompts, choices, sampling, settings)
+
+
+def _check_total(total: int, limit: int, what: str, cure: str, param: str | None) -> None:
+    if total > limit:
+        raise ApiError(f"the request has {total} {what} in all, and the limit is {limit}: {cure}", param)
