@@ -60,7 +60,7 @@ def test_every_public_name_has_a_heading():
 
 def test_every_flag_is_documented():
     flags = re.findall(r"(?m)^  (--[\w-]+)", (CHECKOUT / "tests" / "public_names.txt").read_text())
-    pages = prose(CHECKOUT / "docs" / "api.md") + prose(CHECKOUT / "docs" / "drafters.md")
+    pages = "".join(prose(CHECKOUT / "docs" / name) for name in ("api.md", "drafters.md", "server.md"))
     assert flags and [flag for flag in flags if f"`{flag}`" not in pages] == []
 
 

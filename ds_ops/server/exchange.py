@@ -36,7 +36,7 @@ class Endpoint:
             self._link.check_room(1)
             reply = await asyncio.to_thread(self._read, body)  # the streams go on while a long prompt is tokenized
             del body
-            generation = self._link.submit(reply.order, reply.streams)
+            generation = self._link.submit(reply.order)
             try:
                 await _Exchange(reply, generation, self._link, send).run(receive, self._timeout)
             finally:
@@ -72,7 +72,7 @@ class _Exchange:
 
     async def run(self, receive: Receive, timeout: float) -> None:
         """Looks for a stalled write now and then, since a timer for each token would cost as much as the token."""
-        answering = asyncio.create_task(self._stream() if self._reply.streams else self._send_whole())
+        answering = asyncio.create_task(self._stream() if self._reply.order.streams else self._send_whole())
         tasks = answering, asyncio.create_task(_disconnection(receive))
         try:
             while not (await asyncio.wait(tasks, timeout=timeout / 4, return_when=asyncio.FIRST_COMPLETED))[0]:

@@ -6,6 +6,7 @@ SEQUENCES = 1024  # prompts times `n`
 PROMPT_TOKENS = 2**24  # of all sequences
 TOP_LOGPROBS = 20
 PROMPT_SCORES = 2**20  # the log-probabilities that all prompts get
+OUTPUT_SCORES = 2**23  # those that a reply may gather, unless it streams
 STOPS, STOP_CHARACTERS = 64, 256  # the engine's loop seeks each of them at every token
 LISTED_TOKENS = 4096  # in `logit_bias` and in `stop_token_ids`
 TOOLS = 128

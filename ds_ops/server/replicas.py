@@ -1,11 +1,15 @@
 """A server as a deployment of Ray Serve, which does the routing. examples/replicas.yaml shows its use."""
 
 import asyncio
+import os
+import sys
 from typing import Any
 
 from ray import serve
 
 from ds_ops.server.options import Options
+
+_LAST_WORDS_SECONDS = 0.3  # for the errors to reach their clients; less than OpenAI's client waits to try again
 
 
 @serve.ingress()
@@ -23,6 +27,13 @@ class Replica:
             self._engine.close()
             raise
         await self._link.open(self._engine.connection)
+        self._watching = asyncio.create_task(self._end_with_engine())
+
+    async def _end_with_engine(self) -> None:
+        """Ray would send it requests until three health checks had failed. It stops at once for a process that ends."""
+        print(f"error: {await self._link.listening}", file=sys.stderr, flush=True)
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        os._exit(1)
 
     def _load(self, options: Options) -> tuple[Any, Any]:
         from ds_ops.loading import pretrained
@@ -36,11 +47,6 @@ class Replica:
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app
-
-    async def check_health(self) -> None:
-        """Ray replaces a replica for which this raises."""
-        if self._link.refusal is not None:
-            raise RuntimeError(str(self._link.refusal))
 
 
 def build(arguments: dict[str, Any]) -> Any:

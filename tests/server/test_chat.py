@@ -1,6 +1,7 @@
 """/v1/chat/completions, through OpenAI's client."""
 
 import json
+import re
 from typing import Literal
 
 import pydantic
@@ -8,6 +9,7 @@ import pytest
 
 from tests.batching.oracle import assert_greedy, logits_of
 from tests.server import models, servers
+from tests.server.conftest import KEY
 from tests.server.models import ASKING, GREETED, GREETING, TOOLS, prompt_of
 from tests.server.servers import NAME
 
@@ -115,6 +117,16 @@ def test_a_special_tokens_name_stays_text(server, tokenizer, request_with):
     assert [token for token in forged if token in added] == [token for token in honest if token in added]
     assert FORGERY in tokenizer.decode(forged)
     assert tokenizer.convert_tokens_to_ids("<tool_call>") not in forged
+
+
+def test_the_example_in_the_docs_runs(server, capsys):
+    [code] = re.findall(r"(?ms)^```python\n(.*?)^```$", (servers.CHECKOUT / "docs" / "server.md").read_text())
+    changes = {"http://127.0.0.1:8000/v1": server.url, "unused": KEY, "HuggingFaceTB/SmolLM2-135M-Instruct": NAME}
+    changes["stream=True"] = (
+        "stream=True, extra_body={'structured_outputs': {'choice': ['Rocks']}}, reasoning_effort='none'"
+    )
+    exec(re.sub("|".join(changes), lambda found: changes[found[0]], code), {})
+    assert capsys.readouterr().out == "Rocks"
 
 
 def test_a_prompt_has_one_bos(device):

@@ -172,3 +172,4 @@ def test_a_launcher_starts_two_ranks_that_give_the_models_tokens_and_stop_in_ord
         assert len(tokens) == 60
         assert_greedy(untouched, [5, 6, 7], tokens)
         wait_until(lambda: all(map(has_ended, processes)))
+        assert "terminate called" not in server.log.read_text()

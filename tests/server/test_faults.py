@@ -4,6 +4,8 @@ import gc
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 
 import openai
 import pytest
@@ -55,6 +57,13 @@ def test_a_full_queue_refuses_and_then_has_room_again(untouched, tokenizer, devi
             streams.append(server.complete([5], ENDLESS, stream=True))
         assert refused.value.response.headers["retry-after"] == "1"
         assert [sum(len(chunk.choices[0].token_ids) for chunk in stream) for stream in streams] == [16] * 3
+
+
+def test_the_scheduler_knows_which_requests_stream(untouched, tokenizer, device):
+    with servers.in_threads(untouched, tokenizer, device) as server, held(server):
+        for number, stream in enumerate((True, False)):
+            with closing(server.send(COMPLETE, LONG | {"stream": stream})):
+                assert wait_until(partial(server.relay.jobs.get, number)).output.is_streamed == stream
 
 
 def test_a_full_pool_sets_requests_back_and_all_finish(untouched, tokenizer, device):

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 _RUN = """
 import sys, ray
 from ray.serve.scripts import cli
-ray.init(address="local", num_cpus=4, num_gpus=0, include_dashboard=False, object_store_memory=10**8)
+ray.init(address="local", namespace="serve", num_cpus=4, num_gpus=0, include_dashboard=False, object_store_memory=10**8)
 cli(["run", sys.argv[1]])
 """
 
@@ -94,9 +94,11 @@ def test_one_of_two_replicas_is_killed_under_load_and_comes_back(cluster, untouc
         assert_greedy(untouched, list(prompt), list(tokens))
     wait_until(lambda: has_ended(engine) and serving_replicas(cluster) - first_two)
 
-    stream = cluster.complete("a", ENDLESS, max_tokens=30000, stream=True)
-    assert next(stream).choices[0].token_ids
-    stream.close()
+    # More than Ray lets two replicas take by default.
+    streams = [cluster.complete("a", ENDLESS, max_tokens=30000, stream=True) for _ in range(12)]
+    assert all(next(stream).choices[0].token_ids for stream in streams)
+    for stream in streams:
+        stream.close()
     wait_until(lambda: cluster.metric("request_cancelled_total"))
     with pytest.raises(openai.BadRequestError, match="temperature"):
         cluster.complete("a", temperature=-1)

@@ -49,7 +49,7 @@ def _turn_with_calls(chat: ChatFormat, form: CallFormat, answer: str | None, cal
     rules["call"] = " | ".join(calls)
     more = f"({_row(chat, form.separator)} call)*" if form.separator and calling.is_parallel else ""
     rules["calls"] = f"call {more} {_row(chat, form.closer)}"
-    marked = f"{_row(chat, form.opener)} calls"
+    marked = f'{_row(chat, form.opener[:1])} " "? {_row(chat, form.opener[1:])} calls'  # some write a space there
     either = f"{marked} | calls" if form.may_be_bare else marked
     if calling.is_required:
         return rules | {"turn": either}

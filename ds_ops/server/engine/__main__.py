@@ -13,17 +13,20 @@ from contextlib import suppress
 from ds_ops import jit
 from ds_ops.server.engine import messages
 
+_SECONDS_TO_END = 5  # by itself, which lets the other ranks end too
+
 
 def main(connection: socket.socket) -> int:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the other process decides when the requests have had their time
     logging.basicConfig(format="%(message)s")
     logging.getLogger("ds_ops").setLevel(logging.INFO)
-    threading.Thread(target=_never_outlive, args=(connection,), daemon=True).start()
+    is_serving = threading.Event()
+    threading.Thread(target=_never_outlive, args=(connection, is_serving), daemon=True).start()
     try:
         options = messages.receive(connection)
         from ds_ops.server.engine import ranks
 
-        ranks.lead(options, connection)
+        ranks.lead(options, connection, is_serving)
     except EOFError:
         return 1
     except (jit.Unavailable, ValueError, OSError) as error:
@@ -33,12 +36,13 @@ def main(connection: socket.socket) -> int:
     return 0
 
 
-def _never_outlive(connection: socket.socket, grace: float = 5) -> None:
+def _never_outlive(connection: socket.socket, is_serving: threading.Event) -> None:
     """Frees the GPU even if the other process is killed while this one loads, or hangs."""
     poll = select.poll()
     poll.register(connection, select.POLLHUP)
     poll.poll()
-    time.sleep(grace)
+    if is_serving.is_set():
+        time.sleep(_SECONDS_TO_END)
     os._exit(1)
 
 

@@ -42,8 +42,8 @@ class Progress:
 
 
 class Generation:
-    def __init__(self, first: int, order: Order, streams: bool) -> None:
-        self.first, self.order, self.streams, self.start = first, order, streams, time.monotonic()
+    def __init__(self, first: int, order: Order) -> None:
+        self.first, self.order, self.streams, self.start = first, order, order.streams, time.monotonic()
         self.changed: list[Progress] = []
         self.unfinished = order.size
         self.is_accepted = self.is_abandoned = False

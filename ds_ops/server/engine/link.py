@@ -47,10 +47,10 @@ class Link:
             message = f"the queue is full, with {len(self._sequences)} of {self._capacity} sequences: try again later"
             raise ApiError(message, status=429, code="queue_full")
 
-    def submit(self, order: Order, streams: bool) -> Generation:
+    def submit(self, order: Order) -> Generation:
         """The caller must `release` it."""
         self.check_room(order.size)
-        generation = self._unjudged[self._next] = Generation(self._next, order, streams)
+        generation = self._unjudged[self._next] = Generation(self._next, order)
         self._sequences.update((self._next + place, Progress(generation, place)) for place in range(order.size))
         self._next += order.size
         self._send(Submit(generation.first, order))
@@ -99,9 +99,7 @@ class Link:
             generation.is_accepted = True
             generation.wake()
         else:
-            message = re.sub("|".join(_NAMES), lambda name: _NAMES[name[0]], verdict.refusal)
-            subject = re.match(r"[a-z]+_[a-z_]+|temperature", message)
-            generation.fail(ApiError(message, subject and subject[0]))
+            generation.fail(_in_the_protocols_words(verdict.refusal, generation.order))
         if generation.is_abandoned:
             self.release(generation)
 
@@ -137,3 +135,11 @@ class Link:
         for number, failure in step.failures.items():
             if progress := sequences.pop(number, None):
                 progress.generation.fail(ApiError(failure, status=500, code="generation_failed"))
+
+
+def _in_the_protocols_words(refusal: str, order: Order) -> ApiError:
+    if refusal.startswith(("the grammar", "grammars")) and order.grammar_fields:
+        return ApiError(f"{' or '.join(order.grammar_fields)}: {refusal}", order.grammar_fields[0])
+    message = re.sub("|".join(_NAMES), lambda name: _NAMES[name[0]], refusal)
+    subject = re.match(r"[a-z]+_[a-z_]+|temperature", message)
+    return ApiError(message, subject[0] if subject else None)

@@ -33,6 +33,8 @@ class Order(NamedTuple):
     choices: int
     sampling: Sampling
     settings: dict[str, Any]  # those of `Settings` that a `Sampling` lacks
+    streams: bool
+    grammar_fields: list[str]  # those of the request that a grammar may come from, for a refusal to name
 
     @property
     def size(self) -> int:

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -21,7 +22,7 @@ from ds_ops.server.engine.relay import Relay
 from ds_ops.server.options import Options
 
 
-def lead(options: Options, connection: socket.socket) -> None:
+def lead(options: Options, connection: socket.socket, is_serving: threading.Event) -> None:
     with _failures_explained():
         engine, batcher = _load(options)
         with batcher:
@@ -29,8 +30,9 @@ def lead(options: Options, connection: socket.socket) -> None:
             warm_up(batcher)
             ranks = f", {_rank_count()} ranks" if _rank_count() > 1 else ""
             dtype = str(engine.module.dtype).removeprefix("torch.")
+            is_serving.set()
             Relay(batcher, connection).serve(f"{dtype}, {inject.report(engine).path} path{ranks}")
-    _leave_group()
+    _end_with_group()
 
 
 def follow(options: Options) -> None:
@@ -39,7 +41,7 @@ def follow(options: Options) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):  # the first rank needs this one to finish its requests
             signal.signal(number, signal.SIG_IGN)
         batcher.close()
-    _leave_group()
+    _end_with_group()
 
 
 def warm_up(batcher: Batcher) -> None:
@@ -87,9 +89,12 @@ def _rank_count() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def _leave_group() -> None:
+def _end_with_group() -> None:
+    """A gloo thread that is still freeing its last message would abort an interpreter that shuts down."""
     if dist.is_initialized():
         dist.destroy_process_group()
+        sys.stderr.flush()
+        os._exit(0)
 
 
 def _say(text: str) -> None:

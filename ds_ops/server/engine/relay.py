@@ -84,7 +84,7 @@ class Relay:
             return
         now = time.monotonic()
         for number, job in enumerate(jobs, submit.first):
-            job.output, self.jobs[number] = _RelayedOutput(self, number), job
+            job.output, self.jobs[number] = _RelayedOutput(self, number, submit.order.streams), job
             self._queued.append((job, now))
         with suppress(RuntimeError):  # the Batcher has stopped, which `serve` reports
             self._loop.add(jobs)
@@ -115,10 +115,10 @@ class Relay:
 class _RelayedOutput(Output):
     """Writes to the relay's step, and keeps nothing. Only the loop's thread adds to it, so it needs no lock."""
 
-    def __init__(self, relay: Relay, number: int) -> None:
+    def __init__(self, relay: Relay, number: int, is_streamed: bool) -> None:
         self._relay, self._number = relay, number
         self._prompt_scores: list[Score] | None = []  # None once they are sent
-        self.is_open, self.cached_tokens = True, 0
+        self.is_open, self.is_streamed, self.cached_tokens = True, is_streamed, 0
 
     def add_prompt_logprobs(self, logprobs: list[Score]) -> None:
         if self._prompt_scores is not None:

@@ -42,7 +42,7 @@ class Fields(BaseModel):
 class StreamOptions(Fields):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
+    include_obfuscation: bool = False  # padding, which is no part of a result
 
 
 class Body(Fields):

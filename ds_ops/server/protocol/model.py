@@ -15,6 +15,8 @@ from ds_ops.server.engine.messages import Order, Ready
 from ds_ops.server.errors import ApiError
 from ds_ops.server.protocol.fields import Body
 
+_GRAMMAR_FIELDS = "response_format", "structured_outputs", "text", "tools"
+
 
 class Model:
     """Any thread may use it."""
@@ -63,6 +65,10 @@ class Model:
         if sampling.prompt_logprobs is not None:
             scores, cure = tokens * (sampling.prompt_logprobs + 1), "ask for fewer, or send fewer prompts"
             _check_total(scores, limits.PROMPT_SCORES, "log-probabilities of prompt tokens", cure, "logprobs")
+        if sampling.logprobs is not None and not body.stream:
+            longest = min(sampling.max_new_tokens or self._context, self._context)
+            scores, cure = len(prompts) * choices * longest * (sampling.logprobs + 1), "lower max_tokens, or stream"
+            _check_total(scores, limits.OUTPUT_SCORES, "log-probabilities of new tokens", cure, "logprobs")
         _check_total(len(grammar or ""), limits.GRAMMAR_CHARACTERS, "characters of grammar", "shorten them", None)
         settings = {
             "lark": grammar,
@@ -70,9 +76,10 @@ class Model:
             "shown_tokens": frozenset(markers) if body.skip_special_tokens else self.special_tokens,
             "keeps_stop": body.include_stop_str_in_output,
         }
-        return Order(prompts, choices, sampling, settings)
+        fields = [name for name in _GRAMMAR_FIELDS if name in body.model_fields_set]
+        return Order(prompts, choices, sampling, settings, body.stream, fields)
 
 
 def _check_total(total: int, limit: int, what: str, cure: str, param: str | None) -> None:
     if total > limit:
-        raise ApiError(f"the request has {total} {what} in all, and the limit is {limit}: {cure}", param)
+        raise ApiError(f"the request asks for {total} {what} in all, and the limit is {limit}: {cure}", param)

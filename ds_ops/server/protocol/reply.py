@@ -23,8 +23,8 @@ Json = dict[str, Any]
 class Reply(ABC):
     """Its constructor takes the model and a request's body, and raises ApiError. A stream's parts are whole events."""
 
-    def __init__(self, model: Model, body: Body, order: Order) -> None:
-        self.model, self.order, self.streams = model, order, body.stream
+    def __init__(self, model: Model, order: Order) -> None:
+        self.model, self.order = model, order
         self.created = int(time.time())
         self.prompt_tokens = sum(map(len, order.prompts))
         self.new_tokens = self.cached_tokens = 0
@@ -72,7 +72,7 @@ class ChoicesReply(Reply):
     def __init__(self, model: Model, body: ChoicesBody, order: Order) -> None:
         if body.stream and body.prompt_logprobs is not None:
             raise ApiError("prompt_logprobs cannot be streamed: leave out one of the two", "prompt_logprobs")
-        super().__init__(model, body, order)
+        super().__init__(model, order)
         self._stream_options = body.stream_options
         self._head = {
             "id": new_id(self.id_prefix),

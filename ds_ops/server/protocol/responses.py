@@ -27,7 +27,7 @@ class Response(Reply):
         variables = template_variables(model, body.chat_template_kwargs, body.reasoning.effort, "reasoning.effort")
         conversation = Conversation(model, body.turns(), body.offered_tools(), variables, "input")
         sampling = body.sampling(body.max_output_tokens, None, None)
-        super().__init__(model, body, conversation.order(body, 1, sampling, rule))
+        super().__init__(model, conversation.order(body, 1, sampling, rule))
         self._answer, self._numbers = conversation.new_answer(), itertools.count()
         self._items: list[Json] = []
         self._part: Json | None = None  # the text of the last item, while it grows
