@@ -23,15 +23,19 @@ _RATE_TARGETS = {"qwen3-8b": "at least 0.9", "qwen3-0.6b": "at least 0.75"}
 
 
 def own_figures(rig: Rig, rows: list[str]) -> dict[str, float]:
-    """The Batcher's seconds, by row. An untimed run of the trace's prompts captures the graphs of the mixed steps."""
+    """The Batcher's seconds, by row."""
     own, batcher = {}, rig.batcher
-    if {"rate", "latency"} & set(rows):
-        run(batcher, [Request(prompt, max(output // 16, 2)) for prompt, output in rig.bench.requests(MIXED)])
     if "rate" in rows:
+        run(batcher, _warm_up(rig))
         own["rate"] = run(batcher, rig.bench.requests(MIXED))
     if "first" in rows:
         own["first"] = statistics.median(_own_first_token(batcher, each) for each in rig.bench.requests(LONERS))
     return own
+
+
+def _warm_up(rig: Rig) -> list[Request]:
+    """The trace's prompts with short outputs, which capture the graphs of its mixed steps. Streams have their own."""
+    return [Request(prompt, max(output // 16, 2)) for prompt, output in rig.bench.requests(MIXED)]
 
 
 def _own_first_token(batcher: Any, request: Request) -> float:
@@ -45,6 +49,7 @@ def _own_first_token(batcher: Any, request: Request) -> float:
 
 
 def rate(rig: Rig, own_seconds: float) -> Iterator[Figure]:
+    rig.clients(server_clients.all_at_once, _warm_up(rig))
     requests, process = rig.bench.requests(MIXED), psutil.Process(rig.http.pid)
     tokens, busy = sum(request.output for request in requests), sum(process.cpu_times()[:2])
     seconds, chunks = rig.clients(server_clients.all_at_once, requests)

@@ -29,6 +29,8 @@ class PromptReader:
             self._backend.encode_special_tokens = tokenizer.split_special_tokens
 
     def __call__(self, prompt: Any) -> "array[int]":
+        if isinstance(prompt, array) and prompt.typecode == "i" and prompt:  # with no Python for each token
+            return self._pack(prompt)
         if hasattr(prompt, "tolist"):
             prompt = _as_list(prompt)
         if not isinstance(prompt, str | list | tuple):
