@@ -9,6 +9,7 @@ PROMPT_SCORES = 2**20  # the log-probabilities that all prompts get
 OUTPUT_SCORES = 2**23  # those that a reply may gather, unless it streams
 STOPS, STOP_CHARACTERS = 64, 256  # the engine's loop seeks each of them at every token
 LISTED_TOKENS = 4096  # in `logit_bias` and in `stop_token_ids`
+MESSAGES = 10_000
 TOOLS = 128
 SCHEMA_CHARACTERS, SCHEMA_DEPTH = 100_000, 40
 GRAMMAR_CHARACTERS = 500_000  # of all schemas that the output is held to

@@ -147,7 +147,7 @@ def test_a_prefix_is_shared_only_within_its_salt_and_changes_no_token(server, un
     ("structure", "texts"),
     [
         ({"regex": "(yes|no)!"}, {"yes!", "no!"}),
-        ({"choice": ['a "b"', "c/\\d\n", "日本"]}, {'a "b"', "c/\\d\n", "日本"}),
+        ({"choice": ['a "b"', "c/\\d\n", "日本\x7f"]}, {'a "b"', "c/\\d\n", "日本\x7f"}),
         ({"json": '{"enum": [1, true]}'}, {"1", "true"}),
     ],
 )

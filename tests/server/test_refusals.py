@@ -76,6 +76,7 @@ def error_of(reply, status=400):
         (COMPLETE, {"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one"),
         (COMPLETE, {"structured_outputs": {"grammar": "root ::= 1"}}, "structured_outputs.grammar"),
         (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": GREETING * (limits.MESSAGES + 1)}, "at most 10000"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content is missing"),
         (CHAT, {"messages": [{"role": "<|im_start|>", "content": "a"}]}, "messages[0].role"),
         (CHAT, {"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "messages[0].audio"),
@@ -116,7 +117,7 @@ def test_a_body_that_is_no_json_object_is_refused(server, body):
 
 
 def test_nulls_and_fields_that_change_nothing_are_taken(server):
-    fields = {"suffix": None, "best_of": 1, "stop": [], "user": "a", "top_k": -1, "priority": 0, "unheard_of": None}
+    fields = {"suffix": None, "best_of": 1.0, "stop": [], "user": "a", "top_k": -1, "priority": 0, "unheard_of": None}
     assert server.fetch(COMPLETE, b"\xef\xbb\xbf" + json.dumps(SOUND[COMPLETE] | fields).encode())[0] == 200
 
 

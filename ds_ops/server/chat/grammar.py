@@ -20,7 +20,7 @@ class Calling(NamedTuple):
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # JSON allows it bare, and Lark does not
 
 
 def turn_grammar(chat: ChatFormat, thinking: Thinking, answer: str | None, calling: Calling | None) -> str:

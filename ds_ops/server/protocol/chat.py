@@ -74,7 +74,7 @@ class _SomeTools(Fields):
 
 
 class _Body(ChoicesBody):
-    messages: Annotated[Items[_Message], Field(min_length=1)]
+    messages: Annotated[Items[_Message], Field(min_length=1, max_length=limits.MESSAGES)]
     max_tokens: Annotated[int, Field(ge=1)] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False

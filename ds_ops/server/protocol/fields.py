@@ -22,8 +22,12 @@ class Fields(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_left_out(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+    def _as_json_means_it(cls, given: Any) -> Any:
+        """A null is a field that is left out, and 2.0 is a whole number."""
+        if not isinstance(given, dict):
+            return given
+        whole = {key: int(value) for key, value in given.items() if isinstance(value, float) and value.is_integer()}
+        return {key: value for key, value in given.items() if value is not None} | whole
 
     @classmethod
     def read(cls, body: bytes) -> Self:

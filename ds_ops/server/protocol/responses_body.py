@@ -86,7 +86,7 @@ class _ReasoningOptions(Fields):
 
 
 class ResponsesBody(Body):
-    input: str | Annotated[Items[_AnyItem], Field(min_length=1)]
+    input: str | Annotated[Items[_AnyItem], Field(min_length=1, max_length=limits.MESSAGES)]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
     tools: Annotated[Items[_Tool], Field(max_length=limits.TOOLS)] = []
