@@ -14,6 +14,7 @@ import uvloop
 
 from ds_ops.server import listener as listening
 from ds_ops.server.app import make_app
+from ds_ops.server.connection import Connection
 from ds_ops.server.engine.link import Link
 from ds_ops.server.engine.messages import Ready
 from ds_ops.server.errors import ApiError
@@ -30,6 +31,7 @@ def serve(
     """After a signal, open requests have `grace` seconds. Raises ValueError if the engine has stopped."""
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 are fewer than the queue
+    listening.listen(listener)
     model = Model(options.name, tokenizer, ready)
     link = Link(ready, options.max_running + options.max_queue)
     server = _Server(options, model, link, grace)
@@ -43,7 +45,7 @@ class _Server(uvicorn.Server):
     def __init__(self, options: Options, model: Model, link: Link, grace: float) -> None:
         config = uvicorn.Config(
             make_app(options, model, link),
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -1,5 +1,6 @@
 """How much one request may ask for, so that it cannot stall the others. docs/server.md states these."""
 
+HEADER_BYTES = 2**16  # with the URL
 BODY_BYTES = 2**23
 CHOICES = 128  # `n`
 SEQUENCES = 1024  # prompts times `n`

@@ -18,11 +18,24 @@ def bind(host: str, port: int, client_timeout: float) -> socket.socket:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
-        raise ValueError(f"cannot listen on {host!r}, port {port} ({error}): give another --host or --port") from None
+        raise _cannot_listen(host, port, error) from None
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # ends a connection whose last bytes are never taken
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(2000 * client_timeout + 1, 2**30)))
     return listener
+
+
+def listen(listener: socket.socket) -> None:
+    """Two servers can bind one port while both load. The slower learns of that here."""
+    try:
+        listener.listen()
+    except OSError as error:
+        host, port = listener.getsockname()[:2]
+        raise _cannot_listen(host, port, error) from None
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> ValueError:
+    return ValueError(f"cannot listen on {host!r}, port {port} ({error}): give another --host or --port")
 
 
 def is_local(listener: socket.socket) -> bool:

@@ -14,6 +14,7 @@ import torch
 from transformers import AutoConfig
 
 from ds_ops.__main__ import main
+from ds_ops.server import listener
 from tests.batching.oracle import assert_greedy
 from tests.server import servers
 from tests.server.conftest import KEY
@@ -73,6 +74,13 @@ def test_a_port_in_use_is_refused_before_the_model_loads(capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "./absent", "--port", str(taken.getsockname()[1])]) == 1
     assert "give another --host or --port" in capsys.readouterr().err
+
+
+def test_a_port_that_is_taken_while_the_model_loads_is_refused_too():
+    with listener.bind("127.0.0.1", 0, 1) as slower, listener.bind(*slower.getsockname(), 1) as faster:
+        listener.listen(faster)
+        with pytest.raises(ValueError, match="give another --host or --port"):
+            listener.listen(slower)
 
 
 def test_a_model_off_the_fused_tier_is_refused_and_an_open_host_is_warned_of(tmp_path, capsys, monkeypatch):
