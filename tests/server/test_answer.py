@@ -64,11 +64,23 @@ def test_calls_come_back_whatever_markers_their_strings_hold(name, arguments):
         ("llama", '{"name": "Ann", "age": 31}'),
         ("llama", 'Write {"name": "f", "parameters": {}} to call it.'),
         ("mistral", "[TOOL_CALLS][]"),
+        ("qwen", "Use the tag <tool_call> to call.\n\n<tool_call> "),
+        ("qwen", '<tool_call>{"name": "f", "city": "Oslo"}</tool_call>'),
+        ("llama", '\n {"name": "f", "age": 31}'),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_what_is_no_thought_and_no_call_stays_as_it_was_written(name, text):
     assert read(name, [text]) == ("", text, [])
+
+
+def test_the_text_around_a_call_keeps_its_words_apart():
+    text = 'I look.\n<tool_call>{"name": "f"}</tool_call>\nDone.'
+    assert read("qwen", [text]) == ("", "I look.\nDone.", [("f", {})])
+
+
+def test_an_answer_keeps_its_indent_after_the_reasoning():
+    assert read("qwen", ["<think>\nso\n</think>\n\n    return 1"]) == ("so", "    return 1", [])
 
 
 def test_without_tools_a_call_is_text():

@@ -92,7 +92,7 @@ def test_a_call_that_is_cut_short_comes_as_text(server, tokenizer):
     cut = FORMATS["qwen"].calling.partition("Lima")[0]
     [choice] = server.chat(ASKING, tools=TOOLS, max_tokens=len(tokenizer.encode(cut))).choices
     assert (calls_of(choice), choice.finish_reason) == (FORMATS["qwen"].calls[:1], "length")
-    assert choice.message.content == "I look." + cut[cut.rindex("<tool_call>") :]
+    assert choice.message.content == "I look.\n" + cut[cut.rindex("<tool_call>") :]
 
 
 def test_a_strict_tools_arguments_follow_its_schema_where_the_model_would_not(server):

@@ -9,6 +9,7 @@ from ds_ops.server.chat.calls import read_calls
 from ds_ops.server.chat.formats import Call, ChatFormat
 
 _GAP = r"\s{0,8}"  # around a marker; with no bound, a long run of spaces would take cubic time
+_BREAKS = r"[\r\n]{0,8}"  # after the reasoning; a space there may be the indent of code, or be due to a grammar
 
 
 class Thinking(Enum):
@@ -63,10 +64,10 @@ class Answer:
         regions = {}
         if self._markers:  # only at the start, so that an answer can speak of the marker
             begin, end = map(re.escape, self._markers)
-            regions["reasoning"] = {"open_pattern": rf"\A{_GAP}{begin}{_GAP}", "close_pattern": f"{_GAP}{end}{_GAP}"}
-        if self._form:
-            bare = rf"|\A{_GAP}(?=\{{)" if self._form.may_be_bare else ""
-            regions["calls"] = {"open_pattern": f"{_GAP}(?={re.escape(self._form.markers[0])}){bare}"}
+            regions["reasoning"] = {"open_pattern": rf"\A{_GAP}{begin}{_GAP}", "close_pattern": f"{_GAP}{end}{_BREAKS}"}
+        if self._form:  # with the gap, which is text if no call follows
+            bare = rf"|\A(?={_GAP}\{{)" if self._form.may_be_bare else ""
+            regions["calls"] = {"open_pattern": f"(?={_GAP}{re.escape(self._form.markers[0])}){bare}"}
         return regions
 
     def _count_reasoning(self, tokens: list[int]) -> None:

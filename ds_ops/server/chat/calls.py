@@ -9,7 +9,7 @@ from ds_ops.server.chat.formats import Call, CallFormat
 
 NAME = r"[A-Za-z0-9_.:-]{1,128}"
 _NAME_FIRST = re.compile(rf"({NAME})\s*(?:\[CALL_ID\]\s*\w*\s*)?\[ARGS\]\s*")
-_AFTER_CALL = re.compile(r"\s*(?:</tool_call>|;)?\s*")
+_AFTER_CALL = re.compile(r"(?:\s*(?:</tool_call>|;))?(?:\s+\Z)?")
 _decode = json.JSONDecoder(strict=False).raw_decode  # models put line breaks into strings
 
 
@@ -17,13 +17,14 @@ def read_calls(text: str, form: CallFormat, tools: Container[str]) -> tuple[list
     """The calls, and the text that is none. So what is malformed or cut short reaches the client as it was written."""
     marker, calls, rest, start = form.markers[0], list[Call](), "", 0
     while start < len(text):
-        is_marked = text.startswith(marker, start)
+        first = _after_spaces(text, start)
+        is_marked = text.startswith(marker, first)
         try:
-            found, end = _calls_at(text, start + len(marker) * is_marked)
+            found, end = _calls_at(text, _after_spaces(text, first + len(marker) * is_marked))
             if not is_marked and not (form.may_be_bare and all(call.name in tools for call in found)):
                 raise ValueError("JSON that calls no tool is an answer")
         except (ValueError, RecursionError):
-            end = following if (following := text.find(marker, start + 1)) >= 0 else len(text)
+            end = following if (following := text.find(marker, first + 1)) >= 0 else len(text)
             rest += text[start:end]
         else:
             calls += found
@@ -31,10 +32,14 @@ def read_calls(text: str, form: CallFormat, tools: Container[str]) -> tuple[list
     return calls, rest
 
 
-def _calls_at(text: str, start: int) -> tuple[list[Call], int]:
-    """The JSON says where it ends, so a marker inside a string stays part of that."""
+def _after_spaces(text: str, start: int) -> int:
     while text[start : start + 1].isspace():
         start += 1
+    return start
+
+
+def _calls_at(text: str, start: int) -> tuple[list[Call], int]:
+    """The JSON says where it ends, so a marker inside a string stays part of that."""
     if named := _NAME_FIRST.match(text, start):
         arguments, end = _decode(text, named.end())
         value: Any = {"name": named[1], "arguments": arguments}
@@ -48,7 +53,8 @@ def _calls_at(text: str, start: int) -> tuple[list[Call], int]:
 def _call(value: Any) -> Call:
     if not isinstance(value, dict) or not isinstance(name := value.get("name"), str) or not re.fullmatch(NAME, name):
         raise ValueError("a call has a name")
-    arguments = value.get("arguments", value.get("parameters", {}))
+    is_bare_name = value.keys() <= {"name", "type", "id"}  # any other key may be an argument out of its place
+    arguments = value.get("arguments", value.get("parameters", {} if is_bare_name else None))
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
