@@ -6,6 +6,7 @@ import openai
 import pytest
 
 from tests.batching.oracle import alone, assert_greedy, logits_of, random_prompt
+from tests.server import models, servers
 from tests.server.models import GREETED, GREETING, TOOLS, prompt_of
 from tests.server.servers import NAME
 
@@ -126,6 +127,18 @@ def test_echo_gives_the_models_log_probabilities_of_the_prompt(server, untouched
         assert name.startswith("bytes:") or choice.text.startswith(name, offset)
 
 
+@pytest.mark.parametrize("name", ["qwen", "mistral"])
+@pytest.mark.parametrize("skips", [False, True])
+def test_offsets_follow_an_echo_with_special_tokens(name, skips, device):
+    tokenizer = models.FORMATS[name].tokenizer()
+    end = tokenizer.eos_token
+    with servers.in_threads(models.untaught_model(tokenizer), tokenizer, device) as server:
+        fields = {"echo": True, "logprobs": 0, "max_tokens": 0}
+        [choice] = server.complete(f"a{end}b!", {"skip_special_tokens": skips}, **fields).choices
+    offsets = dict(zip(map(str.strip, choice.logprobs.tokens), choice.logprobs.text_offset, strict=True))
+    assert [offsets[token] for token in ("a", end, "b", "!")] == [0, 1, 1 + len(end), 2 + len(end)]
+
+
 def test_vllms_prompt_logprobs_cover_a_prompt_of_many_chunks(server, untouched):
     prompt = random_prompt(1500)
     first, *rest = server.complete(prompt, {"prompt_logprobs": 1}, max_tokens=1).choices[0].prompt_logprobs
@@ -148,11 +161,12 @@ def test_a_prefix_is_shared_only_within_its_salt_and_changes_no_token(server, un
     [
         ({"regex": "(yes|no)!"}, {"yes!", "no!"}),
         ({"choice": ['a "b"', "c/\\d\n", "日本\x7f"]}, {'a "b"', "c/\\d\n", "日本\x7f"}),
+        ({"choice": [f"label {number}" for number in range(3000)]}, {f"label {number}" for number in range(3000)}),
         ({"json": '{"enum": [1, true]}'}, {"1", "true"}),
     ],
 )
 def test_structured_outputs_hold_the_text(server, structure, texts):
-    reply = server.complete("a", {"structured_outputs": structure}, n=8, temperature=3, seed=0)
+    reply = server.complete("a", {"structured_outputs": structure}, n=8, temperature=3, seed=0, max_tokens=30)
     assert {choice.text for choice in reply.choices} <= texts
 
 

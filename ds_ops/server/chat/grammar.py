@@ -19,8 +19,9 @@ class Calling(NamedTuple):
     is_parallel: bool
 
 
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # JSON allows it bare, and Lark does not
+def escaped(text: str) -> str:
+    """A regex for just that text."""
+    return "".join(each if each.isalnum() or each > "\x7f" else f"\\x{ord(each):02x}" for each in text)
 
 
 def turn_grammar(chat: ChatFormat, thinking: Thinking, answer: str | None, calling: Calling | None) -> str:
@@ -61,7 +62,7 @@ def _turn_with_calls(chat: ChatFormat, form: CallFormat, answer: str | None, cal
 
 def _row(chat: ChatFormat, parts: Iterable[str]) -> str:
     """A marker that is a token must come as that token. llguidance would not match it by its text."""
-    return " ".join(f"<[{chat.token_ids[part]}]>" if _is_marker(chat, part) else literal(part) for part in parts)
+    return " ".join(f"<[{chat.token_ids[part]}]>" if _is_marker(chat, part) else json.dumps(part) for part in parts)
 
 
 def _is_marker(chat: ChatFormat, part: str) -> bool:
@@ -70,5 +71,4 @@ def _is_marker(chat: ChatFormat, part: str) -> bool:
 
 def _text_without(marker: str) -> str:
     """Spelled out, a marker would begin a region that the grammar does not know of."""
-    pattern = "".join(each if each.isalnum() else f"\\x{ord(each):02x}" for each in marker)
-    return f"{_ANY_TEXT} & ~{regex_rule(f'(?s:.*){pattern}(?s:.*)')}"
+    return f"{_ANY_TEXT} & ~{regex_rule(f'(?s:.*){escaped(marker)}(?s:.*)')}"

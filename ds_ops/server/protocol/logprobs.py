@@ -42,19 +42,22 @@ class ForCompletion:
         self._decoder, self._offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
 
     def of(self, tokens: Sequence[int], scores: Sequence[Score | None]) -> dict[str, list[Any]]:
+        return self._listed(tokens, scores, [self._advance(token) for token in tokens])
+
+    def of_prompt(self, prompt: Sequence[int], scores: list[Score], text: str) -> dict[str, list[Any]]:
+        offsets = [self._advance_in(text, token) for token in prompt]
+        self._offset = len(text)
+        return self._listed(prompt, [None, *scores], offsets)
+
+    def _listed(
+        self, tokens: Sequence[int], scores: Sequence[Score | None], offsets: list[int]
+    ) -> dict[str, list[Any]]:
         return {
             "tokens": [_name(self._model.bytes_of(token)) for token in tokens],
             "token_logprobs": [score and max(score[0], _LEAST) for score in scores],
             "top_logprobs": [score and self._top(token, *score) for token, score in zip(tokens, scores, strict=True)],
-            "text_offset": [self._advance(token) for token in tokens],
+            "text_offset": offsets,
         }
-
-    def of_prompt(self, prompt: Sequence[int], scores: list[Score], text: str) -> dict[str, list[Any]]:
-        logprobs = self.of(prompt, [None, *scores])
-        if self._offset == len(text) + 1:  # the tokenizer has put a space first
-            logprobs["text_offset"] = [max(offset - 1, 0) for offset in logprobs["text_offset"]]
-        self._offset = len(text)
-        return logprobs
 
     def _top(self, token: int, own: float, top: dict[int, float]) -> dict[str, float]:
         """With the token itself. Of two that have one name, the likelier stays."""
@@ -67,6 +70,14 @@ class ForCompletion:
         offset = self._offset
         if token in self._shown or token not in self._model.special_tokens:
             self._offset += len(self._decoder.decode(self._model.bytes_of(token)))
+        return offset
+
+    def _advance_in(self, text: str, token: int) -> int:
+        """A prompt may spell a special token or lack it, and it lacks any space that the tokenizer has put in."""
+        offset, piece = self._offset, self._decoder.decode(self._model.bytes_of(token))
+        guess = "" if token in self._model.special_tokens else piece  # where the tokenizer has changed the text
+        written = next((each for each in (piece, piece.removeprefix(" ")) if text.startswith(each, offset)), guess)
+        self._offset = min(offset + len(written), len(text))
         return offset
 
 

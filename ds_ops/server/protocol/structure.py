@@ -7,7 +7,7 @@ from pydantic import Field
 
 from ds_ops.batching.text.grammar import regex_rule, schema_rule
 from ds_ops.server import limits
-from ds_ops.server.chat.grammar import literal
+from ds_ops.server.chat.grammar import escaped
 from ds_ops.server.errors import ApiError
 from ds_ops.server.protocol.fields import Fields, Items
 
@@ -41,8 +41,8 @@ class StructuredOutputs(Fields):
         param = "structured_outputs"
         if len(self.model_fields_set) != 1:
             raise ApiError(f"{param} needs exactly one of json, json_object, regex and choice: give one", param)
-        if self.choice is not None:
-            return " | ".join(map(literal, self.choice))
+        if self.choice is not None:  # as one lexeme, since llguidance's parser takes only 2,000 alternatives
+            return regex_rule("|".join(map(escaped, self.choice)))
         try:
             if self.regex is not None:
                 return regex_rule(self.regex)
