@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from pydantic_core import to_json
@@ -22,6 +23,9 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
+# A large body can take seconds to tokenize. In the loop's own threads, a few would hold up every other request.
+_LARGE_BYTES = 2**16
+_LARGE_READERS = ThreadPoolExecutor(4, "ds_ops large bodies")
 
 
 class Endpoint:
@@ -33,14 +37,19 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
             body = await self._body(Request(scope, receive))
-            self._link.check_room(1)
-            reply = await asyncio.to_thread(self._read, body)  # the streams go on while a long prompt is tokenized
+            with self._link.place_in_queue():  # the streams go on while a long prompt is tokenized
+                threads = _LARGE_READERS if len(body) > _LARGE_BYTES else None
+                reply = await asyncio.get_running_loop().run_in_executor(threads, self._read_if_open, body)
             del body
             generation = self._link.submit(reply.order)
             try:
                 await _Exchange(reply, generation, self._link, send).run(receive, self._timeout)
             finally:
                 self._link.release(generation)
+
+    def _read_if_open(self, body: bytes) -> Reply:
+        self._link.check_open()  # a stop should not wait for a backlog that nothing will run
+        return self._read(body)
 
     async def _body(self, request: Request) -> bytes:
         # A web page can post any other type to a port on this machine, without the browser asking first.

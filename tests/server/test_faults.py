@@ -3,6 +3,7 @@
 import gc
 import json
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
@@ -13,9 +14,11 @@ import torch
 
 from benchmarks import server_clients
 from ds_ops.server.engine.generation import Generation
+from ds_ops.server.errors import ApiError
+from ds_ops.server.protocol.model import Model
 from tests.batching.oracle import assert_greedy, assert_pool_is_idle, random_prompt
 from tests.server import servers
-from tests.server.servers import NAME, held, wait_until
+from tests.server.servers import NAME, PATIENCE, held, wait_until
 from tests.server.test_completions import ENDLESS
 from tests.server.test_refusals import COMPLETE, error_of
 
@@ -57,6 +60,38 @@ def test_a_full_queue_refuses_and_then_has_room_again(untouched, tokenizer, devi
             streams.append(server.complete([5], ENDLESS, stream=True))
         assert refused.value.response.headers["retry-after"] == "1"
         assert [sum(len(chunk.choices[0].token_ids) for chunk in stream) for stream in streams] == [16] * 3
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_bodies_that_wait_to_be_tokenized_fill_the_queue_and_hold_up_no_small_one_and_no_stop(
+    untouched, tokenizer, device, monkeypatch, stops
+):
+    read_prompt, may_go_on, count = Model.read_prompt, threading.Event(), 40  # more than asyncio has threads
+    prompts = []
+
+    def slow_if_large(model, prompt, param):
+        prompts.append(prompt)
+        assert prompt != "large" or may_go_on.wait(PATIENCE)
+        return read_prompt(model, prompt, param)
+
+    monkeypatch.setattr(Model, "read_prompt", slow_if_large)
+    small, large = {"prompt": "a", "max_tokens": 1}, {"prompt": "large", "max_tokens": 1, "user": "a" * 2**17}
+    with servers.in_threads(untouched, tokenizer, device, max_running=1, max_queue=count) as server:
+        try:
+            waiting = [server.send(COMPLETE, large) for _ in range(count)]
+            wait_until(lambda: server.link._unread == count)
+            assert server.fetch(COMPLETE, small)[0] == 200
+            waiting.append(server.send(COMPLETE, large))
+            wait_until(lambda: server.link._unread == count + 1)
+            error_of(server.fetch(COMPLETE, small), 429)
+            if stops:
+                server.link.fail_all(ApiError("the server is shutting down", status=503))
+        finally:
+            may_go_on.set()
+        for connection in waiting:
+            with closing(connection):
+                assert connection.getresponse().status == (503 if stops else 200)
+        assert prompts.count("large") == (4 if stops else count + 1)
 
 
 def test_the_scheduler_knows_which_requests_stream(untouched, tokenizer, device):

@@ -5,6 +5,8 @@ import logging
 import re
 import socket
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ds_ops.server.engine import messages
 from ds_ops.server.engine.generation import Generation, Progress
@@ -27,7 +29,7 @@ class Link:
         self.refusal: ApiError | None = None  # of every request from now on
         self._sequences: dict[int, Progress] = {}
         self._unjudged: dict[int, Generation] = {}
-        self._next = 0
+        self._next = self._unread = 0
 
     async def open(self, connection: socket.socket) -> None:
         reader, self._writer = await asyncio.open_unix_connection(sock=connection)
@@ -37,19 +39,33 @@ class Link:
         self.listening.cancel()
         self._writer.close()
 
-    def check_room(self, size: int) -> None:
+    @contextmanager
+    def place_in_queue(self) -> Iterator[None]:
+        """For a request that is still to be tokenized, which counts as one sequence."""
+        self._check_room(1)
+        self._unread += 1
+        try:
+            yield
+        finally:
+            self._unread -= 1
+
+    def check_open(self) -> None:
+        """Any thread may call it."""
         if self.refusal is not None:
             raise ApiError(str(self.refusal), status=self.refusal.status, code=self.refusal.code)
+
+    def _check_room(self, size: int) -> None:
+        self.check_open()
         if size > self._capacity:
             cure = "lower n, or send fewer prompts"
             raise ApiError(f"the request has {size} sequences, and the server holds {self._capacity}: {cure}", "n")
-        if len(self._sequences) + size > self._capacity:
-            message = f"the queue is full, with {len(self._sequences)} of {self._capacity} sequences: try again later"
+        if (taken := len(self._sequences) + self._unread) + size > self._capacity:
+            message = f"the queue is full, with {taken} of {self._capacity} sequences: try again later"
             raise ApiError(message, status=429, code="queue_full")
 
     def submit(self, order: Order) -> Generation:
         """The caller must `release` it."""
-        self.check_room(order.size)
+        self._check_room(order.size)
         generation = self._unjudged[self._next] = Generation(self._next, order)
         self._sequences.update((self._next + place, Progress(generation, place)) for place in range(order.size))
         self._next += order.size
