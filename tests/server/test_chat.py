@@ -137,3 +137,11 @@ def test_a_prompt_has_one_bos(device):
             assert prompt[0] == tokenizer.bos_token_id and prompt.count(tokenizer.bos_token_id) == 1
     logprobs = texts[0].logprobs
     assert logprobs.text_offset[logprobs.tokens.index(" cat")] == len("the")
+
+
+def test_no_effort_stops_the_thinking_of_a_template_that_has_both_settings(device):
+    tokenizer = models.qwen_tokenizer()
+    tokenizer.chat_template = "{{ reasoning_effort }}" + tokenizer.chat_template
+    expected = prompt_of(tokenizer, GREETING, reasoning_effort="none", enable_thinking=False)
+    with servers.in_threads(models.untaught_model(tokenizer), tokenizer, device) as server:
+        assert prompt_for(server, GREETING, reasoning_effort="none") == expected

@@ -47,7 +47,7 @@ def error_of(reply, status=400):
         (COMPLETE, {"prompt": ""}, "the prompt is empty"),
         (COMPLETE, {"prompt": [[1], []]}, "the prompt is empty"),
         (COMPLETE, {"prompt": [1, 10**6]}, "the token 1000000"),
-        (COMPLETE, {"prompt": [1, True]}, "ids are integers"),
+        (COMPLETE, {"prompt": [1, True]}, "prompt is not text or token ids"),
         (COMPLETE, {"prompt": GREETING}, "prompt is not text or token ids"),
         (COMPLETE, {"prompt": [1] * CONTEXT}, f"maximum context length is {CONTEXT}"),
         (COMPLETE, {"prompt": "a" * (64 * CONTEXT + 1)}, "characters, and the limit is"),
@@ -88,6 +88,10 @@ def error_of(reply, status=400):
         (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
         (CHAT, {"chat_template": "{{ 7 * 7 }}"}, "chat_template is not supported"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 7 * 7 }}"}}, "may not set chat_template"),
+        (CHAT, {"chat_template_kwargs": {"documents": [{"text": "a"}]}}, "documents would have no effect"),
+        (CHAT, {"max_tokens": None, "max_completion_tokens": 2, "min_tokens": 3}, "above max_completion_tokens"),
+        (RESPOND, {"min_tokens": 3}, "above max_output_tokens"),
+        (RESPOND, {"chat_template_kwargs": {"enable_thinkng": False}}, "enable_thinkng would have no effect"),
         (CHAT, {"tools": [tool(name='f" "')]}, "tools[0].function.name"),
         (CHAT, {"tools": [tool(), tool()]}, "the same name"),
         (CHAT, {"tools": [tool(parameters=DEEP)]}, "nested over"),
@@ -114,6 +118,19 @@ def test_a_bad_field_is_named(server, path, fields, named):
 )
 def test_a_body_that_is_no_json_object_is_refused(server, body):
     assert "the body is no JSON" in error_of(server.fetch(COMPLETE, body))["message"]
+
+
+@pytest.mark.parametrize("characters", [2 * CONTEXT, 64 * CONTEXT + 1])
+def test_a_long_chat_has_openais_code_whether_or_not_it_is_tokenized(server, characters):
+    reply = server.fetch(CHAT, {"messages": [{"role": "user", "content": "~" * characters}]})
+    assert error_of(reply)["code"] == "context_length_exceeded"
+
+
+def test_a_schema_that_proves_too_complex_midway_is_the_requests_fault(server):
+    properties = {f"p{number}": {"type": "integer"} for number in range(1000)}
+    schema = with_schema({"type": "object", "properties": properties, "additionalProperties": False})
+    error = error_of(server.fetch(COMPLETE, SOUND[COMPLETE] | schema | {"max_tokens": 20, "min_tokens": 20}))
+    assert error["param"] == "response_format" and "fewer optional properties" in error["message"]
 
 
 def test_nulls_and_fields_that_change_nothing_are_taken(server):
@@ -163,6 +180,8 @@ def test_what_a_template_cannot_do_is_refused(device):
     with servers.in_threads(model, tokenizer, device, cache_tokens=64) as server:
         assert "has no tool calls" in error_of(server.fetch(CHAT, SOUND[CHAT] | {"tools": TOOLS}))["message"]
         assert "would drop tool calls" in error_of(server.fetch(CHAT, {"messages": result}))["message"]
+        for thinks, status in ((False, 200), (True, 400)):  # it never does
+            assert server.fetch(CHAT, SOUND[CHAT] | {"chat_template_kwargs": {"enable_thinking": thinks}})[0] == status
         with pytest.raises(openai.BadRequestError, match="raise --cache-tokens, lower max_tokens"):
             server.complete("a", max_tokens=100)
     tokenizer.chat_template = None

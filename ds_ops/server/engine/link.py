@@ -16,7 +16,7 @@ from ds_ops.server.metrics import Metrics
 
 _logger = logging.getLogger("ds_ops")
 # The Batcher's words in a refusal, and the server's.
-_NAMES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "raise cache_tokens": "raise --cache-tokens"}
+_NAMES = {"min_new_tokens": "min_tokens", "raise cache_tokens": "raise --cache-tokens"}
 
 
 class Link:
@@ -150,12 +150,21 @@ class Link:
                 metrics.count_end(end, now - generation.start)
         for number, failure in step.failures.items():
             if progress := sequences.pop(number, None):
-                progress.generation.fail(ApiError(failure, status=500, code="generation_failed"))
+                progress.generation.fail(_failed_generation(failure, progress.generation.order))
+
+
+def _failed_generation(failure: str, order: Order) -> ApiError:
+    """A grammar can prove too large only midway. It would again, and clients repeat a request that got a 500."""
+    if failure.startswith("the grammar") and (fields := order.grammar_fields):
+        cure = "give it fewer optional properties or alternatives"
+        return ApiError(f"{' or '.join(fields)} is too complex to enforce: {cure}. The cause: {failure}", fields[0])
+    return ApiError(failure, status=500, code="generation_failed")
 
 
 def _in_the_protocols_words(refusal: str, order: Order) -> ApiError:
     if refusal.startswith(("the grammar", "grammars")) and order.grammar_fields:
         return ApiError(f"{' or '.join(order.grammar_fields)}: {refusal}", order.grammar_fields[0])
-    message = re.sub("|".join(_NAMES), lambda name: _NAMES[name[0]], refusal)
+    names = _NAMES | {"max_new_tokens": order.length_field}
+    message = re.sub("|".join(names), lambda name: names[name[0]], refusal)
     subject = re.match(r"[a-z]+_[a-z_]+|temperature", message)
     return ApiError(message, subject[0] if subject else None)

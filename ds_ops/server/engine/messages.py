@@ -35,6 +35,7 @@ class Order(NamedTuple):
     settings: dict[str, Any]  # those of `Settings` that a `Sampling` lacks
     streams: bool
     grammar_fields: list[str]  # those of the request that a grammar may come from, for a refusal to name
+    length_field: str  # what the request calls `max_new_tokens`
 
     @property
     def size(self) -> int:

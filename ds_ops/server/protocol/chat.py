@@ -95,6 +95,9 @@ class _Body(ChoicesBody):
     echo: Literal[False] = False
     add_special_tokens: Literal[False] = False
 
+    def length_field(self) -> str:
+        return "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+
     def offered_tools(self) -> Tools:
         functions, choice = [tool.function for tool in self.tools], self.tool_choice
         if isinstance(choice, _Tool):

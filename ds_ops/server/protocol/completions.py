@@ -94,6 +94,6 @@ def _prompts(prompt: Any, choices: int) -> list[Any]:
         cure = "lower n, or send fewer prompts"
         raise ApiError(f"the request has {size} sequences, and the limit is {limits.SEQUENCES}: {cure}", "prompt")
     for each in prompts:
-        if not isinstance(each, str | list) or (isinstance(each, list) and each and isinstance(each[0], dict)):
+        if not (isinstance(each, str) or (isinstance(each, list) and set(map(type, each)) <= {int})):
             raise ApiError("prompt is not text or token ids: give one of those, or a list of them", "prompt")
     return prompts

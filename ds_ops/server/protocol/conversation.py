@@ -91,16 +91,20 @@ class Conversation:
 def template_variables(model: Model, given: dict[str, Any], effort: str | None, effort_param: str) -> dict[str, Any]:
     """A request may set the template's own variables, and nothing of how it is run, least of all its source."""
     reserved = {*inspect.signature(model.tokenizer.apply_chat_template).parameters, *_RENDERERS_NAMES} - {"documents"}
-    for name in given:
+    template = model.chat.template
+    can_skip_thinking = "enable_thinking" in template or not model.chat.reasoning
+    for name, value in given.items():
+        param = f"chat_template_kwargs.{name}"
         if name in reserved or name.endswith("_token"):
-            raise ApiError(f"chat_template_kwargs may not set {name}: leave it out", f"chat_template_kwargs.{name}")
-    if effort is None:
-        return dict(given)
-    if "reasoning_effort" in model.chat.template:
-        return {"reasoning_effort": effort} | given
-    if effort == "none" and ("enable_thinking" in model.chat.template or not model.chat.reasoning):
-        return {"enable_thinking": False} | given
-    raise ApiError(f"{effort_param} is {effort!r}, and the model has no such setting: leave it out", effort_param)
+            raise ApiError(f"chat_template_kwargs may not set {name}: leave it out", param)
+        if name not in template and not (name == "enable_thinking" and value is False and can_skip_thinking):
+            raise ApiError(f"{param} would have no effect, since the chat template lacks it: leave it out", param)
+    implied: dict[str, Any] = {"enable_thinking": False} if effort == "none" and can_skip_thinking else {}
+    if effort is not None and "reasoning_effort" in template:
+        implied["reasoning_effort"] = effort
+    if effort is not None and not implied:
+        raise ApiError(f"{effort_param} is {effort!r}, and the model has no such setting: leave it out", effort_param)
+    return implied | given
 
 
 def _callable_functions(model: Model, tools: Tools) -> dict[str, Function]:

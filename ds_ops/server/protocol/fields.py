@@ -83,6 +83,10 @@ class Body(Fields):
     prompt_cache_retention: str | None = None
     prompt_cache_options: dict[str, Any] = {}
 
+    def length_field(self) -> str:
+        """The one that an error should tell this request to set."""
+        return "max_tokens"
+
     def sampling(self, max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None) -> Sampling:
         """The engine checks the rest, as it does for any caller."""
         return Sampling(

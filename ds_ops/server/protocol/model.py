@@ -16,6 +16,7 @@ from ds_ops.server.errors import ApiError
 from ds_ops.server.protocol.fields import Body
 
 _GRAMMAR_FIELDS = "response_format", "structured_outputs", "text", "tools"
+_TOO_LONG = "context_length_exceeded"  # clients shorten a chat when they see it
 
 
 class Model:
@@ -44,10 +45,11 @@ class Model:
         try:
             tokens = self._reader(prompt if variables is None else self._reader.encode_chat(prompt, **variables))
         except ValueError as error:
-            raise ApiError(str(error), param) from None
+            is_long = str(error).startswith("the prompt has")  # too many characters to be worth tokenizing
+            raise ApiError(str(error), param, code=_TOO_LONG if is_long else None) from None
         if len(tokens) >= self._context:
             message = f"the prompt has {len(tokens)} tokens, and the model's maximum context length is {self._context}"
-            raise ApiError(f"{message} with the output: shorten it", param, code="context_length_exceeded")
+            raise ApiError(f"{message} with the output: shorten it", param, code=_TOO_LONG)
         return tokens
 
     def order(
@@ -67,7 +69,8 @@ class Model:
             _check_total(scores, limits.PROMPT_SCORES, "log-probabilities of prompt tokens", cure, "logprobs")
         if sampling.logprobs is not None and not body.stream:
             longest = min(sampling.max_new_tokens or self._context, self._context)
-            scores, cure = len(prompts) * choices * longest * (sampling.logprobs + 1), "lower max_tokens, or stream"
+            scores = len(prompts) * choices * longest * (sampling.logprobs + 1)
+            cure = f"lower {body.length_field()}, or stream"
             _check_total(scores, limits.OUTPUT_SCORES, "log-probabilities of new tokens", cure, "logprobs")
         _check_total(len(grammar or ""), limits.GRAMMAR_CHARACTERS, "characters of grammar", "shorten them", None)
         settings = {
@@ -77,7 +80,7 @@ class Model:
             "keeps_stop": body.include_stop_str_in_output,
         }
         fields = [name for name in _GRAMMAR_FIELDS if name in body.model_fields_set]
-        return Order(prompts, choices, sampling, settings, body.stream, fields)
+        return Order(prompts, choices, sampling, settings, body.stream, fields, body.length_field())
 
 
 def _check_total(total: int, limit: int, what: str, cure: str, param: str | None) -> None:

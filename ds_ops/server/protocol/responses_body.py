@@ -104,6 +104,9 @@ class ResponsesBody(Body):
     conversation: Any = None
     chat_template_kwargs: dict[str, Any] = {}
 
+    def length_field(self) -> str:
+        return "max_output_tokens"
+
     def turns(self) -> list[Turn]:
         for name in ("previous_response_id", "conversation"):
             if getattr(self, name) is not None:
