@@ -47,6 +47,8 @@ class Job(Sequence):
         self.tokens.append(token)
         if token in self.settings.end_tokens:
             end = "stop"
+            if stream is not None and self.settings.keeps_stop:
+                text = stream.push(token, False)
         else:
             if stream is not None:
                 text = stream.push(token, self.made >= self.settings.least_tokens)

@@ -46,7 +46,7 @@ class Settings(NamedTuple):
     lark: str | None = None  # a grammar in llguidance's own notation
     cache_salt: bytes = b""  # a cached prefix is shared only among equal salts
     shown_tokens: frozenset[int] = frozenset()  # special tokens whose names are part of the text
-    keeps_stop: bool = False  # whether the text ends with its stop string
+    keeps_stop: bool = False  # whether the text ends with its stop string or token
 
     @property
     def has_grammar(self) -> bool:

@@ -103,6 +103,9 @@ def test_vllms_fields_decide_where_a_completion_ends(server, tokenizer, greeting
     tokens = choice().token_ids
     assert tokens[-1] == tokenizer.eos_token_id
     assert choice(stop_token_ids=[tokens[0]]).token_ids == tokens[:1]
+    assert choice(stop_token_ids=[tokens[0]]).text == ""
+    assert choice(stop_token_ids=[tokens[0]], include_stop_str_in_output=True).text == tokenizer.decode(tokens[0]) != ""
+    assert choice(include_stop_str_in_output=True).text == GREETED  # the end token is a special one
     assert len(choice(min_tokens=30).token_ids) >= 30
     assert choice(ignore_eos=True, skip_special_tokens=False).text.startswith(GREETED + tokenizer.eos_token)
     assert tokenizer.eos_token not in choice(ignore_eos=True).text
