@@ -19,6 +19,7 @@ import ds_ops
 from ds_ops.inject.parallel import tensor_parallel
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.ops import kernels
+from tests.commands.test_run import ENVIRONMENT
 from tests.inject.both_tiers import model_of
 from tests.models.twins import (
     CHECKPOINT,
@@ -299,6 +300,7 @@ def test_the_example_under_torchrun_prints_the_untouched_models_text():
     with socket.create_server(("127.0.0.1", 0)) as free:
         launcher.append(f"--master-port={free.getsockname()[1]}")
     on_the_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
+    on_the_cpu["PYTHONPATH"] = ENVIRONMENT["PYTHONPATH"]  # ds_ops need not be installed
     run = subprocess.run([*launcher, example, CHECKPOINT], env=on_the_cpu, capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stderr
     tokenizer = AutoTokenizer.from_pretrained(CHECKPOINT)

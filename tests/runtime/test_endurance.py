@@ -111,7 +111,9 @@ def test_mixed_calls_and_failures_leave_memory_flat_and_the_answer_the_same(devi
     question, draw = left_padded([3, 40, 17], device), random.Random(1)
     first = engine.generate(**question, max_new_tokens=50)
     held, reserved = [], []
-    for _ in range(rounds):
+    for number in range(rounds):
+        if device.type == "cuda" and number == rounds // 2:
+            draw.seed(1)  # the halves must be alike, since the lengths decide how torch's pool fragments
         fail_in_every_way(engine, draw)
         serve(engine, calls, draw)
         assert torch.equal(engine.generate(**question, max_new_tokens=50), first)
