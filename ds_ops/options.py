@@ -4,8 +4,9 @@ Letters, here and everywhere: B batch, S new tokens, T all keys, H query heads, 
 """
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 # An additive term this low hides its key, so -inf and every dtype's `finfo.min` give one result.
@@ -80,14 +81,40 @@ class Norm(NamedTuple):
 Activation = Literal["relu", "silu", "gelu", "gelu_tanh"] | Callable[[Tensor], Tensor]
 
 
-class Projection(NamedTuple):
+WeightFormat = Literal["fp8", "int8", "int4"]
+
+
+class QuantizedWeight(NamedTuple):
+    """A matrix as codes times scales, laid out for the kernels. `fallback/quantized.py` makes and reads the layout.
+
+    It is never stored, so it may change from one release to the next.
+    """
+
+    format: WeightFormat
+    shape: tuple[int, int]  # outputs, inputs
+    codes: Tensor  # uint8 [outputs, bytes], in whole runs of 32 inputs
+    scales: Tensor  # float32 [outputs / scale_rows, inputs / group], rounded up, with any strides
+    group: int  # the inputs that share a scale: 32, 64, 128, or 0 for a whole row
+    scale_rows: int = 1  # the outputs that share one: 1, or 128 for FP8 in blocks
+    order: Tensor | None = None  # int32: the input that each code of a row takes. The number `inputs` is a zero
+    rounds_tokens: bool = False  # with FP8 weights, many tokens may be rounded to FP8 too
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+
+_Weight = TypeVar("_Weight", bound=Tensor | QuantizedWeight)
+
+
+class Projection(NamedTuple, Generic[_Weight]):
     """Linear layers of one input, with their outputs side by side, and an activation.
 
     The weights are read where they lie, so they may be a model's own parameters. One that stands alone may also be
     the `t()` of a dense tensor, at the same speed.
     """
 
-    weights: tuple[Tensor, ...]  # each [its outputs, inputs]
+    weights: tuple[_Weight, ...]  # each [its outputs, inputs]
     biases: tuple[Tensor | None, ...]
     activation: Activation | None = None
     gated: bool = False  # the first half of the outputs, activated, scales the second
@@ -96,7 +123,11 @@ class Projection(NamedTuple):
     by_input: bool = False  # it is [inputs, outputs]
     gate_last: bool = False  # the second half is the one that is activated
 
-    def in_plain_form(self) -> "Projection":
+    @property
+    def is_quantized(self) -> bool:
+        return QuantizedWeight in map(type, self.weights)
+
+    def in_plain_form(self: "Projection[Tensor]") -> "Projection[Tensor]":
         """The same without those two."""
         weights, biases, activation, gated, is_output, by_input, gate_last = self
         if not (by_input or gate_last):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ds_ops.options import Activation, Norm, Projection
+from ds_ops.fallback import quantized
+from ds_ops.options import Activation, Norm, Projection, QuantizedWeight
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -41,11 +42,15 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor | None) -> Tensor:
     weights, biases, activation, gated, *_ = projection.in_plain_form()
     x = x if norm is None else normalize(x, norm, None)
-    parts = [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+    parts = [_linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     x = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
     if activation is not None:
         x = activate(x, activation, gated)
     return x if add_to is None else add_to.add_(x)
+
+
+def _linear(x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Tensor:
+    return quantized.linear(x, weight, bias) if isinstance(weight, QuantizedWeight) else F.linear(x, weight, bias)
 
 
 def project_with_norm(x: Tensor, projection: Projection, norm: Norm) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,8 @@ DTYPES = ("float16", "bfloat16", "float32")
 FEATURES = ("softcap", "alibi", "tree", "paged", "ragged")  # what a build ahead of time can add
 
 _STEP_KERNELS = ("embed", "normalize", "activate", "choose", "project", "project_hopper", "project_tiles_hopper")
-_LAYER_KERNELS = (*_STEP_KERNELS, "move")
+_QUANTIZED_KERNELS = ("project_quantized", "project_split_hopper", "round_tokens", "expand")
+_LAYER_KERNELS = (*_STEP_KERNELS, *_QUANTIZED_KERNELS, "move")
 _C_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16", "float32": "float", "bool": "bool", None: "void"}
 
 
@@ -26,6 +27,8 @@ class Variant(NamedTuple):
     paged: bool = False
     tree: bool = False  # the new tokens form a tree
     ragged: bool = False  # each sequence brings its own number of tokens
+    weights: str | None = None  # the format of a projection's quantised weights
+    group: int = 0  # the inputs that share a scale of those; 0 for a whole row
 
     @property
     def source(self) -> str:
@@ -47,6 +50,8 @@ class Variant(NamedTuple):
             self.paged and "paged",
             self.tree and "tree",
             self.ragged and "ragged",
+            self.weights,
+            self.group and f"g{self.group}",
         ]
         return "-".join(str(part) for part in parts if part)
 
@@ -64,6 +69,8 @@ class Variant(NamedTuple):
             "DS_OPS_PAGED": int(self.paged),
             "DS_OPS_TREE": int(self.tree),
             "DS_OPS_RAGGED": int(self.ragged),
+            "DS_OPS_WEIGHTS": f"k{(self.weights or 'plain').title()}",
+            "DS_OPS_GROUP": self.group,
         }
 
     def runs_on(self, arch: tuple[int, int]) -> bool:
@@ -120,6 +127,15 @@ def batching_variants(
     decode = [attention._replace(kernel="decode", rows=fitting_rows(group, head_size, True))] if is_half else []
     ragged = [variant._replace(ragged=True) for variant in chunks + decode]
     return [*(decode or chunks), *ragged, Variant("partition", "float32"), Variant("choose", "float32")]
+
+
+def quantized_variants(arch: tuple[int, int], dtype: str, weights: str, group: int) -> list[Variant]:
+    """What weights of one format need beyond `model_variants`."""
+    kernels = ["expand"] if dtype == "float32" else ["expand", "project_quantized", "project_split_hopper"]
+    variants = [Variant(kernel, dtype, weights=weights, group=group) for kernel in kernels]
+    if weights == "fp8" and group in (0, 128) and dtype != "float32" and arch == HOPPER:
+        variants += [Variant("round_tokens", dtype), variants[0]._replace(kernel="project_tiles_hopper")]
+    return [variant for variant in variants if variant.runs_on(arch)]
 
 
 def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, features: Collection[str]) -> list[Variant]:

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ds_ops import ops
+from ds_ops.fallback import quantized
 from ds_ops.options import Norm, Projection
 
 
@@ -24,7 +26,7 @@ class Shard(NamedTuple):
 
 
 class Linear(NamedTuple):
-    """Weights in 16 or 32 bits, with one call for any number of tokens."""
+    """Plain or quantised weights, with one call for any number of tokens."""
 
     projection: Projection
     shard: Shard | None = None
@@ -35,7 +37,7 @@ class Linear(NamedTuple):
 
     @property
     def outputs(self) -> int:
-        return sum(map(len, self.projection.weights)) >> self.projection.gated
+        return sum(weight.shape[0] for weight in self.projection.weights) >> self.projection.gated
 
     def __call__(self, x: Tensor, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
         """As `ops.project`, and summed over the ranks."""
@@ -61,11 +63,15 @@ class Head(NamedTuple):
 
     @property
     def weight(self) -> Tensor:
-        return self.linear.projection.weights[0]
+        """A quantised one is expanded, to float32."""
+        (weight,) = self.linear.projection.weights
+        return quantized.expand(weight, torch.float32) if self.linear.projection.is_quantized else weight
 
     def identity(self) -> Hashable:
         """All that a graph has recorded of the head."""
-        tensors = [tensor for tensor in (self.weight, *self.linear.projection.biases) if tensor is not None]
+        (weight,), (bias,), *_ = self.linear.projection
+        fields = weight if self.linear.projection.is_quantized else (weight,)
+        tensors = [each for each in (*fields, bias) if isinstance(each, Tensor)]
         return self.softcap, *((tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors)
 
     def __call__(self, hidden: Tensor) -> Tensor:

@@ -1,7 +1,16 @@
 """Stateless attention ops: check, then kernel or fallback."""
 
 from ds_ops.ops.checks import DTYPES, MASK_DTYPES
-from ds_ops.ops.choice import MAX_HEAD_SIZE, Path, has_extension, on_kernels, path, prepare, prepare_batching
+from ds_ops.ops.choice import (
+    MAX_HEAD_SIZE,
+    Path,
+    has_extension,
+    on_kernels,
+    path,
+    prepare,
+    prepare_batching,
+    prepare_quantized,
+)
 from ds_ops.ops.eager import fused_decode
 from ds_ops.ops.functional import attention, attention_with_cache
 from ds_ops.ops.kernels import MAX_DECODE_TOKENS, attend_placed, place_of
@@ -35,6 +44,7 @@ __all__ = [
     "place_of",
     "prepare",
     "prepare_batching",
+    "prepare_quantized",
     "project",
     "project_with_norm",
     "rotate",

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, TypeVar
 
 import torch
@@ -73,6 +73,12 @@ def prepare_batching(
 ) -> None:
     """The same for the further ones of a `Batcher`, whose model has `group` query heads to a KV head."""
     run(kernels.prepare_batching, lambda *_: None, device, head_size, device, dtype, head_size, group, softcap, alibi)
+
+
+def prepare_quantized(device: torch.device | str, dtype: torch.dtype, kinds: Iterable[tuple[str, int]]) -> None:
+    """The same for quantised weights, of which `kinds` has each `format` and `group`."""
+    device = _indexed(device)
+    run(kernels.prepare_quantized, lambda *_: None, device, None, device, dtype, kinds)
 
 
 def run(

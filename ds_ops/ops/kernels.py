@@ -5,7 +5,7 @@ Every variant that a call needs is loaded before the first launch, so `jit.Unava
 
 import functools
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
@@ -101,6 +101,13 @@ def prepare_batching(
     jit.extension()
     arch = _arch(device)
     jit.libraries(variants.batching_variants(arch, _name(dtype), head_size, group, softcap, alibi), arch)
+
+
+def prepare_quantized(device: torch.device, dtype: torch.dtype, kinds: Iterable[tuple[str, int]]) -> None:
+    jit.extension()
+    arch = _arch(device)
+    needed = (variant for kind in kinds for variant in variants.quantized_variants(arch, _name(dtype), *kind))
+    jit.libraries(list(dict.fromkeys(needed)), arch)
 
 
 def attend(
@@ -308,11 +315,13 @@ def load(
     paged: bool = False,
     tree: bool = False,
     ragged: bool = False,
+    weights: str | None = None,
+    group: int = 0,
 ) -> _Kernel:
     if rows:
         rows = variants.fitting_rows(rows, head_size, paged or tree or ragged)
     mask_name, bias_name = (None if term is None else _name(term) for term in (mask, key_bias))
-    features = softcap, alibi, mask_name, bias_name, paged, tree, ragged
+    features = softcap, alibi, mask_name, bias_name, paged, tree, ragged, weights, group
     variant = jit.Variant(name, _name(dtype), variants.padded_head_size(head_size), rows, *features)
     extension = jit.extension()
     (library,) = jit.libraries([variant], _arch(device))

@@ -33,7 +33,8 @@ def normalize_heads(q: Tensor, q_norm: Norm, k: Tensor, k_norm: Norm) -> tuple[T
 
 def project(x: Tensor, projection: Projection, *, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
     """The projection of x [B, S, inputs], after `norm`. It is added to `add_to`, a dense tensor, in place."""
-    return _run(layer_kernels.project, fallback.project, x, projection, norm, add_to)
+    kernel = fallback.project if projection.is_quantized else layer_kernels.project
+    return _run(kernel, fallback.project, x, projection, norm, add_to)
 
 
 def project_with_norm(x: Tensor, projection: Projection, norm: Norm) -> tuple[Tensor, Tensor]:
