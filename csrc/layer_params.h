@@ -45,11 +45,17 @@ struct WeightPart {
   int first_output, outputs;
 };
 
+// Of one quantised matrix.
+struct Scales {
+  const float* data;
+  int row, group;  // strides
+};
+
 struct ProjectParams : Queue {
   const void* x;  // [tokens, inputs]
   WeightPart parts[kMostWeightParts];
   int part_count;
-  int stride;       // the elements from one row of any weights to the next
+  int stride;       // the elements from one row of any weights to the next; of codes, the units of 16 bits
   bool transposed;  // there is one part, and its rows are inputs, not outputs
   void* out;
   bool adds;
@@ -58,6 +64,17 @@ struct ProjectParams : Queue {
   void* normed;  // if not null, it gets the norm of x
   Activation activation;
   bool gated, is_output;
+  Scales scales[kMostWeightParts];  // of each part, or of a gate and of what it scales
+  int scale_row_bits;               // 2 to this power of adjacent outputs share a scale
+  const float* token_scales;        // if not null, x holds FP8 codes, in rows as long as the weights'
+};
+
+struct RoundParams : Queue {
+  const void* x;  // [tokens, width]
+  Norm norm;
+  uint8_t* codes;  // [tokens, stride], filled up with zeros
+  float* scales;   // [tokens]
+  int tokens, width, stride;
 };
 
 struct EmbedParams : Queue {

@@ -20,6 +20,10 @@ struct NormField {
   enum { kCentred, kWeight, kBias, kEps, kOffset };
 };
 
+struct QuantizedWeightField {
+  enum { kFormat, kShape, kCodes, kScales, kGroup, kScaleRows, kOrder, kRoundsTokens };
+};
+
 struct ProjectionField {
   enum { kWeights, kBiases, kActivation, kGated, kIsOutput, kByInput, kGateLast };
 };

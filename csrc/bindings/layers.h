@@ -129,22 +129,33 @@ inline bool read_weights(const py::tuple& projection, const Tensor& x, ProjectPa
   return (!p.gated || pair_halves(x.element_bytes(), gate_last, p)) && (!p.transposed || p.part_count == 1);
 }
 
-inline bool project(const Library& library, py::handle out, bool adds, py::handle x_object, py::handle norm,
-                    py::handle normed, const py::tuple& projection, int activation) {
-  const Tensor x(x_object);
+// All but the weights and the result.
+inline ProjectParams read_project_params(const Tensor& x, const py::tuple& projection) {
   ProjectParams p{};
   p.x = x.data();
   p.tokens = x.size(0) * x.size(1);
   p.inputs = x.size(2);
   p.gated = projection[ProjectionField::kGated].cast<bool>();
-  if (!read_weights(projection, x, p)) return false;
+  p.is_output = projection[ProjectionField::kIsOutput].cast<bool>();
+  return p;
+}
+
+inline bool launch_projection(const Library& library, ProjectParams& p, py::handle out, bool adds, const Tensor& x,
+                              py::handle norm, int activation) {
   p.out = checked("the residual", out, {x.size(0), x.size(1), p.outputs}, x);
   p.adds = adds;
   p.norm = read_norm(norm, x);
-  p.normed = checked("the norm's result", normed, {x.size(0), x.size(1), p.inputs}, x);
   p.activation = Activation(activation);
-  p.is_output = projection[ProjectionField::kIsOutput].cast<bool>();
   return library.launch(p, x);
+}
+
+inline bool project(const Library& library, py::handle out, bool adds, py::handle x_object, py::handle norm,
+                    py::handle normed, const py::tuple& projection, int activation) {
+  const Tensor x(x_object);
+  ProjectParams p = read_project_params(x, projection);
+  if (!read_weights(projection, x, p)) return false;
+  p.normed = checked("the norm's result", normed, {x.size(0), x.size(1), p.inputs}, x);
+  return launch_projection(library, p, out, adds, x, norm, activation);
 }
 
 inline void embed(const Library& library, py::handle out_object, bool adds, py::handle ids_object,

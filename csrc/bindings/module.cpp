@@ -2,6 +2,7 @@
 // ds_ops.ops has checked the shapes, dtypes and devices of an attention call before anything here runs.
 #include "bindings/attention.h"
 #include "bindings/layers.h"
+#include "bindings/quantized.h"
 
 PYBIND11_MODULE(ds_ops_binding, module) {
   using namespace ds_ops;
@@ -28,6 +29,10 @@ PYBIND11_MODULE(ds_ops_binding, module) {
       .def("project", layers::project,
            "project(out, adds, x, norm, normed, projection, activation). False, and no launch, if the weights are not "
            "dense and 16-byte aligned or the tokens do not fit in shared memory.")
+      .def("project_quantized", layers::project_quantized,
+           "project_quantized(out, adds, x, norm, projection, activation, codes, scales). False as for project.")
+      .def("expand", layers::expand, "expand(out, weights)")
+      .def("round_tokens", layers::round_tokens, "round_tokens(codes, scales, x, norm). False as for project.")
       .def("embed", layers::embed, "embed(out, adds, ids, table, offset)")
       .def("choose", layers::choose,
            "choose(logits, scratch, progress). False, and no launch, if scratch is None and the scores do not fit in "

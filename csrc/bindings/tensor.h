@@ -30,10 +30,12 @@ class Tensor {
   int element_bytes() const { return view_.dtype.bits / 8; }
   int device() const { return view_.device.device_id; }
 
+  bool is_beside(const Tensor& other) const {
+    return view_.device.device_type == other.view_.device.device_type && device() == other.device();
+  }
+
   bool has_kind_of(const Tensor& other) const {
-    const DLTensor &a = view_, &b = other.view_;
-    return a.dtype.code == b.dtype.code && a.dtype.bits == b.dtype.bits &&
-           a.device.device_type == b.device.device_type && a.device.device_id == b.device.device_id;
+    return view_.dtype.code == other.view_.dtype.code && view_.dtype.bits == other.view_.dtype.bits && is_beside(other);
   }
 
   void* current_stream() const {

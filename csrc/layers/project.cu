@@ -10,150 +10,21 @@
 // The weights do not depend on earlier kernels. So a block starts as soon as one of the kernel before the last has
 // left its SM, and fills its rings in just the gap in which that last kernel fetches its tokens.
 //
+// Quantised weights pass the rings as codes, with their groups' scales, and are decoded in registers.
+//
 // Shared memory holds the sums, the rings, and the tokens. Those are staged whole, with the norm's vectors, where a
 // norm needs whole rows or many tiles read them. Otherwise they stream in beside the weights, which need not wait.
 #include <algorithm>
 
-#include "layers/row.cuh"
-#include "layers/weight_parts.cuh"
+#include "layers/project_stream.cuh"
 #include "ptx/cluster.cuh"
-#include "ptx/copy.cuh"
 #include "ptx/mma.cuh"
 
 namespace ds_ops {
 
-constexpr int kWarps = 8, kThreads = kWarps * kWarp;
-constexpr int kMmaRows = 16, kMmaDepth = 16, kMostTokens = 8;  // the shape of an mma
-constexpr int kLinePieces = 8, kLine = kLinePieces * kPiece;   // a cache line
-constexpr int kWeightLines = 16;                               // of a stage
-constexpr int kMostStages = 5, kFewestStages = 3;              // more do not help, and fewer starve the memory
-constexpr int kMostStreamedTiles = 4;  // a block reads streamed tokens again for each of its tiles
-constexpr int kMostSplits = 4;         // blocks to a tile: more would not fill the GPU any better
-constexpr int kSharedUnit = 128;       // the bytes by which an SM hands out shared memory
-
-// A stage holds kChunk inputs of kOutputs outputs. Transposed, a tile is as wide as one access of the memory.
-template <bool kTransposed>
-struct Tile {
-  static constexpr int kOutputs = kTransposed ? 2 * kMmaRows : kMmaRows;
-  static constexpr int kChunk = kWeightLines * kLine / kOutputs;
-  static constexpr int kRowPieces = (kTransposed ? kOutputs : kChunk) / kPiece;  // that are adjacent in memory
-  using Sums = float[kWarps][kMostTokens][kOutputs];
-};
-
-// A stage of a ring has the lines of a tile's weights, and then one for each token if they stream.
-struct alignas(128) Line {
-  uint4 pieces[kLinePieces];
-};
-
-// The piece whose number is the sum of a lane's own and a constant, which have no bit in common. Pieces are permuted
-// against bank conflicts, in a way that costs the constant one instruction.
-__device__ void* piece_at(Line* lines, unsigned own, unsigned constant) {
-  const auto permuted = [](unsigned piece) {
-    return (piece ^ piece / kLinePieces % kLinePieces) * unsigned(sizeof(uint4));
-  };
-  return reinterpret_cast<char*>(lines) + (permuted(own) ^ permuted(constant));
-}
-
-struct Plan {
-  PartBlocks blocks;
-  int splits;  // the blocks that share a tile
-  int stages, stage_lines;
-
-  // Of a staged row: whole lines, and one piece more against bank conflicts.
-  __host__ __device__ static int row_length(int inputs) { return ceil_div(inputs, kLine) * kLine + kPiece; }
-  __host__ __device__ int ring_lines() const { return stages * stage_lines; }
-};
-
-// A block's outputs, within its part. Transposed tiles are dealt out in turn, so that all blocks read one stretch of
-// memory together.
-template <bool kTransposed>
-struct Run {
-  WeightPart part;
-  int begin, end;
-  int width, step;  // the outputs of a tile, and the distance to the next
-  int split, splits;
-
-  __device__ Run(const ProjectParams& p, const Plan& plan) : width(Tile<kTransposed>::kOutputs >> p.gated) {
-    if constexpr (kTransposed) {
-      part = p.parts[0], splits = plan.splits, split = blockIdx.x % splits;
-      begin = blockIdx.x / splits * width, end = p.outputs, step = gridDim.x / splits * width;
-    } else {
-      const OwnPart own = plan.blocks.find(p, blockIdx.x);
-      const int share = own.part.outputs / own.blocks, longer = own.part.outputs % own.blocks;
-      part = own.part, splits = 1, split = 0;
-      begin = own.index * share + min(own.index, longer), end = begin + share + (own.index < longer), step = width;
-    }
-  }
-
-  __device__ int first_column(int warp) const { return (split * kWarps + warp) * Tile<kTransposed>::kChunk; }
-  __device__ int column_step() const { return splits * kWarps * Tile<kTransposed>::kChunk; }
-};
-
-// Copies a warp's chunks of the weights or of the tokens, tile after tile.
-template <bool kTransposed>
-class Stream {
-  using Shape = Tile<kTransposed>;
-
- public:
-  __device__ Stream(const ProjectParams& p, const Run<kTransposed>& run, int first_column)
-      : p_(p), run_(run), first_column_(first_column), output_(run.begin), column_(first_column) {
-#pragma unroll
-    for (int i = 0; i < kSources; ++i) {
-      const int own = kTransposed ? own_piece() * kPiece : own_row(i);
-      const bool is_scaled = own >= run.width;
-      outputs_[i] = is_scaled ? own - run.width : own;
-      const auto* weight = static_cast<const Element*>(is_scaled ? run.part.scaled_weight : run.part.weight);
-      sources_[i] = weight + offset_of(outputs_[i], 0);
-    }
-  }
-
-  __device__ void copy_weights(Line* stage) const {
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      const int column = column_ + (kTransposed ? own_row(i) : own_piece() * kPiece), source = i % kSources;
-      const bool inside = column < p_.inputs;
-      ptx::copy_async(outputs_[source] < run_.end - output_ && column_ < p_.inputs, piece_at(stage, lane(), i * kWarp),
-                      sources_[source] + offset_of(output_, inside ? column : 0), inside);
-    }
-  }
-
-  __device__ void copy_tokens(Line* stage) const {
-    const int offset = lane() % kLinePieces * kPiece, column = column_ + offset;
-    const bool wanted = has_more() && column_ < p_.inputs && offset < Shape::kChunk, inside = column < p_.inputs;
-#pragma unroll
-    for (int i = 0; i < kMostTokens * kLinePieces / kWarp; ++i) {
-      const int token = (i * kWarp + lane()) / kLinePieces;
-      const Element* source = static_cast<const Element*>(p_.x) + token * p_.inputs + (inside ? column : 0);
-      ptx::copy_async(wanted && token < p_.tokens, piece_at(stage + kWeightLines, lane(), i * kWarp), source, inside);
-    }
-  }
-
-  __device__ bool has_more() const { return output_ < run_.end; }
-
-  __device__ void advance() {
-    column_ += run_.column_step();
-    if (column_ >= p_.inputs) column_ = first_column_, output_ += run_.step;
-  }
-
- private:
-  static constexpr int kCopies = kWeightLines * kLinePieces / kWarp;  // of a lane, for one stage
-  static constexpr int kSources = kTransposed ? 1 : kCopies;          // the outputs of a tile that those begin at
-
-  // Where a lane's copy number i lies among the stage's rows, and in its row.
-  __device__ static int own_row(int i) { return (i * kWarp + lane()) / Shape::kRowPieces; }
-  __device__ static int own_piece() { return lane() % Shape::kRowPieces; }
-
-  __device__ int64_t offset_of(int output, int column) const {
-    return int64_t(kTransposed ? column : output) * p_.stride + (kTransposed ? output : column);
-  }
-
-  const ProjectParams& p_;
-  const Run<kTransposed>& run_;
-  const int first_column_;
-  int output_, column_;
-  int outputs_[kSources];
-  const Element* sources_[kSources];  // their weights in the part's first tile
-};
+constexpr int kMostStages = 5, kFewestStages = 3;  // more do not help, and fewer starve the memory
+constexpr int kMostStreamedTiles = 4;              // a block reads streamed tokens again for each of its tiles
+constexpr int kMostSplits = 4;                     // blocks to a tile: more would not fill the GPU any better
 
 // The count is part of the instruction.
 template <int kStages = kMostStages>
@@ -166,7 +37,7 @@ __device__ void wait_for_oldest_stage(int stages) {
 
 // Zeros fill the last line.
 __device__ void copy_row(Element* to, const void* from, int inputs) {
-  Crew<true>{kThreads, int(threadIdx.x)}.for_own_pieces(ceil_div(inputs, kLine) * kLine, [&](int start) {
+  Crew<true>{kThreads, int(threadIdx.x)}.for_own_pieces(ceil_div(inputs, kLineInputs) * kLineInputs, [&](int start) {
     ptx::copy_async(true, to + start, static_cast<const Element*>(from) + (start < inputs ? start : 0), start < inputs);
   });
 }
@@ -243,6 +114,9 @@ class Result {
     exists_ = row_ < run_.width && output_ < run_.end && token_ < p_.tokens;
     if (exists_ && run_.part.bias) bias_ = static_cast<const Element*>(run_.part.bias)[output_];
     if (exists_ && run_.part.scaled_bias) scaled_bias_ = static_cast<const Element*>(run_.part.scaled_bias)[output_];
+    if (kHasRowScales && exists_) {
+      scale_ = *scale_at(p_, run_.number, output_, 0), scaled_scale_ = *scale_at(p_, p_.gated, output_ * p_.gated, 0);
+    }
   }
 
   __device__ void load_residual() {
@@ -251,12 +125,13 @@ class Result {
 
   // All threads call it.
   __device__ void store(const typename Shape::Sums& sums) const {
-    float value = 0, scaled = scaled_bias_;
+    float value = 0, scaled = kHasRowScales ? 0 : float(scaled_bias_);
     if (exists_) {
 #pragma unroll
       for (int i = 0; i < kWarps; ++i)
         value += sums[i][token_][row_], scaled += sums[i][token_][row_ ^ Shape::kOutputs / 2];
     }
+    if constexpr (kHasRowScales) value *= scale_, scaled = fmaf(scaled, scaled_scale_, scaled_bias_);
     if (kTransposed && run_.splits > 1) {
       value = split_sums().add_up(value, run_.split, run_.splits, p_.tokens * Shape::kOutputs);
     }
@@ -272,6 +147,7 @@ class Result {
   bool exists_;
   Element* out_;
   Element bias_ = 0.f, scaled_bias_ = 0.f, residual_ = 0.f;
+  float scale_ = 0, scaled_scale_ = 0;
 };
 
 // The weights of one mma, from a stage.
@@ -287,12 +163,62 @@ __device__ void load_weights(uint32_t (&weights)[4], Line* stage, int output, in
   }
 }
 
+// Adds a stage's products to the sums, once the stage has arrived. The tokens are in it, or else at `staged`.
+template <bool kTransposed, bool kStreams>
+__device__ void multiply_plain(float (*sum)[4], Line* stage, int stages, const Element* staged, int token) {
+  using Shape = Tile<kTransposed>;
+  constexpr int kHeight = Shape::kOutputs / kMmaRows, kDepth = Shape::kChunk / kMmaDepth;  // in mmas
+  uint32_t tokens[kDepth / 2][4], weights[kDepth * kHeight][4];
+  for (int i = 0; i < kDepth / 2 && !kStreams; ++i) {
+    ptx::load_matrices(tokens[i], staged + 2 * i * kMmaDepth);
+  }
+  wait_for_oldest_stage(stages);
+  __syncwarp();
+  for (int i = 0; i < kDepth / 2 && kStreams; ++i) {
+    ptx::load_matrices(tokens[i], piece_at(stage + kTokenLine, token * kLinePieces + lane() / 8, 4 * i));
+  }
+#pragma unroll
+  for (int i = 0; i < kDepth * kHeight; ++i) {
+    load_weights<kTransposed>(weights[i], stage, i % kHeight * kMmaRows, i / kHeight * kMmaDepth);
+  }
+#pragma unroll
+  for (int i = 0; i < kDepth * kHeight; ++i) {
+    const uint32_t* pair = tokens[i / kHeight / 2] + i / kHeight % 2 * 2;
+    ptx::mma<Element>(sum[i % kHeight], weights[i], pair[0], pair[1]);
+  }
+}
+
+template <bool kStreams>
+__device__ void multiply_codes(float (&sum)[4], Line* stage, int stages, const Element* staged, int token, int tokens) {
+  constexpr int kGroupRuns = (kGroup ? kGroup : kLineInputs) / kRun;
+  wait_for_oldest_stage(stages);
+  __syncwarp();
+#pragma unroll
+  for (int first = 0; first < kLineInputs / kRun; first += kGroupRuns) {
+    Decoder<Element> decoders[2];
+    if (kGroup) load_scales(decoders, reinterpret_cast<float*>(stage + kWeightLines) + first / kGroupRuns * kMmaRows);
+    float of_group[4] = {};
+#pragma unroll
+    for (int run = first; run < first + kGroupRuns; ++run) {
+      Line* const streamed = stage + kTokenLine + run / 2 * tokens;
+      uint32_t pairs[4], weights[2][4];
+      ptx::load_matrices(
+          pairs, kStreams ? piece_at(streamed, token * kLinePieces + lane() / 8, run % 2 * 4) : staged + run * kRun);
+      load_run(weights, stage, run, decoders);
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        ptx::mma<Element>(kGroup ? of_group : sum, weights[i], pairs[2 * i], pairs[2 * i + 1]);
+    }
+    if (kGroup) add_scaled(sum, of_group, decoders);
+  }
+}
+
 // Three blocks' worth of registers: so one fits beside a block of the decode kernel.
 template <bool kTransposed, bool kStreams>
 __global__ void __launch_bounds__(kThreads, 3)
     project(const __grid_constant__ ProjectParams p, const __grid_constant__ Plan plan) {
   using Shape = Tile<kTransposed>;
-  constexpr int kHeight = Shape::kOutputs / kMmaRows, kDepth = Shape::kChunk / kMmaDepth;  // in mmas
+  constexpr int kHeight = Shape::kOutputs / kMmaRows;
   __shared__ typename Shape::Sums tile_sums[kTransposed ? 1 : 2];  // a second spares a barrier, where it is small
   extern __shared__ Line lines[];
   ptx::let_next_kernel_start();
@@ -327,23 +253,10 @@ __global__ void __launch_bounds__(kThreads, 3)
     result.load_residual();
     float sum[kHeight][4] = {};
     for (int column = first_column; column < p.inputs; column += run.column_step()) {
-      uint32_t tokens[kDepth / 2][4], weights[kDepth * kHeight][4];
-      for (int i = 0; i < kDepth / 2 && !kStreams; ++i) {
-        ptx::load_matrices(tokens[i], staged + column + 2 * i * kMmaDepth);
-      }
-      wait_for_oldest_stage(plan.stages);
-      __syncwarp();
-      for (int i = 0; i < kDepth / 2 && kStreams; ++i) {
-        ptx::load_matrices(tokens[i], piece_at(stage + kWeightLines, token * kLinePieces + lane() / 8, 4 * i));
-      }
-#pragma unroll
-      for (int i = 0; i < kDepth * kHeight; ++i) {
-        load_weights<kTransposed>(weights[i], stage, i % kHeight * kMmaRows, i / kHeight * kMmaDepth);
-      }
-#pragma unroll
-      for (int i = 0; i < kDepth * kHeight; ++i) {
-        const uint32_t* pair = tokens[i / kHeight / 2] + i / kHeight % 2 * 2;
-        ptx::mma<Element>(sum[i % kHeight], weights[i], pair[0], pair[1]);
+      if constexpr (kQuantized) {
+        multiply_codes<kStreams>(sum[0], stage, plan.stages, staged + column, token, p.tokens);
+      } else {
+        multiply_plain<kTransposed, kStreams>(sum, stage, plan.stages, staged + column, token);
       }
       __syncwarp();
       if (stream.has_more()) {  // a small projection's time is that of its last lap's instructions
@@ -369,20 +282,14 @@ __global__ void __launch_bounds__(kThreads, 3)
 }
 
 // With the deepest rings that leave half of the SM to the next kernel's block, or else with the deepest that fit.
-//
-// When a block that left no room ends, two blocks of the next kernel could take its place. Half of the SMs would then
-// read all the weights, and later kernels would inherit the pairs. In a layer, what follows such a block is the output
-// projection of attention or of the MLP. So those take just over half of an SM, and the others just under.
 template <bool kTransposed, bool kStreams>
 void launch_fitting(const ProjectParams& p, const PartBlocks& blocks, int splits) {
   constexpr auto kKernel = project<kTransposed, kStreams>;
   const int64_t rows = kStreams ? 0 : p.tokens + (p.norm.weight != nullptr) + (p.norm.bias != nullptr);
-  const int whole = shared_room<kKernel>(p.device);
-  const int half = whole - device_attribute<cudaDevAttrMaxSharedMemoryPerMultiprocessor>(p.device) / 2;
-  const int share = kIsHopperOrLater ? half + (p.is_output ? kSharedUnit : -kSharedUnit) : 0;
+  const int whole = shared_room<kKernel>(p.device), share = kIsHopperOrLater ? half_room(p, whole) : 0;
   for (const int room : {share, whole}) {
-    for (Plan plan{blocks, splits, kMostStages, kWeightLines + (kStreams ? p.tokens : 0)}; plan.stages >= kFewestStages;
-         --plan.stages) {
+    for (Plan plan{blocks, splits, kMostStages, kTokenLine + (kStreams ? kPack * p.tokens : 0)};
+         plan.stages >= kFewestStages; --plan.stages) {
       const int64_t bytes =
           kWarps * plan.ring_lines() * sizeof(Line) + rows * Plan::row_length(p.inputs) * sizeof(Element);
       if (bytes > room) continue;
@@ -419,7 +326,10 @@ void launch_tiles(const ProjectParams& p) {
 void launch_project(const ProjectParams& p) {
   decline_unless_aligned(p);
   if (p.tokens > kMostTokens) throw Declined();
-  p.transposed ? launch_tiles<true>(p) : launch_tiles<false>(p);
+  if constexpr (!kQuantized) {
+    if (p.transposed) return launch_tiles<true>(p);
+  }
+  launch_tiles<false>(p);
 }
 
 }  // namespace ds_ops

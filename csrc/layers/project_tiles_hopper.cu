@@ -6,6 +6,11 @@
 // fetching thread runs ahead into the next one while the others store.
 //
 // The two blocks of a cluster take tiles with the same weights or the same tokens. Each fetches half of those for both.
+//
+// With FP8 weights the tokens are FP8 too. The tensor cores sum those with too few bits, so each chunk's products are
+// added to true float32 sums, with their block's scale if they have one.
+#include <cuda_fp8.h>
+
 #include <algorithm>
 
 #include "layers/row.cuh"
@@ -21,7 +26,8 @@ constexpr int kGroupWarps = 4, kGroupTokens = 64, kGroups = 2;  // the warpgroup
 constexpr int kTileTokens = kGroups * kGroupTokens, kThreads = (kGroups + 1) * kGroupWarps * kWarp;
 constexpr int kMultiplierRegisters = 224, kFetcherRegisters = 56;
 constexpr int kPair = 2;  // the blocks of a cluster
-constexpr int kFewestRows = 128, kMostRows = 256, kRowStep = 32;
+constexpr int kFewestRows = 128, kRowStep = 32;
+constexpr int kMostRows = kGroup ? kFewestRows : kQuantized ? 192 : 256;  // half a tile lies in one block of scales
 constexpr int kMostStages = 6;
 constexpr int kBandTiles = 16;  // of tokens: they stay in L2 while all the weights pass
 
@@ -37,6 +43,7 @@ struct Plan {
 struct Tile {
   OwnPart own;
   Span outputs, tokens;
+  bool is_spare;  // the other block of the pair has the same tile
 };
 
 template <int kRows, bool kGated>
@@ -49,7 +56,7 @@ class Block {
         plan_(plan),
         ring_(*reinterpret_cast<Ring<kMostStages>*>(memory)),
         stages_(memory + kBarrierBytes),
-        chunks_(ceil_div(p.inputs, kChunk)) {}
+        chunks_(ceil_div(p.inputs, kLineInputs)) {}
 
   __device__ void run() {
     if (threadIdx.x == 0) {
@@ -85,18 +92,20 @@ class Block {
     for (int turn = blockIdx.x / kPair; turn < turns; turn += gridDim.x / kPair) visit(turn);
   }
 
-  // Where the tiles do not pair up, both blocks compute the last, and store the same.
+  // Where the tiles do not pair up, both blocks compute the last.
   __device__ Tile tile_of(unsigned turn) const {
     const unsigned band_turns = kBandTiles >> plan_.shares_weights, of_band = band_turns * plan_.output_turns;
     const unsigned first = turn / of_band * band_turns, height = min(plan_.token_turns - first, band_turns);
     int tokens = first + turn % of_band % height, outputs = turn % of_band / height;
+    bool is_spare = false;
     if (plan_.shares_weights) {
       tokens = tokens * kPair + rank();
     } else {
+      is_spare = outputs * kPair + rank() >= plan_.output_tiles.total();
       outputs = min(outputs * kPair + rank(), plan_.output_tiles.total() - 1);
     }
     const OwnPart own = plan_.output_tiles.find(p_, outputs);
-    return {own, Span(own.index, kOutputs, own.part.outputs), Span(tokens, kTileTokens, p_.tokens)};
+    return {own, Span(own.index, kOutputs, own.part.outputs), Span(tokens, kTileTokens, p_.tokens), is_spare};
   }
 
   __device__ char* tokens_at(int stage) const { return stages_ + stage * kStageBytes; }
@@ -154,8 +163,13 @@ class Block {
     ptx::wait_for_earlier_kernels();
     for_own_turns([&](int turn) {
       float sums[kRows / 2];
-      multiply(group, at, sums);
+      if constexpr (kQuantized) {
+        multiply_codes(tile_of(turn), group, at, sums);
+      } else {
+        multiply(group, at, sums);
+      }
       const Tile tile = tile_of(turn);
+      if constexpr (kQuantized) apply_scales(tile, sums);
       add_bias(tile, sums);
       if constexpr (kGated) {
         with_constant(p_.activation, [&](Activation activation) {
@@ -167,28 +181,69 @@ class Block {
     });
   }
 
+  __device__ void release(int stage) const {
+    if (lane() < kPair) ptx::arrive_in_block(lane(), ring_.empty[stage]);
+  }
+
+  // Starts a stage's products, which overwrite the sums unless it `adds`.
+  __device__ void start_products(int group, const Cursor& at, float (&sums)[kRows / 2], bool adds) const {
+    using Operand = std::conditional_t<kQuantized, __nv_fp8_e4m3, Element>;
+    const ptx::SharedOperand tokens(tokens_at(at.stage) + group * kGroupTokens * kRowBytes, 0);
+    const ptx::SharedOperand weights(weights_at(at.stage), 0);
+    ring_.wait_until_full(at);
+    ptx::begin_products();
+#pragma unroll
+    for (int offset = 0; offset < kRowBytes; offset += kMmaDepth * sizeof(Element)) {
+      ptx::wgmma<Operand>(sums, tokens.descriptor(offset), weights.descriptor(offset), adds || offset);
+    }
+    ptx::commit_products();
+  }
+
   __device__ void multiply(int group, Cursor& at, float (&sums)[kRows / 2]) const {
-    const auto release = [&](int stage) {
-      if (lane() < kPair) ptx::arrive_in_block(lane(), ring_.empty[stage]);
-    };
     int previous = 0;
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks_; ++chunk, previous = at.stage, at.advance(plan_.stages)) {
-      const ptx::SharedOperand tokens(tokens_at(at.stage) + group * kGroupTokens * kRowBytes, 0);
-      const ptx::SharedOperand weights(weights_at(at.stage), 0);
-      ring_.wait_until_full(at);
-      ptx::begin_products();
-#pragma unroll
-      for (int offset = 0; offset < kRowBytes; offset += kMmaDepth * sizeof(Element)) {
-        ptx::wgmma<Element>(sums, tokens.descriptor(offset), weights.descriptor(offset), chunk || offset);
-      }
-      ptx::commit_products();
+      start_products(group, at, sums, chunk);
       ptx::wait_for_products<1>();
       if (chunk) release(previous);
     }
     ptx::wait_for_products<0>();
     ptx::pin(sums);
     release(previous);
+  }
+
+  // While one warpgroup adds a chunk's products up, the other has the tensor cores.
+  __device__ void multiply_codes(const Tile& tile, int group, Cursor& at, float (&sums)[kRows / 2]) const {
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks_; ++chunk, at.advance(plan_.stages)) {
+      float of_chunk[kRows / 2], scales[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) scales[half] = kGroup ? scale_of(tile, half * kRows / 2, chunk) : 1;
+      start_products(group, at, of_chunk, false);
+      ptx::wait_for_products<0>();
+      ptx::pin(of_chunk);
+      release(at.stage);
+#pragma unroll
+      for (int i = 0; i < kRows / 2; ++i) sums[i] = fmaf(of_chunk[i], scales[i / (kRows / 4)], sums[i]);
+    }
+  }
+
+  // Of the tile's row `first + own`, where `first` says which matrix. Rows past the part's last take that one's.
+  __device__ float scale_of(const Tile& tile, int first, int group, int own = 0) const {
+    const int output = min(tile.outputs.box() + first % kOutputs + own, tile.own.part.outputs - 1);
+    return __ldg(scale_at(p_, kGated ? first / kOutputs : tile.own.number, output, group));
+  }
+
+  __device__ void apply_scales(const Tile& tile, float (&sums)[kRows / 2]) const {
+    const float* const of_tokens = p_.token_scales + tile.tokens.box() + threadIdx.x / kWarp * 16 + lane() / 4;
+    const float upper = of_tokens[0], lower = of_tokens[8];
+#pragma unroll
+    for (int i = 0; i < kRows / 4; ++i) {
+      const float scale = kHasRowScales ? scale_of(tile, i / 2 * 8, 0, lane() % 4 * 2 + i % 2) : 1;
+      sums[i / 2 * 4 + i % 2] *= scale * upper, sums[i / 2 * 4 + i % 2 + 2] *= scale * lower;
+    }
   }
 
   // Of every eight rows of the weights a thread has two, for two tokens that lie eight apart.
@@ -210,6 +265,7 @@ class Block {
 
   // Four lanes trade their pairs, so that each has eight adjacent outputs of one token.
   __device__ void store(const Tile& tile, const float (&sums)[kRows / 2]) const {
+    if (kQuantized && tile.is_spare) return;  // it would add the residual again
     const WeightPart& part = tile.own.part;
     const int token = tile.tokens.box() + threadIdx.x / kWarp * 16 + lane() / 4 + lane() % 2 * 8;
     const int first = tile.outputs.box() + lane() / 2 % 2 * kPiece;
@@ -222,9 +278,19 @@ class Block {
       trade(1, pairs[0], pairs[1]), trade(1, pairs[2], pairs[3]);
       trade(2, pairs[0], pairs[2]), trade(2, pairs[1], pairs[3]);
       if (token >= tile.tokens.first && first + start >= tile.outputs.first && first + start < part.outputs) {
+        if (kQuantized && p_.adds) add_residual(pairs, out + start);
         *reinterpret_cast<uint4*>(out + start) = {pairs[0], pairs[1], pairs[2], pairs[3]};
       }
     }
+  }
+
+  __device__ static void add_residual(uint32_t (&pairs)[4], const Element* residual) {
+    const uint4 held = *reinterpret_cast<const uint4*>(residual);
+    Element terms[2][kPiece];
+    memcpy(terms[0], pairs, sizeof held), memcpy(terms[1], &held, sizeof held);
+#pragma unroll
+    for (int i = 0; i < kPiece; ++i) terms[0][i] = __hadd(terms[0][i], terms[1][i]);
+    memcpy(pairs, terms[0], sizeof held);
   }
 
   // Of two lanes, the lower gives its `high` for the other's `low`.
@@ -280,7 +346,7 @@ void launch_tiles(const ProjectParams& p) {
   const int room = shared_room<kKernel>(p.device);
   Plan plan = tiling(p, kRows);
   check_work_count(turns_of(plan) * kBandTiles);
-  plan.tokens = rows_map(p.x, p.tokens, p.inputs, p.inputs, kGroupTokens);
+  plan.tokens = rows_map(p.x, p.tokens, columns_of(p.inputs), columns_of(p.inputs), kGroupTokens);
   map_weights(p, kRows / 2, plan.weights);
   plan.stages = std::min((room - kBarrierBytes) / Block<kRows, kGated>::kStageBytes, kMostStages);
   const int64_t blocks = kPair * std::min<int64_t>(turns_of(plan), pairs_of(p));
@@ -297,9 +363,9 @@ void launch_with_rows(const ProjectParams& p, int rows) {
 
 void launch_project(const ProjectParams& p) {
   decline_unless_aligned(p);
-  const auto is_whole = [](const WeightPart& part) { return part.outputs % kPiece == 0; };
+  const auto is_whole = [](const WeightPart& part) { return part.outputs % (kGroup ? kFewestRows / 2 : kPiece) == 0; };
   const bool stores_pieces = std::all_of(p.parts, p.parts + p.part_count, is_whole);
-  const bool needs_more = p.norm.exists || p.adds || (!p.gated && p.activation != Activation::kNone);
+  const bool needs_more = p.norm.exists || (p.adds && !kQuantized) || (!p.gated && p.activation != Activation::kNone);
   if (p.transposed || needs_more || p.tokens < kTileTokens || !stores_pieces) throw Declined();
   launch_with_rows(p, best_rows(p));
 }

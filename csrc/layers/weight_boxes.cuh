@@ -1,6 +1,7 @@
-// How the Hopper projections fetch weights and tokens with TMA: in boxes of 64 inputs.
+// How the Hopper projections fetch weights and tokens with TMA: in boxes whose rows are 128 bytes.
 #pragma once
 
+#include "layers/codes.cuh"
 #include "layers/weight_parts.cuh"
 #include "runtime/tensor_map.cuh"
 
@@ -19,17 +20,18 @@ struct Span {
   __device__ int box() const { return first - shared; }
 };
 
-inline CUtensorMap rows_map(const void* data, int rows, int inputs, int64_t stride, int box_rows) {
-  return encode_tensor_map<2>(data, {cuuint64_t(inputs), cuuint64_t(rows)}, {stride * sizeof(Element)},
+// Columns and stride count units of 16 bits.
+inline CUtensorMap rows_map(const void* data, int rows, int columns, int64_t stride, int box_rows) {
+  return encode_tensor_map<2>(data, {cuuint64_t(columns), cuuint64_t(rows)}, {stride * sizeof(Element)},
                               {kChunk, cuuint32_t(box_rows)}, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 // One map for each part. A gated projection has one part, whose scaled weights come second.
 inline void map_weights(const ProjectParams& p, int box_rows, CUtensorMap (&maps)[kMostWeightParts]) {
   for (int i = 0; i < p.part_count; ++i) {
-    maps[i] = rows_map(p.parts[i].weight, p.parts[i].outputs, p.inputs, p.stride, box_rows);
+    maps[i] = rows_map(p.parts[i].weight, p.parts[i].outputs, columns_of(p.inputs), p.stride, box_rows);
   }
-  if (p.gated) maps[1] = rows_map(p.parts[0].scaled_weight, p.outputs, p.inputs, p.stride, box_rows);
+  if (p.gated) maps[1] = rows_map(p.parts[0].scaled_weight, p.outputs, columns_of(p.inputs), p.stride, box_rows);
 }
 
 }  // namespace ds_ops

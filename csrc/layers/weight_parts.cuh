@@ -36,7 +36,18 @@ class PartBlocks {
   int first_[kMostWeightParts + 1] = {};
 };
 
-// Both kernels read 16 bytes at a time.
+// The shared memory that leaves half of the SM to the next kernel's block, for a kernel that could have `whole`.
+//
+// When a block that left no room ends, two blocks of the next kernel could take its place. Half of the SMs would then
+// read all the weights, and later kernels would inherit the pairs. In a layer, what follows such a block is the output
+// projection of attention or of the MLP. So those take just over half of an SM, and the others just under.
+inline int half_room(const ProjectParams& p, int whole) {
+  constexpr int kUnit = 128;  // the bytes by which an SM hands out shared memory
+  const int half = whole - device_attribute<cudaDevAttrMaxSharedMemoryPerMultiprocessor>(p.device) / 2;
+  return half + (p.is_output ? kUnit : -kUnit);
+}
+
+// The kernels read 16 bytes at a time.
 inline void decline_unless_aligned(const ProjectParams& p) {
   uintptr_t offsets = (p.inputs | p.stride | (p.transposed ? p.outputs : 0)) * sizeof(Element);
   for (const void* data : {p.x, p.norm.weight, p.norm.bias}) offsets |= reinterpret_cast<uintptr_t>(data);

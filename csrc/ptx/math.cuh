@@ -1,4 +1,4 @@
-// The special function unit, and packing to half precision.
+// The special function unit, packing to half precision, and work on bits.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -36,6 +36,19 @@ __device__ inline uint32_t pack(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+// Each of the selector's low four nibbles picks one of the eight bytes, or with 8 added that byte's sign, eight times.
+__device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+// (a & mask) | bits. With two constants the compiler would take two instructions.
+__device__ inline uint32_t and_or(uint32_t a, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(bits));
+  return a;
 }
 
 }  // namespace ds_ops::ptx

@@ -93,45 +93,54 @@ __device__ inline void give_up_registers() {
 #define DS_OPS_VALUES_240 DS_OPS_VALUES_224, DS_OPS_EIGHT(112)
 #define DS_OPS_VALUES_256 DS_OPS_VALUES_240, DS_OPS_EIGHT(120)
 
-#define DS_OPS_PRODUCT(n, type, add, operands, transposes, ...)                               \
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, " add ", 0;\n"                             \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                \
-               " {" DS_OPS_NAMES_##n "}, " operands ", add, 1, 1, " transposes "; }"          \
+#define DS_OPS_PRODUCT(n, depth, type, add, operands, transposes, ...)                                    \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " add ", 0;\n"                                         \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k" #depth ".f32." type "." type                    \
+               " {" DS_OPS_NAMES_##n "}, " operands ", add, 1, 1" transposes "; }"                        \
                : DS_OPS_VALUES_##n : __VA_ARGS__)
 
-#define DS_OPS_TYPED_PRODUCT(n, ...)                                                          \
-  if constexpr (std::is_same_v<T, half>) DS_OPS_PRODUCT(n, "f16", __VA_ARGS__);               \
-  else DS_OPS_PRODUCT(n, "bf16", __VA_ARGS__)
+#define DS_OPS_TYPED_PRODUCT(n, ...)                                                                      \
+  if constexpr (std::is_same_v<T, half>) DS_OPS_PRODUCT(n, 16, "f16", __VA_ARGS__);                       \
+  else DS_OPS_PRODUCT(n, 16, "bf16", __VA_ARGS__)
 
-// wgmma(d, a, b, add): a is a descriptor, b is stored as [N x 16], and without `add` d is overwritten.
+// wgmma(d, a, b, add): a is a descriptor, b is stored as [N x 16], and without `add` d is overwritten. FP8 has a depth
+//   of 32, and its sums keep only about 14 bits.
+// wgmma_from_registers(d, a, b, add): the same, where a is four registers.
 // wgmma_transposed(d, a, b): a is four registers, and b is stored as [16 x N].
-#define DS_OPS_WGMMA(n, i0, i1, i2, i3, i4)                                                   \
-  template <typename T>                                                                       \
-  __device__ inline void wgmma(float (&d)[n / 2], uint64_t a, uint64_t b, bool add) {         \
-    DS_OPS_TYPED_PRODUCT(n, i2, i0 ", " i1, "0, 0", "l"(a), "l"(b), "r"(int(add)));           \
-  }                                                                                           \
-  template <typename T>                                                                       \
-  __device__ inline void wgmma_transposed(float (&d)[n / 2], const uint32_t* a, uint64_t b) { \
-    DS_OPS_TYPED_PRODUCT(n, "1", "{" i0 ", " i1 ", " i2 ", " i3 "}, " i4, "1",                \
-                         "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                 \
+#define DS_OPS_WGMMA(n, i0, i1, i2, i3, i4, i5)                                                           \
+  template <typename T>                                                                                   \
+  __device__ inline void wgmma(float (&d)[n / 2], uint64_t a, uint64_t b, bool add) {                     \
+    if constexpr (sizeof(T) == 1)                                                                         \
+      DS_OPS_PRODUCT(n, 32, "e4m3", i2, i0 ", " i1, "", "l"(a), "l"(b), "r"(int(add)));                   \
+    else DS_OPS_TYPED_PRODUCT(n, i2, i0 ", " i1, ", 0, 0", "l"(a), "l"(b), "r"(int(add)));                \
+  }                                                                                                       \
+  template <typename T>                                                                                   \
+  __device__ inline void wgmma_from_registers(float (&d)[n / 2], const uint32_t* a, uint64_t b, bool add) { \
+    DS_OPS_TYPED_PRODUCT(n, i5, "{" i0 ", " i1 ", " i2 ", " i3 "}, " i4, ", 0",                           \
+                         "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)));              \
+  }                                                                                                       \
+  template <typename T>                                                                                   \
+  __device__ inline void wgmma_transposed(float (&d)[n / 2], const uint32_t* a, uint64_t b) {             \
+    DS_OPS_TYPED_PRODUCT(n, "1", "{" i0 ", " i1 ", " i2 ", " i3 "}, " i4, ", 1",                          \
+                         "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                             \
   }
 
-DS_OPS_WGMMA(16, "%8", "%9", "%10", "%11", "%12")
-DS_OPS_WGMMA(32, "%16", "%17", "%18", "%19", "%20")
-DS_OPS_WGMMA(48, "%24", "%25", "%26", "%27", "%28")
-DS_OPS_WGMMA(64, "%32", "%33", "%34", "%35", "%36")
-DS_OPS_WGMMA(80, "%40", "%41", "%42", "%43", "%44")
-DS_OPS_WGMMA(96, "%48", "%49", "%50", "%51", "%52")
-DS_OPS_WGMMA(112, "%56", "%57", "%58", "%59", "%60")
-DS_OPS_WGMMA(128, "%64", "%65", "%66", "%67", "%68")
-DS_OPS_WGMMA(144, "%72", "%73", "%74", "%75", "%76")
-DS_OPS_WGMMA(160, "%80", "%81", "%82", "%83", "%84")
-DS_OPS_WGMMA(176, "%88", "%89", "%90", "%91", "%92")
-DS_OPS_WGMMA(192, "%96", "%97", "%98", "%99", "%100")
-DS_OPS_WGMMA(208, "%104", "%105", "%106", "%107", "%108")
-DS_OPS_WGMMA(224, "%112", "%113", "%114", "%115", "%116")
-DS_OPS_WGMMA(240, "%120", "%121", "%122", "%123", "%124")
-DS_OPS_WGMMA(256, "%128", "%129", "%130", "%131", "%132")
+DS_OPS_WGMMA(16, "%8", "%9", "%10", "%11", "%12", "%13")
+DS_OPS_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21")
+DS_OPS_WGMMA(48, "%24", "%25", "%26", "%27", "%28", "%29")
+DS_OPS_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37")
+DS_OPS_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45")
+DS_OPS_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53")
+DS_OPS_WGMMA(112, "%56", "%57", "%58", "%59", "%60", "%61")
+DS_OPS_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69")
+DS_OPS_WGMMA(144, "%72", "%73", "%74", "%75", "%76", "%77")
+DS_OPS_WGMMA(160, "%80", "%81", "%82", "%83", "%84", "%85")
+DS_OPS_WGMMA(176, "%88", "%89", "%90", "%91", "%92", "%93")
+DS_OPS_WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101")
+DS_OPS_WGMMA(208, "%104", "%105", "%106", "%107", "%108", "%109")
+DS_OPS_WGMMA(224, "%112", "%113", "%114", "%115", "%116", "%117")
+DS_OPS_WGMMA(240, "%120", "%121", "%122", "%123", "%124", "%125")
+DS_OPS_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133")
 // clang-format on
 
 }  // namespace ds_ops::ptx

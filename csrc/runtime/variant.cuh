@@ -24,6 +24,11 @@ constexpr bool kTree = DS_OPS_TREE;
 constexpr bool kRagged = DS_OPS_RAGGED;
 constexpr bool kHasTerms = !std::is_void_v<MaskElement> || !std::is_void_v<KeyBiasElement>;
 
+enum class Weights { kPlain, kFp8, kInt8, kInt4 };
+constexpr Weights kWeights = Weights::DS_OPS_WEIGHTS;
+constexpr bool kQuantized = kWeights != Weights::kPlain;
+constexpr int kGroup = DS_OPS_GROUP;  // the inputs that share a scale of quantised weights; 0 for a whole row
+
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffff;
 

@@ -1,5 +1,6 @@
 """How long a sequence may be, and how many pages the pool gets."""
 
+import math
 from bisect import bisect_left
 
 from ds_ops.batching.scheduler import IDLE_FACTOR, Limits
@@ -60,4 +61,12 @@ def _working_bytes(decoder: Decoder, vocabulary: int, limits: Limits) -> int:
     """Roughly the most that a step needs beside the pool: a pass's temporaries, eager and captured, and the scores."""
     layer = decoder.layers[0]
     token = 3 * (layer.mlp.output.inputs + layer.mixer_branch.input.outputs) * decoder.dtype.itemsize
-    return token * limits.step_tokens * (IDLE_FACTOR + 2) + vocabulary * (16 * limits.max_running + 8 * SCORED_ROWS)
+    scores = vocabulary * (16 * limits.max_running + 8 * SCORED_ROWS)
+    return token * limits.step_tokens * (IDLE_FACTOR + 2) + 2 * _expanded_bytes(decoder) + scores
+
+
+def _expanded_bytes(decoder: Decoder) -> int:
+    """Of the largest quantised projection, which a pass of many tokens writes out in full."""
+    inputs = (branch.input.projection for layer in decoder.layers for branch in (layer.mixer_branch, layer.mlp))
+    counts = (sum(math.prod(weight.shape) for weight in each.weights) for each in inputs if each.is_quantized)
+    return max(counts, default=0) * decoder.dtype.itemsize

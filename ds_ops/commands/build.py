@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--head-size", type=_list_of(_head_size), default="64,128", help="models' head sizes (default: %(default)s)")
     about = (
         "further kernels: softcap (Gemma 2), alibi (BLOOM), tree (speculation with cape, or with over "
-        f"{ops.MAX_DECODE_TOKENS - 1} drafts), paged (a block_table)"
+        f"{ops.MAX_DECODE_TOKENS - 1} drafts), paged (a block_table), ragged (cu_seqlens_q; with paged, a Batcher), "
+        "fp8, int8 and int4 (quantised weights)"
     )
     add("--features", type=_list_of(_one_of(FEATURES)), default=[], help=about)
 

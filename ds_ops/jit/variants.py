@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 HOPPER = (9, 0)
 DTYPES = ("float16", "bfloat16", "float32")
-FEATURES = ("softcap", "alibi", "tree", "paged", "ragged")  # what a build ahead of time can add
+_USUAL_GROUPS = {"fp8": (0, 128), "int8": (0,), "int4": (128,)}  # of each format of quantised weights
+FEATURES = ("softcap", "alibi", "tree", "paged", "ragged", *_USUAL_GROUPS)  # what a build ahead of time can add
 
 _STEP_KERNELS = ("embed", "normalize", "activate", "choose", "project", "project_hopper", "project_tiles_hopper")
-_QUANTIZED_KERNELS = ("project_quantized", "project_split_hopper", "round_tokens", "expand")
-_LAYER_KERNELS = (*_STEP_KERNELS, *_QUANTIZED_KERNELS, "move")
+_LAYER_KERNELS = (*_STEP_KERNELS, "move", "expand", "round_tokens")
 _C_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16", "float32": "float", "bool": "bool", None: "void"}
 
 
@@ -131,7 +131,7 @@ def batching_variants(
 
 def quantized_variants(arch: tuple[int, int], dtype: str, weights: str, group: int) -> list[Variant]:
     """What weights of one format need beyond `model_variants`."""
-    kernels = ["expand"] if dtype == "float32" else ["expand", "project_quantized", "project_split_hopper"]
+    kernels = ["expand"] if dtype == "float32" else ["expand", "project", "project_hopper"]
     variants = [Variant(kernel, dtype, weights=weights, group=group) for kernel in kernels]
     if weights == "fp8" and group in (0, 128) and dtype != "float32" and arch == HOPPER:
         variants += [Variant("round_tokens", dtype), variants[0]._replace(kernel="project_tiles_hopper")]
@@ -164,6 +164,10 @@ def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, feature
         if dtype != "float32":  # a Batcher's penalties and grammars give scores in float32
             variants.append(Variant("choose", "float32"))
         variants += [variant._replace(ragged=True) for variant in cached]
+    for weights in filter(features.__contains__, _USUAL_GROUPS):
+        variants += [
+            each for group in _USUAL_GROUPS[weights] for each in quantized_variants(arch, dtype, weights, group)
+        ]
     return variants
 
 

@@ -19,8 +19,8 @@ SCRATCH_PADDING = 2**14
 
 def normalize(x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
     binding = _binding("normalize", x)
-    out = _result_for(x, x.shape[-1]) if add_to is None else add_to
-    binding.normalize(out, add_to is not None, x if x.stride(-1) == 1 else x.contiguous(), _dense(norm))
+    out = result_for(x, x.shape[-1]) if add_to is None else add_to
+    binding.normalize(out, add_to is not None, x if x.stride(-1) == 1 else x.contiguous(), dense_norm(norm))
     launches["normalize"] += 1
     return out
 
@@ -28,7 +28,7 @@ def normalize(x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
 def normalize_heads(q: Tensor, q_norm: Norm, k: Tensor, k_norm: Norm) -> tuple[Tensor, Tensor]:
     q, k = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k))
     q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
-    _binding("normalize", q).normalize_heads(q_out, q, _dense(q_norm), k_out, k, _dense(k_norm))
+    _binding("normalize", q).normalize_heads(q_out, q, dense_norm(q_norm), k_out, k, dense_norm(k_norm))
     launches["normalize"] += 1
     return q_out, k_out
 
@@ -45,27 +45,37 @@ def embed(table: Tensor, ids: Tensor, offset: int, add_to: Tensor | None) -> Ten
 
 def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor | None) -> Tensor:
     x = x.contiguous()
-    if _is_few(x, projection, norm) and (out := _project("project", x, projection, norm, add_to)) is not None:
+    if is_few(x, projection, norm) and (out := _project("project", x, projection, norm, add_to)) is not None:
         return out
 
     if norm is not None:
         x = normalize(x, norm, None)
-    weights, biases, activation, gated, *_ = projection = projection.in_plain_form()
-    batch, tokens, inputs = x.shape
+    projection = projection.in_plain_form()
     if (kernel := _hopper_kernel(x, projection)) and (out := _project(kernel, x, projection, None, add_to)) is not None:
         return out
+    return project_in_cublas(x, projection, add_to)
+
+
+def project_in_cublas(x: Tensor, projection: Projection[Tensor], add_to: Tensor | None) -> Tensor:
+    weights, biases, activation, gated, *_ = projection
+    batch, tokens, inputs = x.shape
     if add_to is not None and len(weights) == 1 and biases[0] is None and activation is None:
         add_to.view(batch * tokens, -1).addmm_(x.view(-1, inputs), weights[0].t())
         return add_to
     x = linear(x, weights[0], biases[0]) if len(weights) == 1 else _side_by_side(x, weights, biases)
+    return finish(x, activation, gated, add_to)
+
+
+def finish(x: Tensor, activation: Activation | None, gated: bool, add_to: Tensor | None) -> Tensor:
+    """What follows a projection's products."""
     if activation is not None:
         x = _activate(x, activation, gated)
     return x if add_to is None else add_to.add_(x)
 
 
 def project_with_norm(x: Tensor, projection: Projection, norm: Norm) -> tuple[Tensor, Tensor]:
-    if _is_few(x, projection, norm):
-        normed = _result_for(x, x.shape[2])
+    if is_few(x, projection, norm):
+        normed = result_for(x, x.shape[2])
         if (out := _project("project", x.contiguous(), projection, norm, None, normed)) is not None:
             return out, normed
     normed = normalize(x, norm, None)
@@ -87,12 +97,12 @@ def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor)
     launches["move"] += 1
 
 
-def _is_few(x: Tensor, projection: Projection, norm: Norm | None) -> bool:
+def is_few(x: Tensor, projection: Projection, norm: Norm | None) -> bool:
     """Whether to try the kernel for few tokens."""
     batch, tokens, _ = x.shape
     may_fuse = x.dtype is not torch.float32 and projection.activation in ACTIVATIONS
     # The kernel reads the norm while earlier kernels still run, so it cannot take a copy that one of them makes.
-    return may_fuse and batch * tokens <= MAX_PROJECTED_TOKENS and (norm is None or _dense(norm) is norm)
+    return may_fuse and batch * tokens <= MAX_PROJECTED_TOKENS and (norm is None or dense_norm(norm) is norm)
 
 
 def _hopper_kernel(x: Tensor, projection: Projection) -> str | None:
@@ -116,14 +126,14 @@ def _project(
     """None, with nothing launched, if the kernel cannot take these weights or this many tokens."""
     weights, _, activation, gated, _, by_input, _ = projection
     binding, rows = _binding(kernel, x), weights[0].shape[1] if by_input else _row_count(weights)
-    out = _result_for(x, rows >> gated) if add_to is None else add_to
+    out = result_for(x, rows >> gated) if add_to is None else add_to
     if not binding.project(out, add_to is not None, x, norm, normed, projection, ACTIVATIONS.index(activation)):
         return None
     launches[kernel] += 1
     return out
 
 
-def _result_for(x: Tensor, width: int) -> Tensor:
+def result_for(x: Tensor, width: int) -> Tensor:
     """A dense tensor of x's shape, but for its last axis."""
     if len(shape := x.shape) != 3:
         return x.new_empty(*shape[:-1], width)
@@ -136,7 +146,7 @@ def _row_count(weights: tuple[Tensor, ...]) -> int:
 
 def _side_by_side(x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Tensor | None, ...]) -> Tensor:
     """Has cuBLAS write each product straight to its columns of the result."""
-    out, rows = _result_for(x, _row_count(weights)), x.flatten(0, 1)
+    out, rows = result_for(x, _row_count(weights)), x.flatten(0, 1)
     columns = out.flatten(0, 1).split_with_sizes([weight.shape[0] for weight in weights], 1)
     for weight, bias, part in zip(weights, biases, columns, strict=True):
         if bias is None:
@@ -149,7 +159,7 @@ def _side_by_side(x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Tensor |
 def _activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     if activation not in ACTIVATIONS:
         return fallback.activate(x, activation, gated)
-    out = _result_for(x, x.shape[2] >> gated)
+    out = result_for(x, x.shape[2] >> gated)
     _binding("activate", x).activate(out, x, ACTIVATIONS.index(activation), gated)
     launches["activate"] += 1
     return out
@@ -159,7 +169,7 @@ def _binding(kernel: str, like: Tensor) -> Any:
     return load(kernel, like.device, like.dtype).binding
 
 
-def _dense(norm: Norm) -> Norm:
+def dense_norm(norm: Norm) -> Norm:
     centred, weight, bias, eps, offset = norm
     if (weight is None or weight.is_contiguous()) and (bias is None or bias.is_contiguous()):
         return norm

@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from ds_ops import fallback
-from ds_ops.ops import checks, choice, layer_kernels
+from ds_ops.ops import checks, choice, layer_kernels, quantized_kernels
 from ds_ops.ops.routing import unwatched
 from ds_ops.options import Norm, Progress, Projection
 
@@ -33,7 +33,7 @@ def normalize_heads(q: Tensor, q_norm: Norm, k: Tensor, k_norm: Norm) -> tuple[T
 
 def project(x: Tensor, projection: Projection, *, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
     """The projection of x [B, S, inputs], after `norm`. It is added to `add_to`, a dense tensor, in place."""
-    kernel = fallback.project if projection.is_quantized else layer_kernels.project
+    kernel = quantized_kernels.project if projection.is_quantized else layer_kernels.project
     return _run(kernel, fallback.project, x, projection, norm, add_to)
 
 

@@ -42,6 +42,8 @@ _SOURCES = {
             "activate",
             "choose",
             "move",
+            "expand",
+            "round_tokens",
         )
     },
     "attention/near.cuh": '#include "ptx/far.cuh"\n#define NEAR 1000\n#ifndef EXTRA\n#define EXTRA 0\n#endif\n',

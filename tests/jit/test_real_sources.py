@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from ds_ops import jit
+from ds_ops.fallback import quantized
 from ds_ops.jit import Variant, recipes, store, toolchain
 from ds_ops.jit.variants import HOPPER, decode_rows
 from ds_ops.options import Norm, Projection
 from tests.jit.sandbox import needs_nvcc
+from tests.ops.quantized import random_codes
 
 pytestmark = needs_nvcc
 
@@ -23,6 +25,8 @@ VARIANTS = {
         Variant("move", "float16"),
         Variant("partition", "float32"),
         Variant("project", "float16"),
+        Variant("project", "float16", weights="fp8", group=128),
+        Variant("expand", "float32", weights="int4", group=32),
         Variant("choose", "float32"),
         Variant("softmax", "float32", mask="bool"),
         Variant("decode", "float16", 64, 64, mask="bool"),
@@ -38,6 +42,11 @@ VARIANTS = {
         Variant("project", "bfloat16"),
         Variant("project_hopper", "bfloat16"),
         Variant("project_tiles_hopper", "bfloat16"),
+        Variant("project", "bfloat16", weights="int4", group=128),
+        Variant("project_hopper", "bfloat16", weights="int4", group=128),
+        Variant("project_hopper", "float16", weights="int8"),
+        Variant("project_tiles_hopper", "bfloat16", weights="fp8"),
+        Variant("round_tokens", "bfloat16"),
         Variant("embed", "float16"),
         Variant("normalize", "float16"),
         Variant("activate", "float32"),
@@ -126,6 +135,27 @@ def test_the_binding_refuses_weights_that_do_not_suit_the_input(libraries, wrong
     norm, projection = Norm(False, scale, None, 1e-5), Projection((weight,), (bias,), "silu", True)
     with pytest.raises(ValueError, match=message):
         kernel.project(torch.zeros(1, 1, 3), False, torch.zeros(1, 1, 8), norm, None, projection, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda weight: weight, "a kernel needs CUDA tensors"),
+        (lambda weight: weight._replace(codes=weight.codes[:, :64]), r"codes must be \[6, 128\] of 1-byte"),
+        (
+            lambda weight: weight._replace(codes=weight.codes.t().contiguous().t()),
+            "codes must be .* as they were packed",
+        ),
+        (lambda weight: weight._replace(scales=weight.scales[:5]), r"scales must be \[6, 2\] of 4-byte"),
+        (lambda weight: weight._replace(scales=weight.scales.half()), r"scales must be \[6, 2\] of 4-byte"),
+    ],
+)
+def test_the_binding_refuses_codes_and_scales_that_have_been_changed(libraries, spoil, message):
+    kernel = jit.extension().Kernel(str(libraries[HOPPER, Variant("project", "bfloat16", weights="int4", group=128)]))
+    projection = Projection((spoil(quantized.pack(random_codes("int4 g128", 6, 256))),), (None,))
+    with pytest.raises(ValueError, match=message):
+        kernel.project_quantized(torch.zeros(1, 1, 6), False, torch.zeros(1, 1, 256), None, projection, 0, None, None)
 
 
 @pytest.mark.slow

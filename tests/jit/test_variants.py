@@ -7,10 +7,13 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from ds_ops import Batcher, GlideLlamaConfig, GlideLlamaForCausalLM, Rotary, Sampling, attention_with_cache, jit
+from ds_ops import Batcher, GlideLlamaConfig, GlideLlamaForCausalLM, Rotary, Sampling, attention_with_cache, jit, ops
+from ds_ops.fallback import quantized
 from ds_ops.jit.variants import HOPPER, prebuilt_variants
-from ds_ops.ops import choice, kernels, layer_kernels
+from ds_ops.ops import choice, kernels, layer_kernels, quantized_kernels
+from ds_ops.options import Norm, Projection
 from tests.models.twins import FAMILIES, VOCABULARY, inject, left_padded, random_model
+from tests.ops.quantized import random_codes
 
 CPU = torch.device("cpu")
 AMPERE = (8, 0)
@@ -46,6 +49,7 @@ def asked(monkeypatch):
             patch.setattr(torch.cuda, "get_device_properties", Mock())
             return load(*arguments, **options)
 
+    monkeypatch.setattr(quantized_kernels, "load", load_without_a_gpu)
     for module in (kernels, layer_kernels):
         monkeypatch.setattr(module, "load", load_without_a_gpu)
         monkeypatch.setattr(module, "empty", lambda like, shape, _: like.new_empty(shape))
@@ -133,3 +137,21 @@ def test_the_ragged_feature_has_the_kernels_of_a_ragged_batch(asked, monkeypatch
             attention_with_cache(q, *zeros(2, 2, 1, 32, head_size), k, k, block_table=table, **state)
         assert any(variant.ragged for variant in asked)
         assert asked <= set(prebuilt_variants(arch, dtype, head_size, features))
+
+
+@pytest.mark.parametrize("arch", [AMPERE, HOPPER], ids=str)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("scheme", ["fp8 tensor", "fp8 block", "int8 channel", "int4 g128"])
+def test_a_format_of_weights_is_a_feature_and_is_compiled_before_its_first_call(
+    asked, monkeypatch, arch, dtype, scheme
+):
+    monkeypatch.setattr(kernels, "_arch", lambda _: arch)
+    weight = quantized.pack(random_codes(scheme, 256, 256)._replace(rounds_tokens=True))
+    ops.prepare_quantized(CPU, getattr(torch, dtype), [(weight.format, weight.group)])
+    prepared = asked | set(prebuilt_variants(arch, dtype, 64, []))
+    asked.clear()
+    for tokens in (1, 20, 200, 600):
+        x = torch.ones(1, tokens, 256, dtype=getattr(torch, dtype))
+        ops.project(x, Projection((weight,), (None,), "silu", True), norm=Norm(False, None, None, 1e-5))
+    assert any(variant.weights for variant in asked)
+    assert asked <= prepared <= set(prebuilt_variants(arch, dtype, 64, [weight.format]))

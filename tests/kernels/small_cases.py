@@ -4,10 +4,12 @@ import torch
 
 import ds_ops
 from ds_ops import ops
+from ds_ops.fallback import quantized
 from ds_ops.ops import kernels
 from ds_ops.options import Choice, Norm, Operands, Options, Projection
 from tests.ops.harness import BF16, FP32, Target, frequencies
 from tests.ops.paging import scatter
+from tests.ops.quantized import random_codes
 from tests.ops.ragged import RaggedBatch
 from tests.ops.test_choose import progress_of
 from tests.ops.test_layers import stored_as
@@ -61,6 +63,13 @@ def project(tokens, inputs, outputs, gated, normed=True, layout="whole", adds=Tr
     return ops.project(x, projection, norm=Norm(True, weight, bias, 1e-5) if normed else None, add_to=add_to)
 
 
+def project_codes(scheme, tokens, inputs, sizes, gated=False, normed=True):
+    parts = [random_codes(scheme, size, inputs, "cuda")._replace(rounds_tokens=True) for size in sizes]
+    projection = Projection(tuple(map(quantized.pack, parts)), (None,) * len(parts), "silu" if gated else None, gated)
+    x, norm = target.randn(tokens, 1, inputs, dtype=BF16), Norm(False, None, None, 1e-5) if normed else None
+    return ops.project(x, projection, norm=norm, add_to=x.new_zeros(tokens, 1, sum(sizes) >> gated))
+
+
 def normalize_heads():
     q, k, _ = target.qkv(3, 3, batch=1)
     norm = Norm(False, q[0, 0, 0].clone(), None, 1e-5)
@@ -110,6 +119,11 @@ def results():
     yield project(70, 200, 150, gated=True, layout=(0.5,))
     yield project(300, 456, 200, gated=True, layout=(0.5,), adds=False)  # the pair of blocks shares its tokens
     yield project(140, 72, 9000, gated=True, adds=False)  # it shares its weights, and has several tiles
+    for scheme in ("fp8 block", "int4 g32 zeros"):
+        yield project_codes(scheme, 3, 1096, [200, 200], gated=True)
+        yield project_codes(scheme, 5, 3080, [301], normed=False)  # the tokens stream
+        yield project_codes(scheme, 20, 2056, [200, 101])  # a cluster splits the inputs
+        yield project_codes(scheme, 520, 200, [192])  # FP8 products where there are any, or else expanded weights
     yield normalize_heads()
     yield ops.embed(torch.ones(5, 75, device="cuda", dtype=torch.float16), torch.tensor([[4, 0, 3]], device="cuda"))
     yield project(9, 75, 75, gated=True)  # the norm and the activation by themselves, on rows that are not aligned
