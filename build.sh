@@ -13,6 +13,7 @@ usage: ./build.sh [command] [arguments]
   test-on RELEASE [the same]  run all tests on that release of transformers, such as 5.17, fetched into build/ if need be
   bench [arguments]           time the kernels beside their peers, on a GPU
   bench-generate [arguments]  time generation beside transformers, on a GPU
+  bench-weights [arguments]   time projections and a model in 16, 8 and 4 bits, on a GPU
   bench-speculate [arguments] time speculation beside plain generation, on a GPU
   bench-serve [arguments]     time continuous batching beside nano-vllm and transformers, on a GPU
   bench-http [arguments]      time the server beside the Batcher's own rate, on a GPU
@@ -207,6 +208,10 @@ case $command in
   bench-generate)
     set_up bench
     exec "$python" "$root/benchmarks/generate.py" "$@"
+    ;;
+  bench-weights)
+    set_up bench
+    exec "$python" "$root/benchmarks/weights.py" "$@"
     ;;
   bench-speculate)
     set_up bench

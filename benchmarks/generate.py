@@ -101,7 +101,7 @@ def cache_bytes(name: str, tokens: int) -> int:
 def step_bytes(model: Any, workload: Workload) -> int:
     """The weights that a step reads, which are no embedding table unless the head shares it, and the mean cache."""
     tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
-    weights = set(model.parameters()) - tables | {model.get_output_embeddings().weight}
+    weights = {*model.parameters(), *model.buffers()} - tables | {model.get_output_embeddings().weight}
     cached = workload.batch * (workload.prompt + (FEW + MANY) // 2)
     return sum(weight.nbytes for weight in weights) + cache_bytes(workload.model, cached)
 

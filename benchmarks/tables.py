@@ -92,6 +92,16 @@ def _steps(rows: list[Row]) -> str:
     return _table(["ms a step (share of the limit)", "memory limit", *names], map(cells, rows))
 
 
+def _projections(rows: list[Row]) -> str:
+    lines = []
+    for row in rows:
+        (_, ours), *peers = ((name, result["us"]) for name, result in row["contenders"].items())
+        against = ", ".join(f"{name} {microseconds:,.0f}" for name, microseconds in peers)
+        ratio = f"{min(microseconds for _, microseconds in peers) / ours:.2f}" if peers else ""
+        lines.append([row["label"], f"{ours:,.0f}", f"{row['share_of_limit']:.0%}", against, ratio])
+    return _table(["weights, tokens", "µs", "of the read rate", "against, µs", "ratio"], lines)
+
+
 def _costs(rows: list[Row]) -> str:
     names = list(rows[-1]["contenders"])
     figures = (
@@ -158,6 +168,9 @@ _TABLES = {
     "towers": _pairs,
     "DeepSpeed's layers": _pairs,
     "overheads": _overheads,
+    "projections": _projections,
+    "steps": _steps,
+    "figures": _figures,
     "generation": _steps,
     "generation costs": _costs,
     "speculation rounds": _rounds,

@@ -61,7 +61,8 @@ def write(path, text):
 @pytest.fixture
 def project(tmp_path):
     folder = tmp_path / "a checkout"
-    for script in ("ds_ops/__main__.py", "benchmarks/attention.py", "benchmarks/serve.py", "benchmarks/server.py"):
+    benchmarks = (f"benchmarks/{name}.py" for name in ("attention", "serve", "server", "weights"))
+    for script in ("ds_ops/__main__.py", *benchmarks):
         write(folder / script, SHOW_ARGUMENTS)
     write(folder / "ds_ops/__init__.py", "")
     write(folder / ".venv/bin/python", BARE_PYTHON)
@@ -105,6 +106,7 @@ def installs(project):
         (["serve", "--port", "0"], ["serve", "HuggingFaceTB/SmolLM2-135M-Instruct", "--port", "0"]),
         (["bench-http", "--only", "rate"], ["--only", "rate"]),
         (["bench", "--help"], ["--help"]),
+        (["bench-weights", "--only", "steps"], ["--only", "steps"]),
         (["bench-serve", "--only", "mixed"], ["--only", "mixed"]),
     ],
 )
