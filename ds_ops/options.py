@@ -12,6 +12,7 @@ from torch import Tensor
 # An additive term this low hides its key, so -inf and every dtype's `finfo.min` give one result.
 HIDING_TERM = -65504.0
 MAX_TREE_TOKENS = 64  # the bits of `Options.ancestors`
+FP8 = torch.float8_e4m3fn  # of an FP8 cache
 
 
 class Operands(NamedTuple):
@@ -32,6 +33,13 @@ class Operands(NamedTuple):
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None  # the same for keys that are packed, not cached; only `attend` sets it
     place: Tensor | None = None  # int64 [2, 4]: `place_of` each cache; only `attend_placed` takes it
+
+
+class CacheScales(NamedTuple):
+    """An FP8 cache holds K / `keys` and V / `values`. A call attends to its own new tokens as they are stored."""
+
+    keys: Tensor  # float32 [Hkv or 1]
+    values: Tensor
 
 
 class Options(NamedTuple):
@@ -56,6 +64,7 @@ class Options(NamedTuple):
     key_bias: Tensor | None = None  # float16, bfloat16 or float32 [B or 1, H or 1, 1, any length]
     ancestors: Tensor | None = None  # int64 [B, S]
     block_table: Tensor | None = None  # int32 [B, pages]: the caches are then [blocks, Hkv, block_size, D]
+    cache_scales: CacheScales | None = None  # the caches are then FP8
 
 
 class Rotation(NamedTuple):

@@ -8,8 +8,12 @@ struct OperandsField {
   enum { kQ, kKCache, kVCache, kK, kV, kCacheLengths, kCuSeqlensQ, kCuSeqlensK, kPlace };
 };
 
+struct CacheScalesField {
+  enum { kKeys, kValues };
+};
+
 struct OptionsField {
-  enum { kScale, kCausal, kWindow, kSoftcap, kAlibiSlopes, kMask, kKeyBias, kAncestors, kBlockTable };
+  enum { kScale, kCausal, kWindow, kSoftcap, kAlibiSlopes, kMask, kKeyBias, kAncestors, kBlockTable, kCacheScales };
 };
 
 struct RotationField {

@@ -45,7 +45,9 @@ class Worker:
         with self._on_all_ranks("take_weights"):
             decoder, head = self._read()
             if (decoder.keeps, head.vocabulary) != (self._keeps, self.vocabulary):
-                raise ValueError("the model's layers, vocabulary, dtype or device have changed: make a new Batcher")
+                raise ValueError(
+                    "the model's layers, vocabulary, cache, dtype or device have changed: make a new Batcher"
+                )
             self._note_weights(decoder, head)
             self._runner.change_weights(decoder, head)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from ds_ops.cache.expanded import ExpandedView, is_expanded
 from ds_ops.cache.growing import GrowingWorkspace
 from ds_ops.cache.store import KeysAndValues, StoreSpec
 
@@ -20,6 +21,8 @@ class KVCache(DynamicCache):
     as on any `DynamicCache`, and the next step copies those tensors to a new workspace. So a step writes only slots
     that no view has ever shown. A sliding layer shows the tokens that transformers' would, and the workspace has a slot
     for each earlier one too.
+
+    Of an FP8 workspace the layers hold an `ExpandedView`. One that has been read or written counts as another tensor.
     """
 
     layers: list[Any]
@@ -72,9 +75,7 @@ class KVCache(DynamicCache):
             vars(self).pop(name, None)
         workspace = GrowingWorkspace(spec, batch, tokens, wanted)
         for index, layer in enumerate(self.layers if past else ()):
-            keys, values = workspace.slots(index, past - layer.keys.shape[2], past)
-            keys.copy_(layer.keys.detach())
-            values.copy_(layer.values.detach())
+            workspace.write(index, past, layer.keys, layer.values)
         return workspace
 
     def commit(self, workspace: GrowingWorkspace, tokens: int) -> None:
@@ -82,7 +83,7 @@ class KVCache(DynamicCache):
         past = self.get_seq_length()
         self.layers += [DynamicLayer() for _ in range(workspace.layers - len(self.layers))]
         views = [
-            workspace.slots(index, _first_shown(layer, past, tokens), tokens) for index, layer in enumerate(self.layers)
+            workspace.shown(index, _first_shown(layer, past, tokens), tokens) for index, layer in enumerate(self.layers)
         ]
         try:
             self._show(workspace, views, tokens)
@@ -107,14 +108,14 @@ class KVCache(DynamicCache):
     def __deepcopy__(self, memo: dict[int, Any]) -> DynamicCache:
         # Left to itself, deepcopy would copy all the memory that a view lies in.
         for layer in self.layers:
-            memo.update((id(view), view.clone()) for view in _views_of(layer).values())
+            memo.update((id(vars(layer)[name]), own) for name, own in _copies_of_views(layer).items())
         return copy.deepcopy(copy.copy(self), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Saves a plain `DynamicCache` that holds its tokens alone, and loads without ds_ops."""
         layers = [copy.copy(layer) for layer in self.layers]
         for layer in layers:
-            vars(layer).update((name, view.clone()) for name, view in _views_of(layer).items())
+            vars(layer).update(_copies_of_views(layer))
         return DynamicCache, (), vars(copy.copy(self)) | {"layers": layers}
 
     def _show(self, workspace: GrowingWorkspace, views: list[KeysAndValues], tokens: int) -> None:
@@ -130,7 +131,7 @@ class KVCache(DynamicCache):
     def _follow(self, index: int) -> None:
         """Lets go of a layer's old memory once the workspace has moved it."""
         layer, tokens = self.layers[index], self.get_seq_length(index)
-        self._views[index] = self._workspace.slots(index, tokens - layer.keys.shape[2], tokens)
+        self._views[index] = self._workspace.shown(index, tokens - layer.keys.shape[2], tokens)
         layer.keys, layer.values = self._views[index]
 
     def _lies_in_workspace(self, spec: StoreSpec, batch: int) -> bool:
@@ -139,7 +140,7 @@ class KVCache(DynamicCache):
     def _shows_its_views(self) -> bool:
         views = vars(self).get("_views", ())  # a cache that was just adopted or loaded has none
         return 0 < len(views) == len(self.layers) and all(
-            layer.keys is keys and layer.values is values
+            layer.keys is keys and layer.values is values and not (is_expanded(keys) or is_expanded(values))
             for layer, (keys, values) in zip(self.layers, views, strict=True)
         )
 
@@ -161,7 +162,12 @@ def _first_shown(layer: Any, past: int, tokens: int) -> int:
     return max(tokens - layer.sliding_window + 1, 0)
 
 
-def _views_of(layer: Any) -> dict[str, Tensor]:
-    """A cache layer's tensors that lie in more memory than they show."""
-    tensors = {name: value for name, value in vars(layer).items() if isinstance(value, Tensor)}
-    return {name: tensor for name, tensor in tensors.items() if tensor.untyped_storage().nbytes() > tensor.nbytes}
+def _copies_of_views(layer: Any) -> dict[str, Tensor]:
+    """Plain copies of those of a cache layer's tensors that lie in other or more memory than they show."""
+    copies = {}
+    for name, value in vars(layer).items():
+        if isinstance(value, ExpandedView):
+            copies[name] = value.copy()
+        elif isinstance(value, Tensor) and value.untyped_storage().nbytes() > value.nbytes:
+            copies[name] = value.clone()
+    return copies

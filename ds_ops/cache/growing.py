@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from ds_ops.cache import memory
-from ds_ops.cache.store import StoreSpec
+from ds_ops.cache.expanded import values_of
+from ds_ops.cache.store import KeysAndValues, StoreSpec
 from ds_ops.cache.workspace import Layout, Workspace
+from ds_ops.fallback.fp8_cache import as_stored
 
 
 class GrowingWorkspace(Workspace):
@@ -18,7 +20,7 @@ class GrowingWorkspace(Workspace):
     def __init__(self, spec: StoreSpec, batch: int, tokens: int, wanted: int) -> None:
         """With room for `tokens`, and for up to `wanted` where memory allows."""
         super().__init__(len(spec.layers), batch, tokens)
-        self.spec = spec
+        self.spec, self.scales = spec, spec.scales
         self._listener: WeakMethod[Callable[[int], None]] | None = None
         self._take_memory(self._allocate, 0, tokens, wanted)
 
@@ -42,6 +44,17 @@ class GrowingWorkspace(Workspace):
                 self._stored[layer] = keys.index_select(0, index), values.index_select(0, index)
                 self._moved(layer)
 
+    def shown(self, layer: int, start: int, stop: int) -> KeysAndValues:
+        """`slots` in the model's dtype."""
+        return self.spec.show(layer, self.slots(layer, start, stop))
+
+    def write(self, layer: int, stop: int, keys: Tensor, values: Tensor) -> None:
+        """Fills the slots before `stop` with keys and values [B, Hkv, T, D] in the model's dtype."""
+        scales = None if self.scales is None else self.scales.layers[layer]
+        new = as_stored(values_of(keys).transpose(1, 2), values_of(values).transpose(1, 2), scales)
+        for slots, vectors in zip(self.slots(layer, stop - keys.shape[2], stop), new, strict=True):
+            slots.copy_(vectors.view(slots.dtype).transpose(1, 2))
+
     def _moved(self, layer: int) -> None:
         if listener := self._listener and self._listener():
             listener(layer)
@@ -51,7 +64,7 @@ class GrowingWorkspace(Workspace):
         self.capacity = capacity
         for index, layer in enumerate(self.spec.layers):
             shape = torch.Size((self.batch, 1, layer.kv_heads, layer.head_size))
-            self.views(index, 0, Layout(shape, self.spec.dtype, self.spec.device))
+            self.views(index, 0, Layout(shape, self.spec.stored_dtype, self.spec.device))
 
     def _take_memory(self, resize: Callable[[int], None], held: int, tokens: int, wanted: int) -> None:
         """Resizes from `held` slots to at least `tokens`. Spare slots take at most half of the memory that is left."""

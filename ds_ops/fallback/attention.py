@@ -5,6 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from ds_ops.fallback.fp8_cache import from_codes
 from ds_ops.fallback.transforms import transform4d_0213, transform_0213
 from ds_ops.fallback.weights import Lengths, band, weigh
 from ds_ops.options import Options
@@ -46,6 +47,8 @@ def attend_in_chunks(q: Tensor, k: Tensor, v: Tensor, key_counts: Tensor | None,
     # Once for all chunks, and only the keys in reach. On a CPU a long float32 cache is not copied.
     k, v = (_cut(x, reach.start, len(reach)) for x in (k, v))
     dtype = _working_dtype(q, k)
+    if (scales := options.cache_scales) is not None:
+        k, v = from_codes(k, scales.keys, dtype), from_codes(v, scales.values, dtype)
     k, v = (x.to(dtype).flatten(0, 1) for x in (k, v))
     step = max(1, min(CHUNK_TOKENS, CHUNK_SCORES // (batch * heads * len(reach))))
     if tokens <= step:

@@ -5,11 +5,14 @@ from torch import Tensor
 
 from ds_ops.fallback.ragged import attend_ragged
 from ds_ops.fallback.rectangle import attend_rectangle
-from ds_ops.options import Operands, Options, Rotation
+from ds_ops.options import FP8, Operands, Options, Rotation
 
 
 def attend_cached(operands: Operands, rotation: Rotation | None, options: Options) -> Tensor:
     """Rotates q and k, appends k and v to the caches, and attends q to them."""
+    if options.cache_scales is not None:
+        k_cache, v_cache = (cache.view(torch.uint8) for cache in (operands.k_cache, operands.v_cache))
+        operands = operands._replace(k_cache=k_cache, v_cache=v_cache)
     attend = attend_rectangle if operands.cu_seqlens_q is None else attend_ragged
     return attend(operands, rotation, options)
 
@@ -17,4 +20,5 @@ def attend_cached(operands: Operands, rotation: Rotation | None, options: Option
 def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor) -> None:
     rows = torch.arange(len(caches[0]), device=sources.device)  # a graph's dummy rows come after them
     for cache in caches:
+        cache = cache.view(torch.uint8) if cache.dtype is FP8 else cache
         cache[rows, :, targets[rows]] = cache[rows, :, sources[rows]]

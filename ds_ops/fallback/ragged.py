@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ds_ops.fallback import pages
 from ds_ops.fallback.attention import attend_in_chunks
+from ds_ops.fallback.fp8_cache import as_stored
 from ds_ops.fallback.rectangle import attend_rectangle, of_sequences
 from ds_ops.fallback.rotary import rotate
 from ds_ops.options import Operands, Options, Rotation
@@ -58,7 +59,8 @@ def attend_padded(operands: Operands, rotation: Rotation | None, options: Option
     if rotation is not None:
         q, k = rotate(q, k, slots[None] if rotation.positions is None else rotation.positions, rotation)
     if k is not None and v is not None:
-        pages.store((k_cache, v_cache), (k[0], v[0]), table, owners, slots * is_sound, is_sound)
+        new = as_stored(k[0], v[0], options.cache_scales)
+        pages.store((k_cache, v_cache), new, table, owners, slots * is_sound, is_sound)
 
     keys, values = pages.gather(k_cache, table), pages.gather(v_cache, table)
     if options.window is not None:  # the padding's windows reach further back, to slots that may hold anything

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ds_ops.fallback import pages
 from ds_ops.fallback.attention import attend_in_chunks
+from ds_ops.fallback.fp8_cache import as_stored
 from ds_ops.fallback.rotary import rotate
 from ds_ops.fallback.transforms import transform_0213
 from ds_ops.options import Operands, Options, Rotation
@@ -38,6 +39,7 @@ def _attend_full(operands: Operands, rotation: Rotation | None, options: Options
             positions = torch.arange(start, key_count, device=q.device)[None]
         q, k = rotate(q, k, positions, rotation)
     if k is not None and v is not None:
+        k, v = as_stored(k, v, options.cache_scales)
         k_cache.narrow(2, start, tokens).copy_(transform_0213(k))
         v_cache.narrow(2, start, tokens).copy_(transform_0213(v))
     return attend_in_chunks(q, k_cache, v_cache, None, options)
@@ -54,6 +56,7 @@ def attend_unequal(operands: Operands, key_counts: Tensor, rotation: Rotation | 
     if rotation is not None:
         q, k = rotate(q, k, slots if rotation.positions is None else rotation.positions, rotation)
     if k is not None and v is not None and k.numel():
+        k, v = as_stored(k, v, options.cache_scales)
         sequences = torch.arange(len(q), device=q.device)[:, None]
         if table is None:
             for cache, new in ((transform_0213(k_cache), k), (transform_0213(v_cache), v)):

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ds_ops.cache.store import LayerSpec, StoreSpec
+from ds_ops.loading.cache_scales import read_cache_scales
 from ds_ops.loading.family import Family, part
 from ds_ops.loading.rope import read_rope
 from ds_ops.loading.weights import read_activation, read_linear, read_norm
@@ -25,6 +26,7 @@ def read_decoder(body: Any, family: Family) -> Decoder:
     layers = tuple(_LayerReader(body, family, index, types[index]).layer() for index in range(len(modules)))
     ropes = {kind: read_rope(body, family, kind, device) for kind in dict.fromkeys(types)}
     context = getattr(body.config, "max_position_embeddings", None)
+    kept = tuple(layer.mixer.keeps for layer in layers)
     return Decoder(
         name=family.name,
         embedding=embedding,
@@ -32,7 +34,7 @@ def read_decoder(body: Any, family: Family) -> Decoder:
         final_norm=read_norm(part(body, family.final_norm), family),
         output_projection=_optional_linear(part(body, family.output_projection)),
         ropes={kind: rope for kind, rope in ropes.items() if rope is not None},
-        keeps=StoreSpec(tuple(layer.mixer.keeps for layer in layers), dtype, device, context),
+        keeps=StoreSpec(kept, dtype, device, context, read_cache_scales(body, family, device)),
     )
 
 

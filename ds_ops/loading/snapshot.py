@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from ds_ops.loading.cache_scales import SCALE_NAMES
 from ds_ops.loading.patches import helpers
 
 
@@ -26,10 +27,15 @@ class Snapshot:
         self._tables += [vars(module) for module in self._modules if module not in self._rotaries]
         for module in self._modules:
             self._tables += [module._modules, module._forward_hooks, module._forward_pre_hooks]
+        # An attention module may gain the scales of a cache.
+        self._tables += [module._buffers for module in self._modules if module._modules and not module._buffers]
         self._copies = [dict(table) for table in self._tables]
         # Of the config's lists only this one is read at each call, so that an edit in place counts.
         if isinstance(types := vars(model.config).get("layer_types"), list):
             self._copies[0]["layer_types"] = types.copy()
+        # The decoder has a copy of these, so a write to one is a change too.
+        scales = (module._buffers.get(name) for module in self._modules for name in SCALE_NAMES)
+        self._scales = [scale for scale in scales if scale is not None and not scale.is_inference()]
         self._identities = self._identify()
         self._weights = [parameter for parameter in model.parameters() if type(parameter) is Parameter]
         self._places = [weight.detach() for weight in self._weights]
@@ -50,4 +56,5 @@ class Snapshot:
             list(map(type, self._modules)),
             [owner.forward for owner in self._classes + self._rotaries],
             [namespace.get(name) for namespace, name in self._helpers],
+            [scale._version for scale in self._scales],
         )

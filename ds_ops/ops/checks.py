@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ds_ops.fallback import lacking_pages
-from ds_ops.options import MAX_TREE_TOKENS, Choice, Operands, Options, Rotation
+from ds_ops.options import FP8, MAX_TREE_TOKENS, CacheScales, Choice, Operands, Options, Rotation
 
 # The kernels count in int32: sums and differences of two token counts must fit, and so must the rows of a call.
 TOKEN_LIMIT = 2**30
@@ -59,7 +59,8 @@ def check_cached(operands: Operands, rotation: Rotation | None, options: Options
     device, dtype = q.device, q.dtype
     rows, tokens, heads, head_size = _check_queries(q)
     batch = rows if cu_seqlens_q is None else _check_ragged(operands, cu_seqlens_q, options)
-    cache_shape = _check_pair("k_cache", k_cache, "v_cache", v_cache, "B, Hkv, capacity, D", 4, dtype, device)
+    stored = dtype if options.cache_scales is None else _check_fp8(k_cache, v_cache, options.cache_scales, device)
+    cache_shape = _check_pair("k_cache", k_cache, "v_cache", v_cache, "B, Hkv, capacity, D", 4, stored, device)
     cache_batch, kv_heads, capacity, cache_size = cache_shape
     if (table := options.block_table) is not None:
         cache_batch, capacity = batch, _paged_capacity(table, batch, cache_shape, device)
@@ -96,6 +97,23 @@ def check_cached(operands: Operands, rotation: Rotation | None, options: Options
     _check_options(options, batch, heads, tokens, device)
     if table is not None and cache_lengths is not None and table.is_cpu:
         _check_pages(table, cache_lengths + (0 if k is None else counts), counts, options.window, k_cache)
+
+
+def _check_fp8(k_cache: Tensor, v_cache: Tensor, scales: CacheScales, device: torch.device) -> torch.dtype:
+    """Checks what only an FP8 cache needs, and returns its dtype."""
+    for letter, cache, scale in (("k", k_cache, scales.keys), ("v", v_cache, scales.values)):
+        if cache.dtype is not FP8:
+            raise TypeError(
+                f"{letter}_cache is {cache.dtype}, and with k_scale, v_scale or one FP8 cache, both caches must be "
+                f"{FP8}: convert it, or leave the scales out"
+            )
+        name = "k_scale" if letter == "k" else "v_scale"
+        _check_kind(name, scale, (torch.float32,), device)
+        if cache.dim() == 4 and scale.shape not in ((1,), (cache.shape[1],)):
+            raise ValueError(f"{name} must be [Hkv or 1] = [{cache.shape[1]} or 1], not {list(scale.shape)}")
+        for value in scale.tolist() if scale.is_cpu else ():
+            check_positive(name, value)
+    return FP8
 
 
 def _check_ragged(operands: Operands, cu_seqlens_q: Tensor, options: Options) -> int:
@@ -190,7 +208,7 @@ def _check_pair(
         for name, tensor in ((k_name, k), (v_name, v)):
             if tensor.dtype is not dtype:
                 raise TypeError(f"{name} is {tensor.dtype} and q is {dtype}: convert one of them")
-            _check_kind(name, tensor, DTYPES, device)
+            _check_kind(name, tensor, (dtype,), device)
     shape = k.shape
     if len(shape) != rank:
         _refuse_rank(k_name, k, layout, rank)
@@ -325,8 +343,8 @@ def _check_rotation(rotation: Rotation, batch: int, tokens: int, head_size: int,
 
 
 def _check_options(options: Options, batch: int, heads: int, tokens: int, device: torch.device) -> None:
-    scale, causal, window, softcap, slopes, mask, key_bias, ancestors, _ = options
-    _check_positive("scale", scale)
+    scale, causal, window, softcap, slopes, mask, key_bias, ancestors, _, _ = options
+    check_positive("scale", scale)
     if causal is not True and causal is not False:
         raise TypeError(f"causal must be True or False, not {causal!r}")
     if window is not None:
@@ -335,7 +353,7 @@ def _check_options(options: Options, batch: int, heads: int, tokens: int, device
         if window < 1:
             raise ValueError(f"window must be at least 1, the query's own key, not {window}: None means no window")
     if softcap is not None:
-        _check_positive("softcap", softcap)
+        check_positive("softcap", softcap)
     if slopes is not None:
         _check_kind("alibi_slopes", slopes, (torch.float32,), device)
         if slopes.shape not in ((batch, heads), (1, heads)):
@@ -350,7 +368,7 @@ def _check_options(options: Options, batch: int, heads: int, tokens: int, device
             raise ValueError(f"ancestors must be [B, S] for a causal call of up to {MAX_TREE_TOKENS} tokens")
 
 
-def _check_positive(name: str, value: float) -> None:
+def check_positive(name: str, value: float) -> None:
     if not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
     if not LEAST_FACTOR <= value <= MOST_FACTOR:

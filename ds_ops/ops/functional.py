@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from ds_ops.ops import routing
-from ds_ops.ops.checks import check_is_tensor, check_rank, refuse_packed_mask
+from ds_ops.ops.checks import check_is_tensor, check_positive, check_rank, refuse_packed_mask
 from ds_ops.ops.masks import broadcast_mask
 from ds_ops.ops.rotary import Rotary, rotation_on
-from ds_ops.options import Operands, Options
+from ds_ops.options import FP8, CacheScales, Operands, Options
 
 
 def attention(
@@ -71,6 +71,8 @@ def attention_with_cache(
     alibi_slopes: Tensor | None = None,
     mask: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
+    k_scale: Tensor | float | None = None,
+    v_scale: Tensor | float | None = None,
 ) -> Tensor:
     """Rotates q [B, S, H, D] and k, appends k and v [B, S, Hkv, D] to the caches in place, and attends to them.
 
@@ -87,6 +89,8 @@ def attention_with_cache(
         mask: its last dimension may have any length up to the capacity. The keys past it are hidden.
         cu_seqlens_q: int32 [B + 1] on q's device, where each sequence's new tokens start. q, k and v are then
             [total, heads, D], `position_ids` is [total], and a mask must be the same for all of a sequence's queries.
+        k_scale: for caches in float8_e4m3fn, which hold k / k_scale. One value, or one for each KV head; 1 by default.
+        v_scale: the same for v.
     """
     if cu_seqlens_q is not None:
         check_is_tensor("cu_seqlens_q", cu_seqlens_q)
@@ -113,7 +117,11 @@ def attention_with_cache(
 
     if mask is not None:
         mask = broadcast_mask(mask, capacity, may_be_short=True)
-    options = Options(_scale(scale, q), causal, window, softcap, _slopes(alibi_slopes), mask, block_table=block_table)
+    scales = None
+    if k_cache.dtype is FP8 or k_scale is not None or v_scale is not None:
+        scales = CacheScales(_cache_scale("k_scale", k_scale, q), _cache_scale("v_scale", v_scale, q))
+    slopes = _slopes(alibi_slopes)
+    options = Options(_scale(scale, q), causal, window, softcap, slopes, mask, None, None, block_table, scales)
     context = routing.attend_cached(Operands(q, k_cache, v_cache, k, v, cache_lengths, cu_seqlens_q), rotation, options)
     return context if cu_seqlens_q is None else context[0]
 
@@ -133,6 +141,16 @@ def _check_optional_tensors(**arguments: Tensor | None) -> None:
 
 def _scale(scale: float | None, q: Tensor) -> float:
     return (q.shape[-1] or 1) ** -0.5 if scale is None else scale  # the checks refuse a head size of 0
+
+
+def _cache_scale(name: str, scale: Tensor | float | None, q: Tensor) -> Tensor:
+    if not isinstance(scale, Tensor):
+        value = 1.0 if scale is None else scale
+        check_positive(name, value)
+        return q.new_full((1,), value, dtype=torch.float32)
+    if scale.is_floating_point():
+        scale = scale.float()
+    return scale.flatten() if scale.dim() == 0 or scale.shape[1:] == (1, 1) else scale  # as checkpoints have them
 
 
 def _slopes(slopes: Tensor | None) -> Tensor | None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ds_ops import jit
 from ds_ops.jit import variants
-from ds_ops.options import Operands, Options, Rotation
+from ds_ops.options import FP8, Operands, Options, Rotation
 
 MAX_DECODE_TOKENS = 16
 DECODE_ROW_LIMIT = 2**20  # of S x H
@@ -124,6 +124,8 @@ def attend(
 def attend_cached(operands: Operands, rotation: Rotation | None, options: Options) -> Tensor:
     q, k_cache, v_cache, k, v, _, cu_seqlens_q, _, _ = operands
     _, tokens, heads, size = shape = q.shape
+    if options.cache_scales is not None:
+        check_cache(k_cache)
     out = empty(q, tuple(shape), (tokens * heads * size, heads * size, size, 1))
     if cu_seqlens_q is not None:
         launched = _launch_ragged(out, operands, len(cu_seqlens_q) - 1, rotation, options)
@@ -153,6 +155,11 @@ def attend_placed(operands: Operands, rotation: Rotation | None, options: Option
     have room for each of `cache_lengths` and the new tokens, but their capacities need not be equal.
     """
     return attend_cached(operands, rotation, options)
+
+
+def check_cache(cache: Tensor) -> None:
+    if cache.dtype is FP8:
+        raise jit.Unavailable("the kernels do not read an FP8 cache")
 
 
 def place_of(cache: Tensor) -> tuple[int, ...]:
@@ -284,7 +291,7 @@ def _launch(
 
 
 def _kernel(name: str, like: Tensor, head_size: int, rows: int, options: Options, ragged: bool = False) -> _Kernel:
-    _, _, _, softcap, slopes, mask, key_bias, ancestors, block_table = options
+    _, _, _, softcap, slopes, mask, key_bias, ancestors, block_table, _ = options
     return load(
         name,
         like.device,

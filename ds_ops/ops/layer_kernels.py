@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ds_ops import fallback
-from ds_ops.ops.kernels import empty, is_hopper, launches, load
+from ds_ops.ops.kernels import check_cache, empty, is_hopper, launches, load
 from ds_ops.options import Activation, Norm, Progress, Projection
 
 ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")  # in the order of csrc/layer_params.h
@@ -93,6 +93,7 @@ def choose(logits: Tensor, progress: Progress) -> None:
 
 def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor) -> None:
     _, kv_heads, _, head_size = caches[0].shape
+    check_cache(caches[0])
     _binding("move", caches[0]).move(places, sources.contiguous(), targets.contiguous(), kv_heads, head_size)
     launches["move"] += 1
 

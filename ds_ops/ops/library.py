@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ds_ops.ops import eager
-from ds_ops.options import Operands, Options, Rotation
+from ds_ops.options import CacheScales, Operands, Options, Rotation
 
 _OPTIONS = (
     "float scale, bool causal, SymInt? window, float? softcap, Tensor? alibi_slopes, Tensor? mask, Tensor? key_bias, "
@@ -17,6 +17,12 @@ _OPTIONS = (
 )
 _ROTATION = "Tensor? inv_freq, bool interleaved, float rotary_scale, Tensor? positions"
 NO_ROTATION = (None, False, 1.0, None)
+_OPTION_COUNT = Options._fields.index("cache_scales")
+
+
+def fields_of(options: Options) -> tuple[Any, ...]:
+    """As the schemas take them. The scales of a cache come apart from these."""
+    return eager.without_endless_window(options)[:_OPTION_COUNT]
 
 
 @torch.library.custom_op(
@@ -40,17 +46,22 @@ def _attend_cached(
     force_fallback: bool,
     *fields: Any,
 ) -> Tensor:
-    options_end = len(NO_ROTATION) + len(Options._fields)
+    options_end = len(NO_ROTATION) + _OPTION_COUNT
     rotation = None if fields[0] is None else Rotation(*fields[: len(NO_ROTATION)])
     options = Options(*fields[len(NO_ROTATION) : options_end])
-    operands = Operands(q, k_cache, v_cache, k, v, cache_lengths, *fields[options_end:])
+    cu_seqlens_q, k_scale, v_scale = (*fields[options_end:], None, None, None)[:3]  # torch leaves defaults out
+    if (k_scale is None) != (v_scale is None):
+        raise ValueError(f"{'k' if k_scale is None else 'v'}_scale is missing: give both scales, or neither")
+    if k_scale is not None and v_scale is not None:
+        options = options._replace(cache_scales=CacheScales(k_scale, v_scale))
+    operands = Operands(q, k_cache, v_cache, k, v, cache_lengths, cu_seqlens_q)
     return eager.attend_cached(operands, rotation, options, force_fallback)
 
 
-# `cu_seqlens_q` comes last, with a default, so that a program that was exported without it still runs.
+# The last three have defaults, so that a program that was exported without them still runs.
 _AFTER_CACHES = (
     f"Tensor? k, Tensor? v, Tensor? cache_lengths, bool force_fallback, {_ROTATION}, {_OPTIONS}, "
-    "Tensor? cu_seqlens_q=None"
+    "Tensor? cu_seqlens_q=None, Tensor? k_scale=None, Tensor? v_scale=None"
 )
 attend_cached = torch.library.custom_op(
     "ds_ops::attend_cached",

@@ -29,7 +29,7 @@ def attend(
         k, v = k.transpose(1, 2), v.transpose(1, 2)
     if is_direct:
         return eager.attend(q, k, v, options, cu_seqlens_q, cu_seqlens_k)
-    return no_backward.call(library.attend, q, k, v, cu_seqlens_q, cu_seqlens_k, *eager.without_endless_window(options))
+    return no_backward.call(library.attend, q, k, v, cu_seqlens_q, cu_seqlens_k, *library.fields_of(options))
 
 
 def attend_cached(
@@ -38,12 +38,13 @@ def attend_cached(
     """Rotates q [B, S, H, D] and k, appends k and v [B, S, Hkv, D] to the caches, and attends to them."""
     inv_freq, _, _, positions = rotation_fields = rotation or library.NO_ROTATION
     terms = options.alibi_slopes, options.mask, options.key_bias, options.block_table
-    if unwatched(*operands, inv_freq, positions, *terms):
+    scales = options.cache_scales or ()
+    if unwatched(*operands, inv_freq, positions, *terms, *scales):
         return eager.attend_cached(operands, rotation, options, force_fallback)
-    options = eager.without_endless_window(options)
     op = library.attend_stored if operands.k is None else library.attend_cached
     *tensors, cu_seqlens_q, _, _ = operands
-    return no_backward.call(op, *tensors, force_fallback, *rotation_fields, *options, cu_seqlens_q)
+    fields = *rotation_fields, *library.fields_of(options)
+    return no_backward.call(op, *tensors, force_fallback, *fields, cu_seqlens_q, *scales)
 
 
 def rotate(x: Tensor, angles: Tensor, *, interleaved: bool = False) -> Tensor:
@@ -57,7 +58,7 @@ def softmax(scores: Tensor, options: Options, *, force_fallback: bool = False) -
     """The weights of unscaled scores [B, H, S, T], computed in float32, in the scores' dtype."""
     if unwatched(scores, options.alibi_slopes, options.mask, options.key_bias):
         return eager.softmax(scores, options, force_fallback)
-    return no_backward.call(library.softmax, scores, force_fallback, *eager.without_endless_window(options))
+    return no_backward.call(library.softmax, scores, force_fallback, *library.fields_of(options))
 
 
 def unwatched(*tensors: Tensor | None) -> bool:

@@ -8,15 +8,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ds_ops import ops
-from ds_ops.cache.store import KeysAndValues, NewTokens, Store
+from ds_ops.cache.store import KeysAndValues, NewTokens, Store, StoreSpec
 from ds_ops.options import Operands, Options, Rotation
 
 
 class GraphStore(Store):
     """Points to a contiguous store, through a tensor of its addresses. The store has no rows for a step's dummies."""
 
-    def __init__(self, layers: int, device: torch.device) -> None:
-        self._places = torch.zeros(layers, 2, 4, dtype=torch.int64, device=device)
+    def __init__(self, spec: StoreSpec) -> None:
+        self._places = torch.zeros(len(spec.layers), 2, 4, dtype=torch.int64, device=spec.device)
+        self.scales = spec.scales  # the store's own are equal, but a graph would outlive their memory
         self._known_places: list[Any] = []
         self._store: Store | None = None
         self._limit = 0
@@ -44,6 +45,8 @@ class GraphStore(Store):
         rows, kv_heads, _, head_size = self.caches(layer)[0].shape
         if q.is_cuda and torch.cuda.is_current_stream_capturing():
             assert isinstance(lengths, Tensor)
+            if self.scales is not None:
+                options = options._replace(cache_scales=self.scales.layers[layer])
             shape_only = q.as_strided((len(q), kv_heads, self._limit, head_size), (0, 0, 0, 1))
             operands = Operands(q, shape_only, shape_only, k, v, lengths, place=self._places[layer])
             return ops.attend_placed(operands, rotation, options)

@@ -114,7 +114,7 @@ class Step(ABC):
         self.lengths = torch.zeros(rows, dtype=torch.int32, device=device)
         self.mask = torch.ones(rows, 1, 1, shape.limit, dtype=torch.bool, device=device) if shape.masked else None
         self.is_real = torch.ones(rows, dtype=torch.bool, device=device)
-        self.store = GraphStore(len(decoder.layers), device)
+        self.store = GraphStore(decoder.keeps)
         self.sequences = rows
         self.length = 0  # of the sequences, without their newest token
         self._rotations = {
@@ -218,7 +218,7 @@ class HiddenStep(Step):
 
     def __init__(self, decoder: Decoder, shape: Shape, batch: Batch) -> None:
         super().__init__(decoder, shape, batch)
-        self._source_store = GraphStore(len(decoder.layers), decoder.device)
+        self._source_store = GraphStore(decoder.keeps)
         self._source_lengths = batch.source and torch.full_like(self.lengths, int(batch.source.lengths))
 
     def start(self, batch: Batch, store: Store) -> None:

@@ -51,7 +51,7 @@ class Target:
     def read(self, ids: Tensor) -> Reading:
         positions, store = self._positions(ids.shape[1]), ScratchStore(self.decoder.keeps, *ids.shape)
         hidden = self.decoder(Batch(ids, positions, 0, self.decoder.rotations(positions)), store)
-        return Reading(hidden, *store.last)
+        return Reading(hidden, *store.last())
 
     @torch.no_grad()
     def sample(self, prompts: list[list[int]], tokens: int, temperature: float) -> Tensor:

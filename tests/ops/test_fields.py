@@ -10,7 +10,7 @@ from ds_ops.ops.layer_kernels import ACTIVATIONS
 
 CSRC = Path(__file__).parents[2] / "csrc"
 # To hold another tuple, give it a struct in bindings/fields.h, and name it here.
-TUPLES = ["Operands", "Options", "Rotation", "Norm", "QuantizedWeight", "Projection", "Progress"]
+TUPLES = ["Operands", "CacheScales", "Options", "Rotation", "Norm", "QuantizedWeight", "Projection", "Progress"]
 
 
 def listed(header, opening):

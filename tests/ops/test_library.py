@@ -33,21 +33,24 @@ def test_attend_passes_opcheck(tensors):
     q, k, v = tensors.qkv(3, 20)
     options = options_for(q, causal=True, window=9, mask=tensors.keep(2, 1, 1, 20))
     transposed_q = q.transpose(1, 2).contiguous().transpose(1, 2)
-    torch.library.opcheck(torch.ops.ds_ops.attend, (transposed_q, k, v, None, None, *options))
+    torch.library.opcheck(torch.ops.ds_ops.attend, (transposed_q, k, v, None, None, *library.fields_of(options)))
     bounds = tensors.ints([0, 1, 3]), tensors.ints([0, 8, 20])
-    torch.library.opcheck(torch.ops.ds_ops.attend, (q[0], k[0], v[0], *bounds, *options_for(q)))
+    torch.library.opcheck(torch.ops.ds_ops.attend, (q[0], k[0], v[0], *bounds, *library.fields_of(options_for(q))))
 
 
 @pytest.mark.parametrize("appends", [True, False])
 def test_attend_cached_passes_opcheck(tensors, appends):
     q, *caches, k, v = finite_step(tensors, 3, [9, 4])
     new = (k, v) if appends else (None, None)
-    arguments = q, *caches, *new, tensors.ints([9, 4]), False, *tensors.rotation(32), *options_for(q, causal=True)
+    options = library.fields_of(options_for(q, causal=True))
+    arguments = q, *caches, *new, tensors.ints([9, 4]), False, *tensors.rotation(32), *options
     torch.library.opcheck(torch.ops.ds_ops.attend_cached, arguments)
 
 
 def test_softmax_passes_opcheck(tensors):
-    torch.library.opcheck(torch.ops.ds_ops.softmax, (tensors.randn(2, 3, 9, 4).mT, False, *Options(0.5, causal=True)))
+    torch.library.opcheck(
+        torch.ops.ds_ops.softmax, (tensors.randn(2, 3, 9, 4).mT, False, *library.fields_of(Options(0.5, causal=True)))
+    )
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -106,7 +109,7 @@ def test_compiled_code_raises_the_errors_of_eager_code(tensors):
 def test_a_direct_call_of_a_registered_op_is_checked(tensors):
     q, k, v = tensors.qkv(3, 20)
     with pytest.raises(ValueError, match="v must have k's shape"):
-        torch.ops.ds_ops.attend(q, k, v[:, :9], None, None, *options_for(q))
+        torch.ops.ds_ops.attend(q, k, v[:, :9], None, None, *library.fields_of(options_for(q)))
 
 
 def test_a_tracer_sees_one_op(tensors):

@@ -19,6 +19,7 @@ import ds_ops
 from ds_ops.inject.parallel import tensor_parallel
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.ops import kernels
+from tests.cache.test_fp8 import RoundingCache, give_scales
 from tests.commands.test_run import ENVIRONMENT
 from tests.inject.both_tiers import model_of
 from tests.models.twins import (
@@ -77,6 +78,25 @@ def test_two_ranks_equal_one(ranks, device, family, options):
     group = 2 if family in UNEVEN else 1
     assert first.endswith(f"rank 0 of 2 has {2 * group} of the {3 * group} heads")
     assert second.endswith(f"rank 1 of 2 has {group} of the {3 * group} heads")
+
+
+def rounds_as_one_rank(device, scaled_first):
+    untouched, scales = uneven_model("llama"), [([0.003, 0.37, 2.1], 0.11), (1.7, [0.05, 3.0, 0.002])]
+    model, inputs = copy.deepcopy(untouched), left_padded([20, 5], device)
+    if scaled_first:
+        give_scales(model, scales)
+    engine = inject(model, device, **TWO)
+    if not scaled_first:
+        give_scales(engine.module, scales)
+    expected = untouched.to(device).generate(**inputs, max_new_tokens=6, **{CACHE_NAME: RoundingCache(scales)})
+    assert torch.equal(engine.generate(**inputs, max_new_tokens=6), expected)
+    assert_ran_on_ds_ops(engine)
+
+
+@pytest.mark.parametrize("scaled_first", [True, False])
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)  # the kernels do not read an FP8 cache
+def test_each_rank_takes_its_heads_scales_of_an_fp8_cache(ranks, device, scaled_first):
+    ranks.run(rounds_as_one_rank, device, scaled_first)
 
 
 def half_precision_errors(family, device):

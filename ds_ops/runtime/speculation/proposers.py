@@ -37,7 +37,7 @@ class ModelProposer:
         self._layout, self._is_penalised = layout, is_penalised
         self._progress = branched(target.progress, 1)
         self._previous = torch.zeros_like(target.tokens)
-        self._store = GraphStore(len(self._decoder.layers), self._decoder.device)
+        self._store = GraphStore(self._decoder.keeps)
         first_two = torch.tensor([[0, 1]], device=self._decoder.device)
         self._rotations = self._decoder.rotations(first_two)
         self._shift = layout.drafts if shifts_positions else 0
