@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ds_ops.inject import install, report, uninstall
     from ds_ops.inject.batching.batcher import Batcher
     from ds_ops.inject.parallel.sequence_parallel import SequenceParallelAttention
+    from ds_ops.inject.quantizing import load, quantize
     from ds_ops.models.glide import GlideInput, GlideLlamaConfig, GlideLlamaForCausalLM
     from ds_ops.models.megatron import from_megatron
     from ds_ops.models.vision import VisionAttention
@@ -33,6 +34,8 @@ __all__ = [
     "attention_with_cache",
     "from_megatron",
     "install",
+    "load",
+    "quantize",
     "report",
     "uninstall",
 ]
@@ -55,6 +58,8 @@ _SUBPACKAGES = {
     "attention_with_cache": "ops",
     "from_megatron": "models.megatron",
     "install": "inject",
+    "load": "inject.quantizing",
+    "quantize": "inject.quantizing",
     "report": "inject",
     "uninstall": "inject",
 }

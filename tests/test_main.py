@@ -39,6 +39,8 @@ DS_OPS = [sys.executable, "-c", _HEEDING_CTRL_C]
         ("generate m --top-p 90", "'90' is not a number above 0 and up to 1"),
         ("generate m --seed -1", "'-1' is not a whole number from 0"),
         ("generate m --dtype int8", "invalid choice"),
+        ("generate m --weights fp4", "invalid choice"),
+        ("quantize m --weights fp8", "required: --out"),
         ("serve m --port 65536", "'65536' is not a port from 0 to 65535"),
         ("serve m --max-queue -1", "'-1' is not a whole number from 0"),
         ("serve m --shutdown-timeout inf", "'inf' is not a number of seconds from 0"),
@@ -50,7 +52,7 @@ def test_a_mistake_is_named_and_exits_with_an_error(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("command", ["", "report", "build", "generate", "serve", "run", "train-drafter"])
+@pytest.mark.parametrize("command", ["", "report", "build", "generate", "serve", "quantize", "run", "train-drafter"])
 def test_each_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([*command.split(), "--help"])

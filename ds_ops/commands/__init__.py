@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from ds_ops import jit
-from ds_ops.commands import batch, build, generate, report, run_script, serve
+from ds_ops.commands import batch, build, generate, quantize, report, run_script, serve
 from ds_ops.training import command as train_drafter
 
 _COMMANDS: dict[str, ModuleType] = {
@@ -17,6 +17,7 @@ _COMMANDS: dict[str, ModuleType] = {
     "generate": generate,
     "batch": batch,
     "serve": serve,
+    "quantize": quantize,
     "run": run_script,
     "train-drafter": train_drafter,
 }

@@ -11,8 +11,9 @@ import transformers
 
 from ds_ops import inject
 from ds_ops.batching.text.prompts import PromptReader
-from ds_ops.inject.named_model import causal_model_dtype, injected
+from ds_ops.inject.named_model import causal_model, causal_model_dtype, drafter_model, injected
 from ds_ops.loading import pretrained
+from ds_ops.loading.quantized.description import stated
 from ds_ops.models.embedding import check_token_ids
 
 _TIMED_ROUNDS = 2
@@ -24,10 +25,10 @@ def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any])
     inputs = _encode(tokenizer, prompt, as_chat=not arguments.no_chat_template)
     if not inputs["input_ids"].numel():
         raise ValueError("the tokenizer finds no token in the prompt: give --prompt other text")
-    model = pretrained.model(arguments.model, dtype)
+    model = causal_model(arguments.model, dtype, arguments.weights)
     check_token_ids(inputs["input_ids"], len(model.get_input_embeddings().weight))  # the attention tier does not
-    drafter = None if arguments.drafter is None else pretrained.drafter(arguments.drafter, dtype)
-    untouched = copy.deepcopy(model) if arguments.compare else None
+    drafter = None if arguments.drafter is None else drafter_model(arguments.drafter, dtype)
+    untouched = _untouched(model, arguments.model, dtype) if arguments.compare else None
 
     engine = injected(model, dtype)
 
@@ -45,6 +46,14 @@ def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any])
         _say(f"\n{inject.report(engine)}")
     if untouched is not None:
         _compare(engine, untouched.to(engine.device), request, drafting)
+
+
+def _untouched(model: Any, name: str, dtype: torch.dtype) -> Any:
+    """A copy of a quantised model would run on ds_ops' layers, so transformers loads the checkpoint itself."""
+    try:
+        return pretrained.model(name, dtype) if stated(model.config) else copy.deepcopy(model)
+    except ValueError as error:
+        raise ValueError(f"transformers alone cannot load this model: leave out --compare\n{error}") from error
 
 
 def _encode(tokenizer: Any, prompt: str, as_chat: bool) -> Any:

@@ -1,11 +1,12 @@
-"""The options that `generate`, `batch` and `serve` share."""
+"""The options that several commands share."""
 
 import argparse
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from ds_ops.jit.variants import DTYPES
+from ds_ops.options import WeightFormat
 
 
 def number(kind: Callable[[str], float], is_allowed: Callable[[float], bool], what: str) -> Callable[[str], float]:
@@ -28,11 +29,17 @@ def add_answer_options(parser: argparse.ArgumentParser) -> None:
     add("--no-chat-template", action="store_true", help="continue the prompt as it is, where the model has a template")
     add("--max-new-tokens", type=count, default=128, metavar="N", help="the longest answer (default: %(default)s)")
     add_dtype_option(parser)
+    add_format_options(parser)
 
 
 def add_dtype_option(parser: argparse.ArgumentParser) -> None:
     about = "default: float32 on a CPU; on a GPU, the model's half precision or bfloat16"
     parser.add_argument("--dtype", choices=DTYPES, help=about)
+
+
+def add_format_options(parser: argparse.ArgumentParser, needs_weights: bool = False) -> None:
+    about = "round a plain checkpoint's linear layers to this format as they load"
+    parser.add_argument("--weights", choices=get_args(WeightFormat), required=needs_weights, help=about)
 
 
 def add_sampling_options(parser: argparse.ArgumentParser) -> None:

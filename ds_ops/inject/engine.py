@@ -17,7 +17,7 @@ from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.generate import FusedGenerate
 from ds_ops.inject.injected_engine import InjectedEngine, note_injection
 from ds_ops.inject.parallel import tensor_parallel
-from ds_ops.inject.settings import check_settings
+from ds_ops.inject.settings import check_settings, dtype_and_weights
 from ds_ops.inject.tiers import transformers_models, why_no_fused_forward
 from ds_ops.inject.whisper import steps as whisper_steps
 from ds_ops.inject.wrapping import restore
@@ -25,7 +25,10 @@ from ds_ops.loading.checkpoint.reader import read_weights
 from ds_ops.loading.families import family_of
 from ds_ops.loading.inspection import parts, stock_parts, unknown_part
 from ds_ops.loading.precision import cast, check_cast
+from ds_ops.loading.quantized import layers
+from ds_ops.loading.quantized.shares import split_as_plain
 from ds_ops.op_binding import hook as op_hook
+from ds_ops.options import WeightFormat
 
 _stock_init = InferenceEngine.__init__
 
@@ -48,6 +51,22 @@ def uninstall() -> None:
     op_hook.uninstall()
 
 
+def make_engine(model: Any, config: DeepSpeedInferenceConfig) -> InferenceEngine:
+    """What `init_inference` gives after `install()`, with no hook left in DeepSpeed."""
+    engine = InferenceEngine.__new__(InferenceEngine)
+    _init(engine, model, config)
+    return engine
+
+
+def placement(config: DeepSpeedInferenceConfig) -> layers.Placement:
+    """For the quantised layers of a model that is yet to be loaded."""
+    is_split = tensor_parallel.rank_count(config.tensor_parallel) > 1
+    tensor_parallel.select_device(config.tensor_parallel)
+    return _placement(
+        torch.device("cpu" if config.keep_module_on_host else get_accelerator().current_device_name()), is_split
+    )
+
+
 @functools.wraps(_stock_init)
 def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig) -> None:
     if not config.replace_with_kernel_inject:
@@ -55,6 +74,8 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
         return
 
     check_settings(config)
+    dtype, weights = dtype_and_weights(config)
+    config = config.model_copy(update={"dtype": dtype})
     inner = _unwrap(model)
     not_fused, no_interface = why_no_fused_forward(inner), interface.obstacle(inner)
     family = None if not_fused else family_of(inner)
@@ -70,29 +91,37 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
             f"Only the fused tier has graphs, and {not_fused}"
         )
     check_cast(inner, config.dtype)
+    to_round = _plan_rounding(inner, weights, dtype) if weights and config.checkpoint is None else []
     is_split = tensor_parallel.rank_count(config.tensor_parallel) > 1
     tensor_parallel.select_device(config.tensor_parallel)
     split = tensor_parallel.plan(inner, family, not_fused, config.tensor_parallel) if is_split else DeepSpeedTPConfig()
     config = config.model_copy(update={"tensor_parallel": split})
     device = _device(inner, config)
+    place = _placement(device, is_split)
     with tensor_parallel.together(split):
         if family and not not_fused:
             family.prepare_kernels(body, device, config.dtype)
         else:
             _prepare_attention_tier(inner, device, config.dtype)
-        load_weights = read_weights(model, config)
+        load_weights = read_weights(model, config, weights, place)
 
     restore(model)  # from an earlier injection
     load_weights()
     del load_weights  # it holds the whole checkpoint, of which a rank keeps only its share
+    if weights and to_round:
+        layers.round_layers(inner, to_round, weights, place)
     cast(model, inner, config.dtype)
     if not no_interface:
         # On the fused tier, `FusedForward` has already warned of any call that reaches these layers.
         interface.attach(model, warns=bool(not_fused))
-    _place(engine, model, config, device)
+    if is_split and layers.quantized_layers(body):
+        _place_quantized_shares(engine, model, body, config, device)
+    else:
+        _place(engine, model, config, device)
     if is_split:
         tensor_parallel.settle(inner)
         stock = parts(body)
+    layers.prepare_kernels(inner, device, dtype)
     if family:
         # Even if a part is unknown for now: the model is fused as soon as that is removed.
         forward = FusedForward(body, family, stock, max(config.max_out_tokens, config.min_out_tokens), engine.mp_group)
@@ -131,6 +160,17 @@ def _refusal(model: Any, not_fused: str, no_interface: str) -> str:
     )
 
 
+def _plan_rounding(model: Any, weights: WeightFormat, dtype: torch.dtype) -> list[str]:
+    try:
+        return layers.plan_rounding(model, weights, dtype)
+    except ValueError as error:
+        raise ValueError(f"ds_ops cannot honour dtype=torch.int8 for this {type(model).__name__}: {error}") from None
+
+
+def _placement(device: torch.device, is_split: bool) -> layers.Placement:
+    return layers.Placement(device, torch.device("cpu") if is_split else device)
+
+
 def _device(model: Any, config: DeepSpeedInferenceConfig) -> torch.device:
     if not config.keep_module_on_host:
         return torch.device(get_accelerator().current_device_name())
@@ -155,3 +195,12 @@ def _place(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig
     _stock_init(engine, model, config.model_copy(update=changes))
     del engine._convert_to_dtype
     engine._config = config
+
+
+def _place_quantized_shares(
+    engine: InferenceEngine, model: Any, body: Any, config: DeepSpeedInferenceConfig, device: torch.device
+) -> None:
+    with split_as_plain(body, device):
+        _place(engine, model, config.model_copy(update={"keep_module_on_host": True}), device)
+    engine._config.keep_module_on_host = config.keep_module_on_host
+    model.to(device)

@@ -2,14 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import deepspeed
 import torch
 import transformers
+from deepspeed.inference.config import DeepSpeedInferenceConfig
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from ds_ops import inject
+from ds_ops.inject.engine import placement
 from ds_ops.loading import pretrained
+from ds_ops.loading.quantized.description import METHODS, method_of, stated
+from ds_ops.loading.quantized.pretrained import open_model
+from ds_ops.ops import DTYPES
+from ds_ops.options import WeightFormat
 
 
 def causal_model_dtype(name: str, asked: str | None) -> torch.dtype:
@@ -22,9 +30,39 @@ def causal_model_dtype(name: str, asked: str | None) -> torch.dtype:
     return getattr(torch, asked) if asked else pretrained.usual_dtype(config, torch.cuda.is_available())
 
 
+def causal_model(name: str, dtype: torch.dtype, weights: WeightFormat | None = None, **settings: Any) -> Any:
+    """For `injected` with the same settings."""
+    if not weights and _is_left_to_transformers(pretrained.config(name)):
+        return pretrained.model(name, dtype)
+    return open_model(name, dtype, weights, placement(DeepSpeedInferenceConfig(**settings)))
+
+
+def drafter_model(name: str, dtype: torch.dtype) -> Any:
+    return causal_model(name, dtype) if stated(pretrained.config(name)) else pretrained.drafter(name, dtype)
+
+
+def save_quantized(name: str, asked_dtype: str | None, weights: WeightFormat, folder: Path) -> None:
+    """With its tokenizer, if it has one. A GPU only rounds, so the model need not fit it."""
+    dtype = causal_model_dtype(name, asked_dtype)
+    if not asked_dtype and (own := pretrained.config(name).dtype) in DTYPES:
+        dtype = own
+    if pretrained.has_tokenizer(name):
+        pretrained.tokenizer(name).save_pretrained(folder)
+    place = placement(DeepSpeedInferenceConfig())._replace(home=torch.device("cpu"))
+    open_model(name, dtype, weights, place).save_pretrained(folder)
+
+
 def injected(model: Any, dtype: torch.dtype, **settings: Any) -> Any:
     inject.install()
     return deepspeed.init_inference(model, dtype=dtype, replace_with_kernel_inject=True, **settings)
+
+
+def _is_left_to_transformers(config: Any) -> bool:
+    """Whether it is plain, or has a method or quantised experts that only transformers reads."""
+    if not (settings := stated(config)):
+        return True
+    has_experts = any(value for key, value in vars(config.get_text_config()).items() if key.endswith("_experts"))
+    return method_of(settings) in AUTO_QUANTIZER_MAPPING and (has_experts or method_of(settings) not in METHODS)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.generate import last_call
 from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
 from ds_ops.inject.whisper import steps as whisper_steps
+from ds_ops.loading.quantized.layers import quantized_layers
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Report:
     unserved: dict[str, int]  # by reason, the calls of the original forward, or on the attention tier of its attention
     loop: str | None = None  # which loop the last `generate` of a fused family ran, and why
     tokens_per_pass: float | None = None  # if it speculated: the mean gain of a sequence from a pass of the model
+    weights: str | None = None  # the formats of the quantised layers, and how many have each
 
     def __str__(self) -> str:
         lines = [
@@ -36,6 +38,8 @@ class Report:
             f"  path:   {self.path}",
             f"  reason: {self.reason}",
         ]
+        if self.weights:
+            lines.append(f"  weights: {self.weights}")
         if self.loop:
             lines.append(f"  loop:   {self.loop}")
         if self.tokens_per_pass is not None:
@@ -53,12 +57,22 @@ def report(engine: Any) -> Report:
         not_fused = forward.obstacle() if forward else why_no_fused_forward(model) or "its fused forward was taken off"
         layers = [layer for layer in callers(model) if hasattr(layer, TALLY) or is_switched(layer)]
         if not_fused and layers:
-            return replace(_attention_report(model, layers, not_fused), **last_call(model)._asdict())
-        if forward:
-            return replace(_fused_report(model, forward, not_fused), **last_call(model)._asdict())
+            found = _attention_report(model, layers, not_fused)
+        elif forward:
+            found = _fused_report(model, forward, not_fused)
+        else:
+            continue
+        return replace(found, **last_call(model)._asdict(), weights=_formats(model))
     raise ValueError(
         f"this {type(getattr(engine, 'module', engine)).__name__} does not run on ds_ops: call ds_ops.install(), "
         "then deepspeed.init_inference(model, replace_with_kernel_inject=True)"
+    )
+
+
+def _formats(model: Any) -> str | None:
+    counts = Counter(str(layer.scheme) for layer in quantized_layers(model).values())
+    return (
+        "; ".join(f"{name}, in {count} linear layer{'s' * (count > 1)}" for name, count in counts.most_common()) or None
     )
 
 

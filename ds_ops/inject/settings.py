@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from deepspeed.inference.config import DeepSpeedInferenceConfig
 from pydantic import BaseModel
 
 from ds_ops.ops import DTYPES
+from ds_ops.options import WeightFormat
 
 _HONOURED = {
     "replace_with_kernel_inject",
@@ -43,7 +45,7 @@ _CURES = {
     "zero": "ds_ops keeps a rank's weights on its device; for ZeRO-Inference, use deepspeed.initialize",
     "triangular_masking": "the model itself decides whether its attention is causal, so leave it out",
     "moe": "it sets up DeepSpeed's MoE layers, and a transformers model has its own experts, so leave it out",
-    "quant": "ds_ops does not quantise, so leave it out",
+    "quant": "DeepSpeed never reads it either; pass dtype=torch.int8, or call ds_ops.quantize",
     "save_mp_checkpoint_path": "leave it out, and save the model with engine.module.save_pretrained",
     "checkpoint_config": "DeepSpeed never reads it either; pass checkpoint= and base_dir=",
     "training_mp_size": "ds_ops does not merge tensor-parallel shards; merge them first, and leave it out",
@@ -55,15 +57,19 @@ _CURES = {
 
 def check_settings(config: DeepSpeedInferenceConfig) -> None:
     """Raises, naming the field and the cure, if `config` asks for something that would be ignored."""
-    if config.dtype not in DTYPES:
-        why = "" if config.dtype.is_floating_point else ", since ds_ops does not quantise"
-        raise ValueError(f"ds_ops cannot honour dtype={config.dtype}: use torch.float16, bfloat16 or float32{why}")
+    if config.dtype not in (*DTYPES, torch.int8):
+        raise ValueError(f"ds_ops cannot honour dtype={config.dtype}: use torch.float16, bfloat16, float32 or int8")
     for name, value, alias in _changes(config, DeepSpeedInferenceConfig()):
         if name not in _HONOURED | _WITHOUT_EFFECT:
             others = [other for other in (alias, _deprecated_name(name)) if other]
             spellings = f" (also spelled {' or '.join(others)})" if others else ""
             cure = _CURES.get(name.partition(".")[0], "ds_ops does not know this setting, so leave it out")
             raise ValueError(f"ds_ops cannot honour {name}={value!r}{spellings}: {cure}")
+
+
+def dtype_and_weights(config: DeepSpeedInferenceConfig) -> tuple[torch.dtype, WeightFormat | None]:
+    """The activations' dtype, and the format that the weights are rounded to. DeepSpeed's int8 stands for both."""
+    return (torch.float16, "int8") if config.dtype is torch.int8 else (config.dtype, None)
 
 
 def _changes(config: BaseModel, defaults: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any, str | None]]:

@@ -75,6 +75,17 @@ def restore(model: nn.Module) -> None:
                 setattr(module, name, method)
 
 
+def release(model: nn.Module) -> None:
+    """Makes ds_ops' methods on a model and its parts let go of their memory. They read the model again when called."""
+    for module in model.modules():
+        for name in vars(module).keys() & _METHODS:
+            method = vars(module)[name]
+            while isinstance(method, _Wrapped):
+                method = method.args[1]
+            if isinstance(method, StandIn):
+                method.release()
+
+
 def register_shallow_copy() -> None:
     """`copy.copy` looks for `__copy__` only in the class."""
     PreTrainedModel.__copy__ = _shallow_copy  # type: ignore[attr-defined]

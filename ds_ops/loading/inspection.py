@@ -9,6 +9,8 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 
 from ds_ops.loading.family import Family, part
 from ds_ops.loading.patches import interception, patched_code
+from ds_ops.loading.quantized.layers import is_linear
+from ds_ops.loading.quantized.linear import QuantizedLinear
 from ds_ops.loading.rope import is_stock_table
 from ds_ops.ops import DTYPES
 
@@ -79,6 +81,10 @@ def _unknown_setting(model: Any, family: Family) -> str | None:
 
 def _replaced_part(model: Any, stock: dict[str, type]) -> str | None:
     found = parts(model)
+    quantized = [name for name, kind in found.items() if kind is QuantizedLinear]
+    for name in quantized:
+        if is_linear(stock.get(name, object)):
+            found |= {name: stock[name], f"{name}.weight": stock[f"{name}.weight"]}
     for name in found | stock:
         if found.get(name) is stock.get(name):
             continue
@@ -88,10 +94,10 @@ def _replaced_part(model: Any, stock: dict[str, type]) -> str | None:
                 f"{name} is {kind}, a wrapper that stays even after its adapter is merged or deleted: call the "
                 "PeftModel's merge_and_unload(), or without one, merge() each wrapper and put its base_layer back"
             )
-        if getattr(model.config, "quantization_config", None) or "quantiz" in kind:
+        if not quantized and (getattr(model.config, "quantization_config", None) or "quantiz" in kind):
             return (
-                f"the model is quantised ({name} is {kind}), and the decoder takes only plain weights: load an "
-                "unquantised checkpoint, or pass dequantize=True to a quantization config that has it"
+                f"the model is quantised by another package ({name} is {kind}): open an fp8, compressed-tensors, AWQ "
+                "or GPTQ checkpoint with ds_ops.load, or pass dequantize=True to a quantization config that has it"
             )
         return f"{name} is {kind} where transformers has {_class_name(stock.get(name))}: put the stock part back"
     return None

@@ -9,7 +9,15 @@ from typing import Any
 from torch import nn
 
 # transformers wraps its functions with the `kernels` package, where that is installed.
-_STOCK_PACKAGES = ("torch.", "transformers.", "kernels.", "deepspeed.", "ds_ops.models.", "ds_ops.ops.")
+_STOCK_PACKAGES = (
+    "torch.",
+    "transformers.",
+    "kernels.",
+    "deepspeed.",
+    "ds_ops.models.",
+    "ds_ops.ops.",
+    "ds_ops.loading.quantized.",
+)
 
 Helper = tuple[Mapping[str, Any], str]  # the namespace of a class or a file, and a function's name in it
 

@@ -14,7 +14,7 @@ def check_cast(model: Any, dtype: torch.dtype) -> None:
     if getattr(model, "is_quantized", False) and model.dtype != dtype:
         raise ValueError(
             f"ds_ops cannot cast this {type(model).__name__} from {model.dtype} to {dtype}, because it is quantised: "
-            f"pass dtype={model.dtype}, or load it in {dtype}"
+            f"pass dtype={model.dtype}, load it in {dtype}, or open its checkpoint with ds_ops.load"
         )
 
 

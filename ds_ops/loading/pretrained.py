@@ -7,12 +7,15 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError, safe_open
+from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from ds_ops.models.glide import GlideLlamaForCausalLM
 
 # The files that people edit. transformers reports a bad one without its name or its fault, or passes over it.
 _JSON_FILES = {
     "configuration": ("config.json",),
+    "generation config": ("generation_config.json",),
     "tokenizer": ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     "weights": ("config.json", "generation_config.json"),
 }
@@ -22,10 +25,23 @@ def config(name: str) -> Any:
     return _load(transformers.AutoConfig, "configuration", name)
 
 
+def generation_config(name: str) -> Any:
+    """None if the checkpoint has none."""
+    if not cached_file(os.path.expanduser(name), GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False):
+        return None
+    return _load(transformers.GenerationConfig, "generation config", name)
+
+
 def usual_dtype(config: Any, on_gpu: bool) -> torch.dtype:
     if not on_gpu:
         return torch.float32
     return torch.float16 if config.dtype is torch.float16 else torch.bfloat16
+
+
+def has_tokenizer(name: str) -> bool:
+    """A model of the hub is taken to have one."""
+    folder = Path(name).expanduser()
+    return not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in ("token*", "vocab*"))
 
 
 def tokenizer(name: str) -> Any:
@@ -67,7 +83,19 @@ def _load(auto_class: Any, part: str, name: str, **options: Any) -> Any:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         remote = "check the name and the network, run `hf auth login` for a gated model, or give a folder"
         hint = "check the folder's files" if is_folder else remote
+        if isinstance(error, SafetensorError) and (damaged := _damaged_files(Path(name))):
+            hint = f"{damaged[0]} is cut short or damaged, so fetch or write it again"
         raise ValueError(f"cannot load the {part} of {name}: {hint}\n{cause}") from error
+
+
+def _damaged_files(folder: Path) -> list[Path]:
+    damaged = []
+    for file in sorted(folder.glob("*.safetensors")):
+        try:
+            safe_open(file, "pt")
+        except SafetensorError:
+            damaged.append(file)
+    return damaged
 
 
 def _check_json(file: Path) -> None:

@@ -10,6 +10,7 @@ from ds_ops.loading.decoder import read_decoder
 from ds_ops.loading.family import Family, part
 from ds_ops.loading.inspection import unfit_state, unknown_part
 from ds_ops.loading.patches import interception
+from ds_ops.loading.quantized.linear import QuantizedLinear
 from ds_ops.loading.rope import restore_frequencies
 from ds_ops.loading.snapshot import Snapshot
 from ds_ops.models.decoder import Decoder
@@ -50,7 +51,7 @@ class ModelReader:
 def check_surroundings(model: Any, body: nn.Module, decoder: Decoder) -> None:
     """Raises `Unserved` if a call of the model would compute more than the decoder of its body and a `Head`."""
     head = model.get_output_embeddings()
-    is_plain = type(head) in (nn.Linear, LmHeadLinearAllreduce)
+    is_plain = type(head) in (nn.Linear, LmHeadLinearAllreduce, QuantizedLinear)
     if not is_plain or any(type(each) is not nn.Parameter for each in head.parameters()):
         raise Unserved("the head is no plain linear layer")
     if (head.weight.dtype, head.weight.device) != (decoder.dtype, decoder.device):

@@ -3,14 +3,16 @@
 from functools import partial
 from typing import Any
 
+import torch
 from deepspeed import comm
 from deepspeed.module_inject.layers import LinearAllreduce
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ds_ops.loading.family import Family, part
+from ds_ops.loading.quantized.linear import QuantizedLinear
 from ds_ops.models.linear import Head, Linear, Shard
-from ds_ops.options import Activation, Norm, Projection
+from ds_ops.options import Activation, Norm, Projection, QuantizedWeight
 
 # By class name. Several of these spell one function out in as many as eight launches.
 _ACTIVATIONS: dict[str, Activation] = {
@@ -47,9 +49,16 @@ def read_linear(
     *modules: Any, activation: Activation | None = None, gated: bool = False, is_output: bool = False
 ) -> Linear:
     """Linear layers of one input, as one."""
-    weights = tuple(each.weight.detach().t() if isinstance(each, Conv1D) else each.weight.detach() for each in modules)
+    weights: tuple[Any, ...] = ()
+    for each in modules:
+        weights += (_sharing_order(each.quantized, weights) if isinstance(each, QuantizedLinear) else matrix_of(each),)
     biases = tuple(_detached(each.bias) for each in modules)
     return Linear(Projection(weights, biases, activation, gated, is_output), read_shard(modules[0]))
+
+
+def matrix_of(linear: Any) -> Tensor:
+    """[outputs, inputs], of a plain linear layer."""
+    return linear.weight.detach().t() if isinstance(linear, Conv1D) else linear.weight.detach()
 
 
 def read_head(model: Any, family: Family) -> Head:
@@ -58,10 +67,20 @@ def read_head(model: Any, family: Family) -> Head:
 
 def read_shard(linear: nn.Module) -> Shard | None:
     """Of a layer that DeepSpeed's AutoTP has split along its inputs."""
+    if isinstance(linear, QuantizedLinear):
+        return linear.shard
     if not isinstance(linear, LinearAllreduce):
         return None
     all_reduce = partial(comm.inference_all_reduce, group=linear.mp_group)
     return Shard(linear.mp_group, linear.tp_index, tuple(linear._partition_sizes), all_reduce)
+
+
+def _sharing_order(weight: QuantizedWeight, others: tuple[Tensor | QuantizedWeight, ...]) -> QuantizedWeight:
+    """Weights take one launch only if their `order` is one object."""
+    for order in (other.order for other in others if isinstance(other, QuantizedWeight)):
+        if order is not None and weight.order is not None and torch.equal(order, weight.order):
+            return weight._replace(order=order)
+    return weight
 
 
 def _detached(tensor: Tensor | None) -> Tensor | None:

@@ -3,8 +3,10 @@
 import math
 import os
 from dataclasses import dataclass, field
+from typing import get_args
 
 from ds_ops.jit.variants import DTYPES
+from ds_ops.options import WeightFormat
 
 KEY_VARIABLE = "DS_OPS_API_KEY"
 
@@ -15,6 +17,7 @@ class Options:
     served_name: str | None = None
     api_key: str | None = field(default_factory=lambda: os.environ.get(KEY_VARIABLE), repr=False)
     dtype: str | None = None
+    weights: WeightFormat | None = None
     drafter: str | None = None
     cache_tokens: int | None = None
     max_running: int = 1024
@@ -31,6 +34,8 @@ class Options:
             raise ValueError(f"the served name is {self.served_name or self.model!r}: give --served-name some text")
         if self.dtype not in (None, *DTYPES):
             raise ValueError(f"dtype is {self.dtype!r}: give one of {', '.join(DTYPES)}")
+        if self.weights not in (None, *get_args(WeightFormat)):
+            raise ValueError(f"weights is {self.weights!r}: give one of {', '.join(get_args(WeightFormat))}")
         if not isinstance(self.max_queue, int) or self.max_queue < 0:
             raise ValueError(f"max_queue is {self.max_queue!r}: give a whole number from 0")
         if not isinstance(self.client_timeout, int | float) or not 0 < self.client_timeout < math.inf:

@@ -1,6 +1,5 @@
 """The frozen target: it runs on ds_ops' decoder, so its keys are those that the drafter will see in generation."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -81,9 +80,7 @@ def load_target(name: str, device: torch.device) -> Target:
     config = pretrained.config(name)
     if config.model_type not in FAMILIES:
         raise ValueError(f"--target is a {config.model_type!r} model, and drafters serve only {', '.join(FAMILIES)}")
-    folder = Path(name).expanduser()
-    has_tokenizer = not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in ("token*", "vocab*"))
-    tokenizer = pretrained.tokenizer(name) if has_tokenizer else None
+    tokenizer = pretrained.tokenizer(name) if pretrained.has_tokenizer(name) else None
     dtype = pretrained.usual_dtype(config, device.type != "cpu")
     model = pretrained.model(name, dtype)
     target = Target(model, tokenizer, device)

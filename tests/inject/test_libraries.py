@@ -153,6 +153,7 @@ def test_a_quantised_model_is_named_as_such_and_is_fused_once_it_is_loaded_dequa
     quantised = replace_with_fp8_linear(model, ["lm_head"], quantization).to_empty(device="cpu")
     reason = ds_ops.report(inject(quantised, device)).reason
     assert "the model is quantised" in reason and "dequantize=True" in reason and "adapter" not in reason
+    assert "ds_ops.load" in reason and ds_ops.report(ds_ops.load(tmp_path)).tier == "fused"
 
     plain = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=FineGrainedFP8Config(dequantize=True))
     assert ds_ops.report(inject(plain, device)).tier == "fused"

@@ -52,7 +52,7 @@ REFUSED = {
     "zero": "deepspeed.initialize",
     "triangular_masking": "the model itself decides",
     "moe": "its own experts",
-    "quant": "does not quantise",
+    "quant": "call ds_ops.quantize",
     "save_mp_checkpoint_path": "save_pretrained",
     "checkpoint_config": "pass checkpoint=",
     "training_mp_size": "merge them",
@@ -132,7 +132,7 @@ def test_a_field_that_a_later_deepspeed_adds_is_refused(monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"dtype": "int8"}, "dtype=torch.int8: use torch.float16, .* does not quantise"),
+        ({"dtype": torch.int32}, "dtype=torch.int32: use torch.float16"),
         ({"tp": {"tp_size": 2}}, "cannot split this .* over 2 ranks"),
         ({"tensor_parallel": {"tp_size": 2, "enabled": False}}, "enabled=False and tp_size=2"),
         ({"mp_size": 0}, "tp_size=0: it must be at least 1"),
@@ -155,9 +155,9 @@ def test_a_refusal_leaves_the_model_as_it_was(init_inference, settings, message)
     assert [set(vars(module)) for module in model.modules()] == attributes
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float64])
 def test_a_dtype_without_kernels_is_refused_with_those_that_have_them(dtype):
-    with pytest.raises(ValueError, match=f"dtype={dtype}: use torch.float16, bfloat16 or float32"):
+    with pytest.raises(ValueError, match=f"dtype={dtype}: use torch.float16, bfloat16, float32 or int8"):
         inject(random_model("llama"), CPU, dtype)
 
 

@@ -18,7 +18,7 @@ from ds_ops.commands.batch.input_file import InputFile
 from ds_ops.commands.batch.output_file import OutputFile
 from ds_ops.commands.batch.prompt import Prompt
 from ds_ops.inject.batching.batcher import Batcher
-from ds_ops.inject.named_model import causal_model_dtype, injected
+from ds_ops.inject.named_model import causal_model, causal_model_dtype, injected
 from ds_ops.loading import pretrained
 from ds_ops.training import signals
 
@@ -38,7 +38,7 @@ def answer_the_rest(
 ) -> None:
     dtype = causal_model_dtype(arguments.model, arguments.dtype)
     tokenizer = pretrained.tokenizer(arguments.model)
-    engine = injected(pretrained.model(arguments.model, dtype), dtype)
+    engine = injected(causal_model(arguments.model, dtype, arguments.weights), dtype)
     text_is_chat, written = bool(tokenizer.chat_template) and not arguments.no_chat_template, output.records
 
     def submissions() -> Iterator[_Submission]:

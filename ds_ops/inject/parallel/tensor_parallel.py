@@ -16,7 +16,9 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.inference.config import DeepSpeedTPConfig
 from deepspeed.module_inject.auto_tp import AutoTP
 
+from ds_ops.fallback.quantized import GROUPS
 from ds_ops.loading.family import Family, part
+from ds_ops.loading.quantized.description import stated
 from ds_ops.loading.reader import Unserved
 from ds_ops.runtime.step import is_watched, least_on_any_rank
 
@@ -139,6 +141,8 @@ def _grain(model: Any, family: Family, ranks: int, grain: int, refusal: str) -> 
     linears = part(part(family.body_of(model), family.layers)[0], family.mlp_output), model.get_output_embeddings()
     narrowest = min(linear.weight.shape[1] for linear in linears if linear is not None)
     if grain == DeepSpeedTPConfig().tp_grain_size:
+        if stated(model.config):  # a share that cuts through groups needs more scales, and slower kernels
+            grain = max(grain, *GROUPS)
         while grain > max(narrowest // ranks, 1):
             grain //= 2
     if not 1 <= grain <= narrowest // ranks:

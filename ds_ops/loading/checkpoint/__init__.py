@@ -1,1 +1,1 @@
-"""The `checkpoint=` setting of `init_inference`."""
+"""Reads checkpoints: that of `init_inference`'s `checkpoint=`, and those that transformers is not left to read."""

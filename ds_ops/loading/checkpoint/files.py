@@ -9,7 +9,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGH
 
 MERGE_SHARDS = "ds_ops does not merge tensor-parallel shards, so give it the whole model's checkpoint"
 
-_PRETRAINED_NAMES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
+PRETRAINED_NAMES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
 _TRAINING_NAME = "mp_rank_00_model_states.pt"
 _DESCRIPTION_EXAMPLE = '{"type": "ds_model", "version": 1.0, "checkpoints": ["model.safetensors"]}'
 # "type", "version" and "dtype" are accepted and not needed: the tensors' own names and dtypes say the same.
@@ -55,7 +55,7 @@ def _files_at(path: Path, base_dir: str) -> list[Path]:
 
 
 def _in_folder(folder: Path) -> list[Path]:
-    for name in _PRETRAINED_NAMES:
+    for name in PRETRAINED_NAMES:
         if (folder / name).is_file():
             return _files_at(folder / name, "")
     if (folder / "latest").is_file():
@@ -69,7 +69,7 @@ def _in_folder(folder: Path) -> list[Path]:
         raise ValueError(f"{folder} was saved by {len(ranks)} model-parallel ranks: {MERGE_SHARDS}")
     if not (folder / _TRAINING_NAME).is_file():
         raise ValueError(
-            f"{folder} has none of {', '.join(_PRETRAINED_NAMES)}, latest and {_TRAINING_NAME}: "
+            f"{folder} has none of {', '.join(PRETRAINED_NAMES)}, latest and {_TRAINING_NAME}: "
             f"name the file of weights itself, or list the files, as in {_DESCRIPTION_EXAMPLE}"
         )
     return [folder / _TRAINING_NAME]

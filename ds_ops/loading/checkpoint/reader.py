@@ -2,11 +2,14 @@
 
 transformers loads them into a second model, the donor: it renames and merges keys, ties weights, and computes the
 buffers that no checkpoint holds. Only a donor that proves complete hands its tensors to the user's model.
+Quantised layers pass it by, and take the place of plain ones at the end.
 """
 
 import copy
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,16 +18,26 @@ from deepspeed.inference.config import DeepSpeedInferenceConfig
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ds_ops.loading.checkpoint.files import weight_files
+from ds_ops.loading.checkpoint.files import read_json, weight_files
 from ds_ops.loading.checkpoint.tensors import read_tensors
+from ds_ops.loading.quantized import layers
+from ds_ops.loading.quantized.contents import Contents, read_contents
+from ds_ops.loading.quantized.description import Description, read_description, stated
+from ds_ops.loading.quantized.layers import ON_HOST, Placement
 from ds_ops.loading.weights import named_tensors
+from ds_ops.options import WeightFormat
 
 _NAMES_SHOWN = 3
 _CPU = torch.device("cpu")
 
 
-def read_weights(model: nn.Module, config: DeepSpeedInferenceConfig) -> Callable[[], None]:
-    """Raises unless the model will have all its weights. Only the function that it returns changes the model."""
+def read_weights(
+    model: nn.Module, config: DeepSpeedInferenceConfig, weights: WeightFormat | None = None, place: Placement = ON_HOST
+) -> Callable[[], None]:
+    """Raises unless the model will have all its weights. Only the function that it returns changes the model.
+
+    A plain checkpoint is rounded to `weights`.
+    """
     if config.checkpoint is None:
         if on_meta := [name for name, tensor in named_tensors(model).items() if tensor.is_meta]:
             raise ValueError(
@@ -35,9 +48,8 @@ def read_weights(model: nn.Module, config: DeepSpeedInferenceConfig) -> Callable
 
     try:
         _check_loadable(model)
-        with torch.device(_CPU), torch.random.fork_rng(devices=[]):
-            saved = read_tensors(weight_files(config.checkpoint, config.base_dir))
-            donor = _donor(model, saved, config.dtype)
+        files = weight_files(config.checkpoint, config.base_dir)
+        donor, contents = _read(model, files, _description(model, files), weights, config.dtype, place)
         _check_same_parts(model, donor)
     except (ValueError, OSError) as error:
         source = f"checkpoint={config.checkpoint!r}" if isinstance(config.checkpoint, str) else "the checkpoint"
@@ -45,20 +57,60 @@ def read_weights(model: nn.Module, config: DeepSpeedInferenceConfig) -> Callable
 
     # Weights that stay on the host must not change with their file. Those bound for a GPU go there straight from it.
     stays_on_host = config.keep_module_on_host or get_accelerator().device_name() == "cpu"
-    return partial(_take_tensors, model, donor, set(map(_address, saved.values())) if stays_on_host else set())
+    return partial(_take_tensors, model, donor, contents, stays_on_host)
+
+
+def read_model(
+    skeleton: Any,
+    files: list[Path],
+    description: Description | None,
+    weights: WeightFormat | None,
+    dtype: torch.dtype,
+    place: Placement,
+) -> Any:
+    """A new model of the class and the config of `skeleton`, which may be on the meta device."""
+    donor, contents = _read(skeleton, files, description, weights, dtype, place)
+    _take_tensors(donor, donor, contents, place.home == _CPU)
+    return donor
 
 
 def _check_loadable(model: nn.Module) -> None:
-    if not isinstance(model, PreTrainedModel) or getattr(model.config, "quantization_config", None):
-        raise ValueError("it is wrapped or quantised: load it with from_pretrained, and leave out checkpoint")
+    if not isinstance(model, PreTrainedModel):
+        raise ValueError("it is wrapped: load it with from_pretrained, and leave out checkpoint")
+    if getattr(model, "is_quantized", False) or layers.quantized_layers(model):
+        raise ValueError("it is quantised already: build it from its config, or open the checkpoint with ds_ops.load")
+
+
+def _description(model: Any, files: list[Path]) -> Description | None:
+    """The checkpoint's own goes before the model's."""
+    config = None
+    with suppress(OSError, ValueError):  # plain weights need no config, and quantised ones are refused without one
+        config = read_json(files[0].with_name("config.json"))
+    settings = (config.get("quantization_config") if isinstance(config, dict) else None) or stated(model.config)
+    return read_description(settings) if settings else None
+
+
+def _read(
+    model: Any,
+    files: list[Path],
+    description: Description | None,
+    weights: WeightFormat | None,
+    dtype: torch.dtype,
+    place: Placement,
+) -> tuple[nn.Module, Contents]:
+    with torch.device(_CPU), torch.random.fork_rng(devices=[]):
+        contents = read_contents(model, read_tensors(files), description, weights, dtype, place)
+        return _donor(model, contents.tensors, dtype), contents
 
 
 def _donor(model: Any, saved: dict[str, Tensor], dtype: torch.dtype) -> nn.Module:
     cure = "build the model from the checkpoint's own class and config, and list all its files"
+    config = copy.deepcopy(model.config)
+    layers.forget_description(config)  # transformers would bring in a quantiser of its own
     try:
         donor, found = type(model).from_pretrained(
             None,
-            config=copy.deepcopy(model.config),
+            config=config,
             state_dict=dict(saved),
             dtype=dtype,
             use_kernels=False,
@@ -97,14 +149,20 @@ def _check_same_parts(model: nn.Module, donor: nn.Module) -> None:
             )
 
 
-def _take_tensors(model: nn.Module, donor: nn.Module, copied: set[int]) -> None:
-    """Each tensor stays on its device, or leaves meta for the host. Those at the addresses `copied` are copied."""
+def _take_tensors(model: nn.Module, donor: nn.Module, contents: Contents, copies: bool) -> None:
+    """Each tensor stays on its device, or leaves meta for the host. With `copies`, none remains part of a file."""
+    copied = set(map(_address, contents.tensors.values())) if copies else set()
     for name, tensor in named_tensors(donor).items():
         path, _, attribute = name.rpartition(".")
+        if attribute == "weight" and path in contents.layers:
+            continue
         owner = model.get_submodule(path)
         old = getattr(owner, attribute)
         tensor.data = tensor.data.to(_CPU if old.is_meta else old.device, copy=_address(tensor) in copied)
         setattr(owner, attribute, tensor.requires_grad_(old.requires_grad))
+    for name, layer in contents.layers.items():
+        layers.put_layer(model, name, layer)
+    layers.describe(model)
     model.eval()  # as from_pretrained does; a model built from a config would apply dropout
 
 

@@ -30,8 +30,10 @@ def lead(options: Options, connection: socket.socket, is_serving: threading.Even
             warm_up(batcher)
             ranks = f", {_rank_count()} ranks" if _rank_count() > 1 else ""
             dtype = str(engine.module.dtype).removeprefix("torch.")
+            report = inject.report(engine)
+            formats = f", weights {report.weights}" if report.weights else ""
             is_serving.set()
-            Relay(batcher, connection).serve(f"{dtype}, {inject.report(engine).path} path{ranks}")
+            Relay(batcher, connection).serve(f"{dtype}{formats}, {report.path} path{ranks}")
     _end_with_group()
 
 
@@ -63,10 +65,11 @@ def _load(options: Options) -> tuple[Any, Batcher]:
         )
     tokenizer = pretrained.tokenizer(name)
     _say(f"Loading the weights of {name} ...")
-    model = pretrained.model(name, dtype)
+    split = {"tp_size": _rank_count()}
+    model = named_model.causal_model(name, dtype, options.weights, tensor_parallel=split)
     _follow_openai(model, tokenizer)
     _say("Injecting it, which compiles any kernels that the cache lacks ...")
-    engine = named_model.injected(model, dtype, tensor_parallel={"tp_size": _rank_count()})
+    engine = named_model.injected(model, dtype, tensor_parallel=split)
     _say("Making the KV pool ...")
     return engine, Batcher(engine, tokenizer, cache_tokens=options.cache_tokens, max_running=options.max_running)
 

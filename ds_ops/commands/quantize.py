@@ -1,0 +1,54 @@
+"""`python -m ds_ops quantize`. What is slow to import waits until the output folder has been checked."""
+
+import argparse
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+
+from ds_ops.commands import options
+from ds_ops.jit.variants import DTYPES
+
+ABOUT = "round a causal language model's weights, with no calibration, and save it as compressed-tensors"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a model's name or folder")
+    add("--out", required=True, metavar="DIR", help="a new or empty folder")
+    options.add_format_options(parser, needs_weights=True)
+    add("--dtype", choices=DTYPES, help="of all that is not rounded (default: the checkpoint's own)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not arguments.out:
+        raise ValueError("--out is empty: give a new or empty folder")
+    out = Path(arguments.out).expanduser()
+    with _filled_at_once(out) as scratch:
+        with redirect_stdout(sys.stderr):  # DeepSpeed logs to the stdout that it is imported with
+            from ds_ops.inject import named_model
+        with named_model.failures_explained("take a smaller model, or a --dtype of half precision"):
+            named_model.save_quantized(arguments.model, arguments.dtype, arguments.weights, scratch)
+    size = sum(file.stat().st_size for file in out.glob("*.safetensors"))
+    print(f"Wrote {out}, whose weights take {size / 1e6:,.1f} MB.")
+    return 0
+
+
+@contextmanager
+def _filled_at_once(out: Path) -> Iterator[Path]:
+    """Gives a folder whose files move to `out` at the end. A run that fails leaves nothing."""
+    is_new = not os.path.lexists(out)
+    if not is_new and (not out.is_dir() or any(out.iterdir())):
+        raise ValueError(f"--out {out} exists and is no empty folder: give another, or remove it")
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix="unfinished-", dir=out) as scratch:
+            yield Path(scratch)
+            # Without its config, nothing takes the folder for a checkpoint.
+            for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == "config.json"):
+                file.rename(out / file.name)
+    finally:
+        if is_new and not any(out.iterdir()):
+            out.rmdir()

@@ -1,0 +1,1 @@
+"""Quantised linear layers: their module, their formats in checkpoints, and rounding."""

@@ -1,0 +1,154 @@
+"""A model's quantised layers: which ones are rounded, and how they take the place of plain ones."""
+
+import logging
+import re
+from collections import Counter
+from typing import Any, NamedTuple, get_args
+
+import torch
+from deepspeed.module_inject.layers import TensorParallel_Layer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ds_ops import ops
+from ds_ops.loading.patches import interception
+from ds_ops.loading.quantized.description import write_description
+from ds_ops.loading.quantized.linear import QuantizedLinear
+from ds_ops.loading.quantized.rounding import rounded, scheme_for
+from ds_ops.loading.weights import matrix_of, read_shard
+from ds_ops.options import WeightFormat
+
+_logger = logging.getLogger("ds_ops")
+_ROUTERS = ("gate", "router", "shared_expert_gate")  # tiny, and a small error in one chooses another expert
+
+
+class Placement(NamedTuple):
+    """A layer is rounded and packed on one device. It is kept on another if each rank will want only a share."""
+
+    work: torch.device
+    home: torch.device
+
+
+ON_HOST = Placement(torch.device("cpu"), torch.device("cpu"))
+
+
+def check_format(weights: Any) -> None:
+    if weights not in (None, *get_args(WeightFormat)):
+        raise ValueError(f"weights is {weights!r}: give 'fp8', 'int8' or 'int4'")
+
+
+def is_linear(kind: type) -> bool:
+    """Whether modules of this class are known to compute a product and a bias, and nothing else."""
+    if issubclass(kind, nn.Linear):
+        return kind.forward is nn.Linear.forward or kind.__name__ == "FalconLinear"
+    return kind is Conv1D or issubclass(kind, TensorParallel_Layer)
+
+
+def quantized_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLinear)}
+
+
+def roundable_layers(model: Any, dtype: torch.dtype) -> list[str]:
+    """The plain linear layers of the model's blocks. Its heads, and what it keeps in float32, are left out."""
+    blocks = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, nn.ModuleList))
+    exact = [re.compile(pattern.replace("*", ".*")) for pattern in model._get_dtype_plan(dtype)]
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    # Torch's own attention hands its layers' weights to a function, and never calls them.
+    bypassed = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    return [
+        name
+        for name, module in model.named_modules()
+        if is_linear(type(module)) and module not in bypassed and uses[id(module.weight)] == 1
+        if name.startswith(blocks) and name.rpartition(".")[2] not in _ROUTERS
+        if not any(pattern.search(f"{name}.weight") for pattern in exact)
+    ]
+
+
+def check_same_format(found: WeightFormat, asked: WeightFormat | None) -> None:
+    if asked not in (None, found):
+        raise ValueError(
+            f"its weights are {found} already, and would be rounded twice: make {asked} of the plain model"
+        )
+
+
+def plan_rounding(model: Any, weights: WeightFormat, dtype: torch.dtype, is_loaded: bool = True) -> list[str]:
+    """The layers to round: none, if the model is in that format already. It raises if they cannot all be."""
+    if getattr(model, "is_quantized", False):
+        raise ValueError("transformers has quantised it already: open the checkpoint with ds_ops.load")
+    if present := quantized_layers(model).values():
+        for layer in present:
+            check_same_format(layer.scheme.format, weights)
+        return []
+    for name, module in model.named_modules():
+        if type(module).__module__.startswith("peft."):
+            raise ValueError(f"{name} is a PEFT wrapper: call merge_and_unload() first")
+    if not (names := roundable_layers(model, dtype)):
+        raise ValueError("its blocks have no linear layer that ds_ops can round: leave it plain")
+    for name in names:
+        module = model.get_submodule(name)
+        if obstacle := interception(name, module):
+            raise ValueError(obstacle)
+        if is_loaded and not module.weight.is_meta:
+            _check_finite(f"{name}.weight", torch.stack(torch.aminmax(module.weight.detach())))
+    _warn_of_experts(model)
+    return names
+
+
+def rounded_layer(
+    name: str, matrix: Tensor, weights: WeightFormat, dtype: torch.dtype, place: Placement
+) -> QuantizedLinear:
+    """Of a layer's matrix [outputs, inputs], without its bias."""
+    scheme = scheme_for(weights, matrix.shape[1])
+    plain = rounded(matrix, scheme, place.work)
+    _check_finite(f"{name}.weight", plain.scales)
+    return QuantizedLinear(plain, scheme, dtype).to(place.home)
+
+
+def round_layers(model: Any, names: list[str], weights: WeightFormat, place: Placement | None = None) -> None:
+    """One at a time, so that each plain weight is freed before the next is rounded. By default they stay in place."""
+    try:
+        for name in names:
+            old = model.get_submodule(name)
+            matrix = matrix_of(old)
+            layer = rounded_layer(name, matrix, weights, matrix.dtype, place or Placement(matrix.device, matrix.device))
+            layer.shard = read_shard(old)
+            put_layer(model, name, layer)
+    finally:  # even after a lack of memory, the config tells which layers were rounded
+        describe(model)
+
+
+def _warn_of_experts(model: nn.Module) -> None:
+    if experts := [name for name, weight in model.named_parameters() if weight.dim() == 3 and "experts" in name]:
+        _logger.warning("ds_ops rounds only linear layers, so experts such as %s stay as they are", experts[0])
+
+
+def put_layer(model: nn.Module, name: str, layer: QuantizedLinear) -> None:
+    """The layer takes the place and the bias of the plain one."""
+    old: Any = model.get_submodule(name)
+    layer.bias = old.bias
+    model.set_submodule(name, layer.train(old.training))
+
+
+def describe(model: Any) -> None:
+    """Makes the config say how the model is quantised now, so that `save_pretrained` writes compressed-tensors."""
+    kinds = nn.Linear, Conv1D, TensorParallel_Layer, QuantizedLinear
+    schemes = {name: vars(each).get("scheme") for name, each in model.named_modules() if isinstance(each, kinds)}
+    forget_description(model.config)
+    if any(schemes.values()):
+        model.config.quantization_config = write_description(schemes, None)
+
+
+def forget_description(config: Any) -> None:
+    for each in (config, getattr(config, "text_config", None) or config):
+        vars(each).pop("quantization_config", None)
+
+
+def prepare_kernels(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Compiles in parallel those that its quantised layers need."""
+    if weights := [layer.quantized for layer in quantized_layers(model).values()]:
+        ops.prepare_quantized(device, dtype, {(weight.format, weight.group) for weight in weights})
+
+
+def _check_finite(name: str, values: Tensor) -> None:
+    if not values.isfinite().all():
+        raise ValueError(f"{name} holds NaN or infinity: load the model again, in a dtype that holds its weights")

@@ -1,0 +1,172 @@
+"""The module of a quantised linear layer."""
+
+import copy
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from ds_ops.fallback import quantized
+from ds_ops.fallback.quantized import Codes
+from ds_ops.loading.quantized.scheme import Scheme
+from ds_ops.loading.quantized.stored import StoredLayer, compressed_tensors, read_compressed
+from ds_ops.models.linear import Linear, Shard
+from ds_ops.options import Projection, QuantizedWeight
+
+_PACKED = ("codes", "scale_bits", "order", "groups")
+_STORED = ("weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "weight_g_idx")
+
+
+class QuantizedLinear(nn.Module):
+    """Its buffers are in the kernels' layout. Its state dict and its pickle are in that of compressed-tensors."""
+
+    codes: Tensor
+    scale_bits: Tensor  # the float32 scales as int32, which no cast of the model touches
+    order: Tensor | None
+    groups: Tensor | None  # `Codes.groups`, for saving
+    bias: nn.Parameter | None
+    like: Tensor  # empty: it follows the model's casts
+
+    def __init__(self, plain: Codes, scheme: Scheme, dtype: torch.dtype, shard: Shard | None = None) -> None:
+        """With a `shard`, it has some of a layer's inputs, and sums its outputs over the ranks."""
+        super().__init__()
+        self.out_features, self.in_features = plain.codes.shape
+        self.scheme = scheme._replace(has_zeros=plain.zeros is not None, has_order=plain.groups is not None)
+        self.shard = shard
+        self.register_parameter("bias", None)
+        self.register_buffer("like", torch.empty(0, dtype=dtype, device=plain.codes.device), persistent=False)
+        self._hold(plain)
+
+    @property
+    def quantized(self) -> QuantizedWeight:
+        shape, scales = (self.out_features, self.in_features), self.scale_bits.view(torch.float32)
+        name, rounds_tokens = self.scheme.format, self.scheme.rounds_tokens
+        return QuantizedWeight(name, shape, self.codes, scales, self._group, self._rows, self.order, rounds_tokens)
+
+    @property
+    def weight(self) -> Tensor:
+        """For code that asks a linear layer for it. Only a use of its values expands it."""
+        return _LazyWeight(self.quantized, self.like.dtype)
+
+    def plain(self) -> Codes:
+        """The codes in the scheme's own blocks, of which `pack` may have repeated the scales."""
+        whole, groups = quantized.unpack(self.quantized), self.groups
+        rows, width = self.scheme.block(self.out_features, self.in_features)
+        inputs = torch.arange(self.in_features, device=self.codes.device)
+        members = inputs[::width]  # an input of each group
+        if groups is not None:
+            members = inputs.new_zeros(max(len(members), int(groups.max()) + 1))
+            members.scatter_reduce_(0, groups.long(), inputs, "amax")
+        outputs = torch.arange(0, self.out_features, rows, device=inputs.device)[:, None]
+        where = outputs // whole.block[0], members // whole.block[1] if whole.groups is None else whole.groups[members]
+        scales, zeros = whole.scales[where], None if whole.zeros is None else whole.zeros[where]
+        if zeros is None and self.scheme.has_zeros:
+            zeros = torch.full_like(scales, quantized.USUAL_ZERO, dtype=torch.uint8)
+        return whole._replace(scales=scales, block=(rows, width), zeros=zeros, groups=groups)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        tokens = x.reshape(1, x.shape[:-1].numel(), x.shape[-1]).contiguous()
+        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+            result = _Product.apply(tokens, bias, self.quantized, self.shard)
+        else:
+            result = _product(tokens, bias, self.quantized, self.shard)
+        return result.view(*x.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        features = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{features}, bias={self.bias is not None}, {self.scheme}"
+
+    def _hold(self, plain: Codes) -> None:
+        """The buffers are new tensors, by which an engine sees that the weights have changed."""
+        weight, groups = quantized.pack(plain), None if plain.groups is None else plain.groups.int()
+        self._group, self._rows = weight.group, weight.scale_rows
+        for name, tensor in zip(
+            _PACKED, (weight.codes, weight.scales.view(torch.int32), weight.order, groups), strict=True
+        ):
+            self.register_buffer(name, tensor, persistent=False)
+
+    def _stored(self) -> dict[str, Tensor]:
+        return compressed_tensors(self.plain(), self.scheme, self.like.dtype)
+
+    def _restore(self, tensors: dict[str, Tensor], prefix: str = "") -> None:
+        layer = StoredLayer(prefix, tensors, (self.out_features, self.in_features), self.like.device)
+        plain = read_compressed(layer, self.scheme)
+        for name in layer.left:
+            raise layer.fault(name, f"is no part of {self.scheme}")
+        self._hold(plain)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # On the host, since a second copy of all weights may not fit their device.
+        destination.update({prefix + name: tensor.cpu() for name, tensor in self._stored().items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:  # type: ignore[override]
+        _, _, missing_keys, _, errors = arguments
+        if tensors := {name: state_dict.pop(prefix + name) for name in _STORED if prefix + name in state_dict}:
+            try:
+                self._restore(tensors, prefix)
+            except ValueError as error:
+                fault = str(error).rpartition(": ")[0]
+                errors.append(f"{fault}: give the state dict of a model that is quantised in the same way")
+        else:
+            missing_keys += [prefix + name for name in self._stored()]
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in super().__getstate__().items() if name not in ("_group", "_rows")}
+        buffers = {name: tensor for name, tensor in self._buffers.items() if name not in _PACKED}
+        return state | {"_buffers": buffers, "stored": self._stored()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({name: value for name, value in state.items() if name != "stored"})
+        self._restore(state["stored"])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """By way of `__getstate__`, `memo` would keep a third copy of each layer."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+
+def _product(x: Tensor, bias: Tensor | None, weight: QuantizedWeight, shard: Shard | None) -> Tensor:
+    return Linear(Projection((weight,), (bias,)), shard)(x)
+
+
+class _Product(torch.autograd.Function):
+    """Expands the weights again for the gradient. Autograd would keep every layer's expansion until then."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: QuantizedWeight, shard: Shard | None) -> Tensor:
+        ctx.weight = weight
+        # Detached, since autograd forbids writing to a view that was made in here.
+        return _product(x.detach(), None if bias is None else bias.detach(), weight, shard).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        of_bias = gradient.sum((0, 1)) if ctx.needs_input_grad[1] else None
+        return gradient @ quantized.expand(ctx.weight, gradient.dtype), of_bias, None, None
+
+
+class _LazyWeight(Tensor):
+    """Many models read a layer's `weight` at every call, only for its dtype or its device."""
+
+    source: QuantizedWeight
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, source: QuantizedWeight, dtype: torch.dtype) -> Self:
+        weight = Tensor._make_wrapper_subclass(cls, source.shape, dtype=dtype, device=source.device)
+        weight.source = source
+        return weight
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if function is torch.ops.aten.detach.default:
+            return cls(args[0].source, args[0].dtype)
+        if function._schema.is_mutable and isinstance(args[0], cls):
+            raise RuntimeError("a quantised layer's weight cannot be written to: change the plain model, then round it")
+        args, kwargs = tree_map_only(cls, lambda lazy: quantized.expand(lazy.source, lazy.dtype), (args, kwargs or {}))
+        return function(*args, **kwargs)

@@ -1,0 +1,87 @@
+"""`python -m ds_ops quantize`, and the other commands' `--weights`."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import ds_ops
+from ds_ops.__main__ import main
+from ds_ops.server.engine import ranks
+from ds_ops.server.options import Options
+from tests.commands.checkpoints import answer_of, save_checkpoint
+from tests.loading.quantized.checkpoints import with_weights_of
+from tests.models.twins import random_model
+
+ANSWER = "--max-new-tokens 8 --dtype float32"
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    save_checkpoint(tmp_path / "plain")
+
+    def run(arguments):
+        capsys.readouterr()
+        return main(arguments.split()), *capsys.readouterr()
+
+    yield run
+    ds_ops.uninstall()
+
+
+def int4_answer():
+    rounded = with_weights_of(ds_ops.load("plain", dtype=torch.float32, weights="int4"), random_model("llama"))
+    answer = answer_of(rounded, "Hello", 8)
+    assert answer != answer_of(random_model("llama"), "Hello", 8)
+    return answer
+
+
+def test_generate_answers_alike_from_the_written_checkpoint_and_with_weights(command):
+    status, printed, _ = command("quantize plain --weights int4 --out new/int4")
+    assert status == 0 and printed.startswith("Wrote new/int4")
+    assert all(file.is_file() for file in Path("new/int4").iterdir())
+    for source in ("new/int4", "plain --weights int4 --compare", "new/int4 --drafter new/int4"):
+        status, printed, said = command(f"generate {source} --prompt Hello --report {ANSWER}")
+        assert (status, printed) == (0, int4_answer()) and "weights: int4" in said
+
+
+def test_the_rest_keeps_the_checkpoints_dtype(command):
+    random_model("llama").bfloat16().save_pretrained("half")
+    Path("out").mkdir()
+    assert command("quantize half --weights fp8 --out out")[0] == 0
+    assert json.loads(Path("out/config.json").read_text())["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("plain --out plain", "is no empty folder"),
+        ("plain --out plain/config.json", "is no empty folder"),
+        ("plain --out=", "--out is empty"),
+        ("./absent --out out", "is no folder"),
+    ],
+)
+def test_a_mistake_is_named_and_nothing_is_written(command, arguments, message):
+    before = {file: file.stat().st_mtime_ns for file in Path().rglob("*")}
+    status, _, said = command(f"quantize --weights fp8 {arguments}")
+    assert status == 1 and message in said
+    assert {file: file.stat().st_mtime_ns for file in Path().rglob("*")} == before
+
+
+def test_batch_takes_weights_and_resumes_only_with_the_same(command):
+    Path("in.txt").write_text("Hello\n")
+    batch = f"batch plain --input in.txt --output out.jsonl --cache-tokens 64 {ANSWER}"
+    assert command(f"{batch} --weights int4")[0] == 0
+    assert json.loads(Path("out.jsonl").read_text())["text"] + "\n" == int4_answer()
+    assert command(f"{batch} --weights int4")[0] == 0
+    assert command(batch)[0] == 1
+
+
+def test_the_servers_engine_takes_weights(command):
+    _, batcher = ranks._load(Options(model="plain", dtype="float32", weights="int4", cache_tokens=64))
+    with batcher:
+        [result] = batcher.generate(["Hello"], ds_ops.Sampling(max_new_tokens=8, temperature=0))
+    assert result.text + "\n" == int4_answer()
+    with pytest.raises(ValueError, match="weights is 'int2'"):
+        Options(model="plain", weights="int2")
