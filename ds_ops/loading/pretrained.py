@@ -10,6 +10,7 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
+from ds_ops.loading.quantized.scheme import MARKS, undescribed
 from ds_ops.models.glide import GlideLlamaForCausalLM
 
 # The files that people edit. transformers reports a bad one without its name or its fault, or passes over it.
@@ -60,6 +61,9 @@ def drafter(name: str, dtype: torch.dtype) -> Any:
 
 def model(name: str, dtype: torch.dtype, model_class: Any = transformers.AutoModelForCausalLM) -> Any:
     loaded, info = _load(model_class, "weights", name, dtype=dtype, output_loading_info=True)
+    for layer, _, ending in (key.rpartition(".") for key in sorted(info["unexpected_keys"])):
+        if ending in MARKS and not hasattr(loaded.config, "quantization_config"):  # its codes were taken for weights
+            raise undescribed(f"{layer} of {name}")
     if missing := sorted(info["missing_keys"]):  # transformers would fill them with random numbers
         raise ValueError(
             f"{name} lacks {len(missing)} of a {type(loaded).__name__}'s weights, such as {missing[0]}: "

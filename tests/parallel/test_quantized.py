@@ -10,7 +10,7 @@ from ds_ops.loading.quantized.layers import quantized_layers
 from tests.batching.oracle import alone, random_prompt
 from tests.loading.quantized.checkpoints import load, save_quantized, with_weights_of
 from tests.loading.quantized.test_reading import assert_same_model
-from tests.models.twins import assert_same_logits, inject, token_ids
+from tests.models.twins import assert_same_logits, inject, token_ids, with_weights_in
 from tests.parallel.test_tensor_parallel import TWO, uneven_model
 
 
@@ -46,7 +46,10 @@ def rounds_before_the_split(device):
     whole = inject(copy.deepcopy(model), device, torch.int8)
     engine = inject(copy.deepcopy(model), device, torch.int8, **TWO)
     assert weights_held(engine) < weights_held(whole)
-    assert_same_model(engine.float(), with_weights_of(whole.float(), model.half().float()))
+    assert_same_model(
+        engine.float(),
+        with_weights_of(whole.float(), with_weights_in(torch.float32, with_weights_in(torch.float16, model))),
+    )
     with torch.no_grad():  # on the original forward
         assert_same_logits(engine(ids, output_hidden_states=True).logits, whole(ids).logits)
 

@@ -14,12 +14,10 @@ from transformers.pytorch_utils import Conv1D
 from ds_ops.loading.quantized.description import Description
 from ds_ops.loading.quantized.layers import Placement, check_same_format, is_linear, plan_rounding, rounded_layer
 from ds_ops.loading.quantized.linear import QuantizedLinear
+from ds_ops.loading.quantized.scheme import MARKS, undescribed
 from ds_ops.loading.quantized.stored import StoredLayer
 from ds_ops.loading.weights import matrix_of, named_tensors
 from ds_ops.options import WeightFormat
-
-# What only a quantised layer has.
-MARKS = ("qweight", "qzeros", "weight_packed", "weight_scale", "weight_scale_inv")
 
 
 class Contents(NamedTuple):
@@ -60,10 +58,7 @@ def read_contents(
         names = set(plan_rounding(model, weights, dtype, is_loaded=False))
         chosen, description = [each for each in entries if each.name in names and _fits(each)], None
     elif chosen and description is None:
-        raise ValueError(
-            f"{chosen[0].stored_name} is quantised, and no quantization_config says how: "
-            "put the one of its maker into the checkpoint's config.json"
-        )
+        raise undescribed(chosen[0].stored_name)
     # The largest go first, while the device has the most room for unpacking them.
     for entry in sorted(chosen, key=lambda entry: -entry.module.weight.numel()):
         if description is not None:

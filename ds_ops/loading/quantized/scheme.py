@@ -4,6 +4,14 @@ from typing import NamedTuple
 
 from ds_ops.options import WeightFormat
 
+MARKS = ("qweight", "qzeros", "weight_packed", "weight_scale", "weight_scale_inv")  # only a quantised layer has these
+
+
+def undescribed(layer: str) -> ValueError:
+    return ValueError(
+        f"{layer} is quantised, and no quantization_config says how: put its maker's into the checkpoint's config.json"
+    )
+
 
 class Scheme(NamedTuple):
     format: WeightFormat

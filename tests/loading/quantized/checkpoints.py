@@ -13,7 +13,7 @@ from tests.models.twins import random_model
 from tests.ops.quantized import random_codes, values_of
 
 # The MLP's width ends inside a block of 128, and two ranks' heads meet inside one.
-SIZES = {"hidden_size": 128, "intermediate_size": 320, "num_attention_heads": 6, "num_key_value_heads": 2}
+SIZES = {"hidden_size": 192, "intermediate_size": 320, "num_attention_heads": 6, "num_key_value_heads": 2}
 
 
 def words(codes, bits=4, order=None):

@@ -169,7 +169,7 @@ FAULTS = [
     ("compressed int4 zeros", _without("weight_zero_point"), f"{LAYER}.weight_zero_point is missing"),
     ("gptq order", _without("g_idx"), f"{LAYER}.g_idx is missing"),
     ("gptq order", _changed("g_idx", lambda groups: groups + 1), f"{LAYER}.g_idx names a group outside 0 to 4"),
-    ("fp8 blocks", _changed("weight_scale_inv", lambda x: x.t().contiguous()), r"has the shape \[3, 1\], not \[1, 3\]"),
+    ("fp8 blocks", _changed("weight_scale_inv", lambda x: x.t().contiguous()), r"has the shape \[3, 2\], not \[2, 3\]"),
     ("awq", _changed("scales", lambda scales: scales / 0), f"{LAYER}.scales holds NaN or infinity"),
     ("fp8 tensor", _changed("weight", lambda codes: codes.float()), f"{LAYER}.weight is torch.float32"),
     ("awq", _changed("outliers", lambda _: torch.ones(3)), f"{LAYER}.outliers is no part of this layer"),
