@@ -83,7 +83,7 @@ def test_ignored_layers_stay_plain_and_a_head_may_be_quantised(device, tmp_path)
 def test_the_layers_of_one_input_share_their_order_after_a_move(device, tmp_path):
     save_quantized(tmp_path, "gptq order")
     engine = load(tmp_path, CPU).to(device)
-    q, k, v = fused_forward(engine.module).runner().decoder.layers[0].attention.input.projection.weights
+    q, k, v = fused_forward(engine.module).runner().decoder.layers[0].mixer_branch.input.projection.weights
     assert q.order is not None and q.order is k.order is v.order
 
 
