@@ -91,6 +91,7 @@ Activation = Literal["relu", "silu", "gelu", "gelu_tanh"] | Callable[[Tensor], T
 
 
 WeightFormat = Literal["fp8", "int8", "int4"]
+CacheFormat = Literal["fp8", "plain"]
 
 
 class QuantizedWeight(NamedTuple):

@@ -25,7 +25,7 @@ def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any])
     inputs = _encode(tokenizer, prompt, as_chat=not arguments.no_chat_template)
     if not inputs["input_ids"].numel():
         raise ValueError("the tokenizer finds no token in the prompt: give --prompt other text")
-    model = causal_model(arguments.model, dtype, arguments.weights)
+    model = causal_model(arguments.model, dtype, arguments.weights, arguments.cache)
     check_token_ids(inputs["input_ids"], len(model.get_input_embeddings().weight))  # the attention tier does not
     drafter = None if arguments.drafter is None else drafter_model(arguments.drafter, dtype)
     untouched = _untouched(model, arguments.model, dtype) if arguments.compare else None

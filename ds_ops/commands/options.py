@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, get_args
 
 from ds_ops.jit.variants import DTYPES
-from ds_ops.options import WeightFormat
+from ds_ops.options import CacheFormat, WeightFormat
 
 
 def number(kind: Callable[[str], float], is_allowed: Callable[[float], bool], what: str) -> Callable[[str], float]:
@@ -37,9 +37,15 @@ def add_dtype_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=DTYPES, help=about)
 
 
-def add_format_options(parser: argparse.ArgumentParser, needs_weights: bool = False) -> None:
+def add_format_options(parser: argparse.ArgumentParser) -> None:
+    add_weights_option(parser)
+    about = "the format of the KV cache (default: fp8 if the checkpoint has scales for it, else plain)"
+    parser.add_argument("--cache", choices=get_args(CacheFormat), help=about)
+
+
+def add_weights_option(parser: argparse.ArgumentParser, required: bool = False) -> None:
     about = "round a plain checkpoint's linear layers to this format as they load"
-    parser.add_argument("--weights", choices=get_args(WeightFormat), required=needs_weights, help=about)
+    parser.add_argument("--weights", choices=get_args(WeightFormat), required=required, help=about)
 
 
 def add_sampling_options(parser: argparse.ArgumentParser) -> None:

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a model's name or folder")
     add("--out", required=True, metavar="DIR", help="a new or empty folder")
-    options.add_format_options(parser, needs_weights=True)
+    options.add_weights_option(parser, required=True)
     add("--dtype", choices=DTYPES, help="of all that is not rounded (default: the checkpoint's own)")
 
 

@@ -15,9 +15,10 @@ from ds_ops import inject
 from ds_ops.inject.engine import placement
 from ds_ops.loading import pretrained
 from ds_ops.loading.quantized.description import METHODS, method_of, stated
+from ds_ops.loading.quantized.layers import set_cache
 from ds_ops.loading.quantized.pretrained import open_model
 from ds_ops.ops import DTYPES
-from ds_ops.options import WeightFormat
+from ds_ops.options import CacheFormat, WeightFormat
 
 
 def causal_model_dtype(name: str, asked: str | None) -> torch.dtype:
@@ -30,11 +31,20 @@ def causal_model_dtype(name: str, asked: str | None) -> torch.dtype:
     return getattr(torch, asked) if asked else pretrained.usual_dtype(config, torch.cuda.is_available())
 
 
-def causal_model(name: str, dtype: torch.dtype, weights: WeightFormat | None = None, **settings: Any) -> Any:
+def causal_model(
+    name: str,
+    dtype: torch.dtype,
+    weights: WeightFormat | None = None,
+    cache: CacheFormat | None = None,
+    **settings: Any,
+) -> Any:
     """For `injected` with the same settings."""
     if not weights and _is_left_to_transformers(pretrained.config(name)):
-        return pretrained.model(name, dtype)
-    return open_model(name, dtype, weights, placement(DeepSpeedInferenceConfig(**settings)))
+        model = pretrained.model(name, dtype)
+    else:
+        model = open_model(name, dtype, weights, placement(DeepSpeedInferenceConfig(**settings)))
+    set_cache(model, cache)
+    return model
 
 
 def drafter_model(name: str, dtype: torch.dtype) -> Any:

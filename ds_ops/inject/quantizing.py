@@ -12,9 +12,10 @@ from ds_ops.inject.reporting import report
 from ds_ops.inject.settings import check_settings, dtype_and_weights
 from ds_ops.inject.tiers import transformers_models
 from ds_ops.inject.wrapping import release
+from ds_ops.loading.cache_scales import check_cache_format
 from ds_ops.loading.quantized import layers
 from ds_ops.loading.quantized.pretrained import open_model
-from ds_ops.options import WeightFormat
+from ds_ops.options import CacheFormat, WeightFormat
 
 
 def load(
@@ -22,13 +23,16 @@ def load(
     *,
     dtype: torch.dtype | str | None = None,
     weights: WeightFormat | None = None,
+    cache: CacheFormat | None = None,
     **init_inference_settings: Any,
 ) -> Any:
     """An injected engine of a causal language model, from a plain or a quantised checkpoint.
 
-    `weights` rounds a plain one to "fp8", "int8" or "int4", a layer at a time.
+    `weights` rounds a plain one to "fp8", "int8" or "int4", a layer at a time. `cache` is "fp8" or "plain", and by
+    default what the checkpoint asks for.
     """
     layers.check_format(weights)
+    check_cache_format(cache)
     if not isinstance(name_or_folder, str | os.PathLike):
         raise TypeError(
             f"load takes a model's name or folder, not a {type(name_or_folder).__name__}: "
@@ -40,23 +44,33 @@ def load(
     dtype, implied = dtype_and_weights(config)
     if implied and weights not in (None, implied):
         raise ValueError(f"dtype=torch.int8 means int8 weights, and weights is {weights!r}: leave out one of them")
-    return make_engine(open_model(name, dtype, weights or implied, placement(config)), config)
+    model = open_model(name, dtype, weights or implied, placement(config))
+    layers.set_cache(model, cache)
+    return make_engine(model, config)
 
 
-def quantize(engine: Any, *, weights: WeightFormat | None = None) -> None:
-    """Rounds the linear layers of an engine's model to "fp8", "int8" or "int4", in place and with no calibration."""
+def quantize(engine: Any, *, weights: WeightFormat | None = None, cache: CacheFormat | None = None) -> None:
+    """Rounds the linear layers of an engine's model to "fp8", "int8" or "int4", in place and with no calibration.
+
+    `cache` makes its KV cache "fp8" or "plain".
+    """
     layers.check_format(weights)
-    if weights is None:
-        raise ValueError("quantize was asked for nothing: give weights")
-    report(engine)  # raises unless it runs on ds_ops
+    check_cache_format(cache)
+    if weights is None and cache is None:
+        raise ValueError("quantize was asked for nothing: give weights or cache")
+    found = report(engine)  # raises unless it runs on ds_ops
+    if cache == "fp8" and found.tier != "fused":
+        raise ValueError(f"only the fused tier has an FP8 cache: leave out cache\n{found}")
     [model] = transformers_models(engine)
     try:
-        names = layers.plan_rounding(model, weights, model.dtype)
+        names = layers.plan_rounding(model, weights, model.dtype) if weights else []
     except ValueError as error:
         raise ValueError(f"ds_ops cannot quantise this {type(model).__name__}: {error}") from None
     release(model)  # its decoder and graphs would keep the plain weights
-    layers.round_layers(model, names, weights)
-    layers.prepare_kernels(model, model.device, model.dtype)
+    layers.set_cache(model, cache)
+    if weights:
+        layers.round_layers(model, names, weights)
+        layers.prepare_kernels(model, model.device, model.dtype)
 
 
 def _config(settings: dict[str, Any]) -> DeepSpeedInferenceConfig:

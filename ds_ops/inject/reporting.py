@@ -15,6 +15,7 @@ from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.generate import last_call
 from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
 from ds_ops.inject.whisper import steps as whisper_steps
+from ds_ops.loading.cache_scales import cache_strategy
 from ds_ops.loading.quantized.layers import quantized_layers
 
 
@@ -29,6 +30,7 @@ class Report:
     loop: str | None = None  # which loop the last `generate` of a fused family ran, and why
     tokens_per_pass: float | None = None  # if it speculated: the mean gain of a sequence from a pass of the model
     weights: str | None = None  # the formats of the quantised layers, and how many have each
+    cache: str | None = None  # "fp8" for an FP8 KV cache
 
     def __str__(self) -> str:
         lines = [
@@ -40,6 +42,8 @@ class Report:
         ]
         if self.weights:
             lines.append(f"  weights: {self.weights}")
+        if self.cache:
+            lines.append(f"  cache:  {self.cache}")
         if self.loop:
             lines.append(f"  loop:   {self.loop}")
         if self.tokens_per_pass is not None:
@@ -62,7 +66,8 @@ def report(engine: Any) -> Report:
             found = _fused_report(model, forward, not_fused)
         else:
             continue
-        return replace(found, **last_call(model)._asdict(), weights=_formats(model))
+        cache = "fp8" if found.tier == "fused" and cache_strategy(model) else None
+        return replace(found, **last_call(model)._asdict(), weights=_formats(model), cache=cache)
     raise ValueError(
         f"this {type(getattr(engine, 'module', engine)).__name__} does not run on ds_ops: call ds_ops.install(), "
         "then deepspeed.init_inference(model, replace_with_kernel_inject=True)"
@@ -83,6 +88,8 @@ def _fused_report(model: Any, forward: FusedForward, not_fused: str | None) -> R
     else:
         decoder = forward.runner().decoder
         layers, path = _path(len(decoder.layers), decoder.device, {layer.head_size for layer in decoder.keeps.layers})
+        if decoder.keeps.scales and path.name == "cuda":
+            path = ops.Path("fallback", "the attention kernels do not read an FP8 cache")
         reason, first = path.reason, decoder.layers[0].mixer
         if shard := decoder.shard:
             heads = f"{first.heads} of the {sum(shard.widths) // first.keeps.head_size} heads"

@@ -1,19 +1,75 @@
 """The scales of an FP8 KV cache. A model has that cache if each attention module has these two buffers."""
 
+import logging
+import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from ds_ops.cache.store import StoreScales
+from ds_ops.loading.families import family_of
 from ds_ops.loading.family import Family, part
 from ds_ops.loading.weights import read_linear
 from ds_ops.ops.checks import LEAST_FACTOR, MOST_FACTOR
+from ds_ops.options import CacheFormat
 
 SCALE_NAMES = ("k_scale", "v_scale")  # as compressed-tensors has them
 
 Scale = Tensor | float | Sequence[float]
+
+_logger = logging.getLogger("ds_ops")
+_STORED = re.compile(r"\.(?P<layer>\d+)\.(?:\w+\.)+(?P<name>[qkv]_scale|prob_scale|[qkv]_zero_point)$")
+
+
+def check_cache_format(cache: Any) -> None:
+    if cache not in (None, *get_args(CacheFormat)):
+        raise ValueError(f"cache is {cache!r}: give 'fp8' or 'plain'")
+
+
+def choose_cache(model: Any, cache: CacheFormat) -> None:
+    """A model that has an FP8 cache already keeps its scales."""
+    family = family_of(model)
+    if cache == "fp8" and family is None:
+        raise ValueError(f"only a fused family has an FP8 cache, and {type(model).__name__} is none: leave out cache")
+    if family is None:
+        return
+    body = family.body_of(model)
+    if cache == "plain":
+        for layer in part(body, family.layers):
+            for name in SCALE_NAMES:
+                part(layer, family.attention)._buffers.pop(name, None)
+    elif not has_fp8_cache(body, family):
+        set_cache_scales(body, family, None)
+
+
+def cache_strategy(model: Any) -> str | None:
+    """How its FP8 cache is scaled, in the words of compressed-tensors. None if it has none."""
+    if (family := family_of(model)) is None:
+        return None
+    buffers = [part(layer, family.attention)._buffers for layer in part(family.body_of(model), family.layers)]
+    sizes = [each[name].numel() for each in buffers for name in SCALE_NAMES if name in each]
+    return ("attn_head" if max(sizes) > 1 else "tensor") if sizes else None
+
+
+def take_cache_scales(model: Any, saved: dict[str, Tensor]) -> list[tuple[Scale, Scale]] | None:
+    """Removes them from a checkpoint's tensors, and checks them for `model`, which may be on the meta device."""
+    found = {}
+    for match in filter(None, map(_STORED.search, list(saved))):
+        # Queries and weights are not rounded, so their scales have no use.
+        found[int(match["layer"]), match["name"]] = tensor = saved.pop(match.string)
+        if match["name"].endswith("zero_point") and tensor.float().any():
+            raise ValueError(f"{match.string} is not zero, and an FP8 cache is symmetric: calibrate it again")
+    if (family := family_of(model)) is None:
+        _logger.warning("only a fused family has an FP8 cache, so this checkpoint's cache scales are not used")
+        return None
+
+    def take(index: int, layer: Any, name: str) -> Scale:
+        return _checked(found.get((index, name)), _path(family, index, name), _kv_heads(layer, family)[0])
+
+    layers = enumerate(part(family.body_of(model), family.layers))
+    return [(take(*layer, "k_scale"), take(*layer, "v_scale")) for layer in layers]
 
 
 def set_cache_scales(body: Any, family: Family, scales: Sequence[tuple[Scale, Scale]] | None) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import get_args
 
 from ds_ops.jit.variants import DTYPES
-from ds_ops.options import WeightFormat
+from ds_ops.options import CacheFormat, WeightFormat
 
 KEY_VARIABLE = "DS_OPS_API_KEY"
 
@@ -18,6 +18,7 @@ class Options:
     api_key: str | None = field(default_factory=lambda: os.environ.get(KEY_VARIABLE), repr=False)
     dtype: str | None = None
     weights: WeightFormat | None = None
+    cache: CacheFormat | None = None
     drafter: str | None = None
     cache_tokens: int | None = None
     max_running: int = 1024
@@ -36,6 +37,8 @@ class Options:
             raise ValueError(f"dtype is {self.dtype!r}: give one of {', '.join(DTYPES)}")
         if self.weights not in (None, *get_args(WeightFormat)):
             raise ValueError(f"weights is {self.weights!r}: give one of {', '.join(get_args(WeightFormat))}")
+        if self.cache not in (None, *get_args(CacheFormat)):
+            raise ValueError(f"cache is {self.cache!r}: give one of {', '.join(get_args(CacheFormat))}")
         if not isinstance(self.max_queue, int) or self.max_queue < 0:
             raise ValueError(f"max_queue is {self.max_queue!r}: give a whole number from 0")
         if not isinstance(self.client_timeout, int | float) or not 0 < self.client_timeout < math.inf:

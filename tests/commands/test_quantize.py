@@ -1,4 +1,4 @@
-"""`python -m ds_ops quantize`, and the other commands' `--weights`."""
+"""`python -m ds_ops quantize`, and the other commands' `--weights` and `--cache`."""
 
 import json
 from pathlib import Path
@@ -85,3 +85,14 @@ def test_the_servers_engine_takes_weights(command):
     assert result.text + "\n" == int4_answer()
     with pytest.raises(ValueError, match="weights is 'int2'"):
         Options(model="plain", weights="int2")
+
+
+def test_each_command_takes_cache(command):
+    status, _, said = command(f"generate plain --cache fp8 --prompt Hello --report {ANSWER}")
+    assert status == 0 and "cache:  fp8" in said
+    Path("in.txt").write_text("Hello\n")
+    batch = f"batch plain --input in.txt --output out.jsonl --cache-tokens 64 {ANSWER}"
+    assert [command(f"{batch} {option}")[0] for option in ("--cache fp8", "--cache fp8", "")] == [0, 0, 1]
+    engine, batcher = ranks._load(Options(model="plain", dtype="float32", cache="fp8", cache_tokens=64))
+    with batcher:
+        assert ds_ops.report(engine).cache == "fp8"

@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"--output {arguments.output} is the input itself: give another file")
     settings = defaults | {name: vars(arguments)[name] for name in ("seed", "dtype", "no_chat_template")}
     # Only if given, so that the output of a release without them can be resumed.
-    settings |= {name: value for name in ("weights",) if (value := vars(arguments)[name])}
+    settings |= {name: value for name in ("weights", "cache") if (value := vars(arguments)[name])}
     try:
         with (
             open_input(arguments.input, arguments.format) as prompts,

@@ -38,7 +38,7 @@ def answer_the_rest(
 ) -> None:
     dtype = causal_model_dtype(arguments.model, arguments.dtype)
     tokenizer = pretrained.tokenizer(arguments.model)
-    engine = injected(causal_model(arguments.model, dtype, arguments.weights), dtype)
+    engine = injected(causal_model(arguments.model, dtype, arguments.weights, arguments.cache), dtype)
     text_is_chat, written = bool(tokenizer.chat_template) and not arguments.no_chat_template, output.records
 
     def submissions() -> Iterator[_Submission]:

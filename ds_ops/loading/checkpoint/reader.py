@@ -18,8 +18,10 @@ from deepspeed.inference.config import DeepSpeedInferenceConfig
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ds_ops.loading.cache_scales import set_cache_scales
 from ds_ops.loading.checkpoint.files import read_json, weight_files
 from ds_ops.loading.checkpoint.tensors import read_tensors
+from ds_ops.loading.families import family_of
 from ds_ops.loading.quantized import layers
 from ds_ops.loading.quantized.contents import Contents, read_contents
 from ds_ops.loading.quantized.description import Description, read_description, stated
@@ -149,7 +151,7 @@ def _check_same_parts(model: nn.Module, donor: nn.Module) -> None:
             )
 
 
-def _take_tensors(model: nn.Module, donor: nn.Module, contents: Contents, copies: bool) -> None:
+def _take_tensors(model: Any, donor: nn.Module, contents: Contents, copies: bool) -> None:
     """Each tensor stays on its device, or leaves meta for the host. With `copies`, none remains part of a file."""
     copied = set(map(_address, contents.tensors.values())) if copies else set()
     for name, tensor in named_tensors(donor).items():
@@ -162,6 +164,8 @@ def _take_tensors(model: nn.Module, donor: nn.Module, contents: Contents, copies
         setattr(owner, attribute, tensor.requires_grad_(old.requires_grad))
     for name, layer in contents.layers.items():
         layers.put_layer(model, name, layer)
+    if contents.cache_scales and (family := family_of(model)):
+        set_cache_scales(family.body_of(model), family, contents.cache_scales)
     layers.describe(model)
     model.eval()  # as from_pretrained does; a model built from a config would apply dropout
 

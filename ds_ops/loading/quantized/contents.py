@@ -11,6 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
+from ds_ops.loading.cache_scales import Scale, take_cache_scales
 from ds_ops.loading.quantized.description import Description
 from ds_ops.loading.quantized.layers import Placement, check_same_format, is_linear, plan_rounding, rounded_layer
 from ds_ops.loading.quantized.linear import QuantizedLinear
@@ -23,6 +24,7 @@ from ds_ops.options import WeightFormat
 class Contents(NamedTuple):
     tensors: dict[str, Tensor]  # by the checkpoint's names
     layers: dict[str, QuantizedLinear]  # by the model's, and without their biases
+    cache_scales: list[tuple[Scale, Scale]] | None
 
 
 class _Entry(NamedTuple):
@@ -49,7 +51,9 @@ def read_contents(
     place: Placement,
 ) -> Contents:
     """`model` only gives the names and shapes, so it may be on the meta device. It is not changed."""
-    contents = Contents(dict(saved), {})
+    saved = dict(saved)
+    cache_scales = take_cache_scales(model, saved) if description and description.has_cache_scales else None
+    contents = Contents(saved, {}, cache_scales)
     if not (weights or description or _has_marks(saved, model)):
         return contents
     entries = _entries(model, saved)

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ds_ops import ops
+from ds_ops.loading.cache_scales import cache_strategy, choose_cache
 from ds_ops.loading.patches import interception
 from ds_ops.loading.quantized.description import write_description
 from ds_ops.loading.quantized.linear import QuantizedLinear
 from ds_ops.loading.quantized.rounding import rounded, scheme_for
 from ds_ops.loading.weights import matrix_of, read_shard
-from ds_ops.options import WeightFormat
+from ds_ops.options import CacheFormat, WeightFormat
 
 _logger = logging.getLogger("ds_ops")
 _ROUTERS = ("gate", "router", "shared_expert_gate")  # tiny, and a small error in one chooses another expert
@@ -134,8 +135,15 @@ def describe(model: Any) -> None:
     kinds = nn.Linear, Conv1D, TensorParallel_Layer, QuantizedLinear
     schemes = {name: vars(each).get("scheme") for name, each in model.named_modules() if isinstance(each, kinds)}
     forget_description(model.config)
-    if any(schemes.values()):
-        model.config.quantization_config = write_description(schemes, None)
+    if (strategy := cache_strategy(model)) or any(schemes.values()):
+        model.config.quantization_config = write_description(schemes, strategy)
+
+
+def set_cache(model: Any, cache: CacheFormat | None) -> None:
+    if cache:
+        choose_cache(model, cache)
+        if not getattr(model, "is_quantized", False):  # then the description is another package's
+            describe(model)
 
 
 def forget_description(config: Any) -> None:

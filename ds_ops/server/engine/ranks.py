@@ -32,6 +32,7 @@ def lead(options: Options, connection: socket.socket, is_serving: threading.Even
             dtype = str(engine.module.dtype).removeprefix("torch.")
             report = inject.report(engine)
             formats = f", weights {report.weights}" if report.weights else ""
+            formats += f", cache {report.cache}" if report.cache else ""
             is_serving.set()
             Relay(batcher, connection).serve(f"{dtype}{formats}, {report.path} path{ranks}")
     _end_with_group()
@@ -66,7 +67,7 @@ def _load(options: Options) -> tuple[Any, Batcher]:
     tokenizer = pretrained.tokenizer(name)
     _say(f"Loading the weights of {name} ...")
     split = {"tp_size": _rank_count()}
-    model = named_model.causal_model(name, dtype, options.weights, tensor_parallel=split)
+    model = named_model.causal_model(name, dtype, options.weights, options.cache, tensor_parallel=split)
     _follow_openai(model, tokenizer)
     _say("Injecting it, which compiles any kernels that the cache lacks ...")
     engine = named_model.injected(model, dtype, tensor_parallel=split)
