@@ -94,7 +94,7 @@ def test_the_attention_tier_refuses_an_fp8_cache_and_says_that_it_leaves_scales_
     assert_same_model(engine := load(tmp_path, CPU), untouched, "attention")
     assert "cache scales are not used" in caplog.text
     for attempt in (lambda: ds_ops.quantize(engine, cache="fp8"), lambda: load(tmp_path, CPU, cache="fp8")):
-        with pytest.raises(ValueError, match="has an FP8 cache.*leave out cache"):
+        with pytest.raises(ValueError, match=r"has an FP8 cache.*leave out cache"):
             attempt()
 
 
