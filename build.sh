@@ -21,7 +21,7 @@ usage: ./build.sh [command] [arguments]
 
 Each command runs in the first Python that has what it needs: the active environment's, .venv's or the system's.
 If none does, it installs the packages into .venv. No other environment is ever changed.
-DS_OPS_TEST_EXTRAS=ray,lm-eval,compressed-tensors adds those to what the tests need; without them, their tests are skipped.
+DS_OPS_TEST_EXTRAS=ray,lm-eval,compressed-tensors installs those too; without them, their tests are skipped.
 USAGE
 }
 
