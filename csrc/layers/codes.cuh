@@ -29,7 +29,8 @@ __device__ inline const float* scale_at(const ProjectParams& p, int matrix, int 
 template <typename T>
 class Decoder {
  public:
-  __device__ explicit Decoder(float scale = 0) : word_(__float_as_uint(scale)) {}
+  // Not in an initialiser, which the host compiler would see.
+  __device__ explicit Decoder(float scale = 0) { word_ = __float_as_uint(scale); }
 
   __device__ float scale() const { return __uint_as_float(kWeights == Weights::kInt4 ? word_ & ~kZeroBits : word_); }
 

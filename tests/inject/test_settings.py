@@ -132,7 +132,6 @@ def test_a_field_that_a_later_deepspeed_adds_is_refused(monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"dtype": torch.int32}, "dtype=torch.int32: use torch.float16"),
         ({"tp": {"tp_size": 2}}, "cannot split this .* over 2 ranks"),
         ({"tensor_parallel": {"tp_size": 2, "enabled": False}}, "enabled=False and tp_size=2"),
         ({"mp_size": 0}, "tp_size=0: it must be at least 1"),
@@ -157,8 +156,10 @@ def test_a_refusal_leaves_the_model_as_it_was(init_inference, settings, message)
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float64])
 def test_a_dtype_without_kernels_is_refused_with_those_that_have_them(dtype):
+    model = random_model("llama")
     with pytest.raises(ValueError, match=f"dtype={dtype}: use torch.float16, bfloat16, float32 or int8"):
-        inject(random_model("llama"), CPU, dtype)
+        inject(model, CPU, dtype)
+    assert (model.dtype, model.device) == (torch.float32, CPU)
 
 
 def test_settings_are_honoured_under_their_aliases(init_inference):
