@@ -63,7 +63,7 @@ def random_model(family, seed=0, auto_class=AutoModelForCausalLM, **options):
         "eos_token_id": None,
     }
     torch.manual_seed(seed)
-    model = auto_class.from_config(AutoConfig.for_model(family, **settings | _SHAPES[family] | copy.deepcopy(options)))
+    model = auto_class.from_config(AutoConfig.for_model(family, **copy.deepcopy(settings | _SHAPES[family] | options)))
     for parameter in model.parameters():
         if parameter.dim() == 1:  # biases, and the norms' weights
             parameter.data += 0.2 * torch.randn_like(parameter)
