@@ -98,13 +98,15 @@ class Store(ABC):
         """Appends the new K and V to the layer's, and attends to them all."""
         q, k, v, lengths, cu_seqlens = new
         keys, values = self.caches(layer)
-        if self.scales is not None:
-            options = options._replace(cache_scales=self.scales.layers[layer])
+        options = self._with_scales(layer, options)
         if isinstance(lengths, Tensor):
             return ops.attend_cached(Operands(q, keys, values, k, v, lengths, cu_seqlens), rotation, options)
         total = lengths if k is None else lengths + q.shape[1]
         keys, values = keys.narrow(2, 0, total), values.narrow(2, 0, total)
         return ops.attend_cached(Operands(q, keys, values, k, v), rotation, options)
+
+    def _with_scales(self, layer: int, options: Options) -> Options:
+        return options if self.scales is None else options._replace(cache_scales=self.scales.layers[layer])
 
 
 class FixedStore(Store):

@@ -37,10 +37,9 @@ def choose_cache(model: Any, cache: CacheFormat) -> None:
         return
     body = family.body_of(model)
     if cache == "plain":
-        for layer in part(body, family.layers):
-            for name in SCALE_NAMES:
-                part(layer, family.attention)._buffers.pop(name, None)
-    elif not has_fp8_cache(body, family):
+        for buffers, name in _held_scales(body, family):
+            del buffers[name]
+    elif not _held_scales(body, family):
         set_cache_scales(body, family, None)
 
 
@@ -48,8 +47,7 @@ def cache_strategy(model: Any) -> str | None:
     """How its FP8 cache is scaled, in the words of compressed-tensors. None if it has none."""
     if (family := family_of(model)) is None:
         return None
-    buffers = [part(layer, family.attention)._buffers for layer in part(family.body_of(model), family.layers)]
-    sizes = [each[name].numel() for each in buffers for name in SCALE_NAMES if name in each]
+    sizes = [buffers[name].numel() for buffers, name in _held_scales(family.body_of(model), family)]
     return ("attn_head" if max(sizes) > 1 else "tensor") if sizes else None
 
 
@@ -100,14 +98,9 @@ def set_cache_scales(body: Any, family: Family, scales: Sequence[tuple[Scale, Sc
             attention.register_buffer(name, buffer if len(values) == 1 else buffer[:, None, None])
 
 
-def has_fp8_cache(body: Any, family: Family) -> bool:
-    attentions = (part(layer, family.attention) for layer in part(body, family.layers))
-    return any(name in attention._buffers for attention in attentions for name in SCALE_NAMES)
-
-
 def read_cache_scales(body: Any, family: Family, device: torch.device) -> StoreScales | None:
     """This rank's, copied in float32 whatever the buffers have been cast to. None for a cache in the model's dtype."""
-    if not has_fp8_cache(body, family):
+    if not _held_scales(body, family):
         return None
 
     def read(index: int, layer: Any, name: str) -> tuple[float, ...]:
@@ -117,6 +110,12 @@ def read_cache_scales(body: Any, family: Family, device: torch.device) -> StoreS
 
     layers = enumerate(part(body, family.layers))
     return StoreScales.on(device, [(read(*layer, "k_scale"), read(*layer, "v_scale")) for layer in layers])
+
+
+def _held_scales(body: Any, family: Family) -> list[tuple[dict[str, Tensor], str]]:
+    """Each scale that the model has, as its module's table of buffers and its name there."""
+    modules = dict.fromkeys(part(layer, family.attention) for layer in part(body, family.layers))  # layers may repeat
+    return [(module._buffers, name) for module in modules for name in SCALE_NAMES if name in module._buffers]
 
 
 def _checked(scale: Scale | None, path: str, kv_heads: int) -> tuple[float, ...]:

@@ -45,11 +45,9 @@ class GraphStore(Store):
         rows, kv_heads, _, head_size = self.caches(layer)[0].shape
         if q.is_cuda and torch.cuda.is_current_stream_capturing():
             assert isinstance(lengths, Tensor)
-            if self.scales is not None:
-                options = options._replace(cache_scales=self.scales.layers[layer])
             shape_only = q.as_strided((len(q), kv_heads, self._limit, head_size), (0, 0, 0, 1))
             operands = Operands(q, shape_only, shape_only, k, v, lengths, place=self._places[layer])
-            return ops.attend_placed(operands, rotation, options)
+            return ops.attend_placed(operands, rotation, self._with_scales(layer, options))
         if rows == len(q):
             return super().attend(layer, new, rotation, options)
         # Outside a graph the op checks that the batch and the cache have the same rows, so the dummies are left out.
