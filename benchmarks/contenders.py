@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ds_ops
 from benchmarks.workloads import Workload
+from ds_ops.options import FP8
 from tests import oracle
 
 OURS = "ds_ops"
@@ -48,9 +49,12 @@ class Problem:
             most = int(workload.padding * workload.keys)
             padding = torch.arange(1, workload.batch + 1, device="cuda") * most // workload.batch
             self.options["mask"] = torch.arange(workload.keys, device="cuda") >= padding[:, None]
+        self.scales = dict.fromkeys(("k_scale", "v_scale") if workload.fp8_cache else (), torch.ones(1, device="cuda"))
         first = self._random_inputs()
         count = min(max(-(-BYTES_IN_ROTATION // (workload.kv_bytes + first.q.nbytes)), 4), 256)
         self.inputs = [first, *(self._random_inputs() for _ in range(count - 1))]
+        if workload.fp8_cache:
+            self.inputs = [inputs._replace(k=inputs.k.to(FP8), v=inputs.v.to(FP8)) for inputs in self.inputs]
         if workload.page_size:
             self.inputs = [inputs._replace(pages=_paged(inputs, workload.page_size)) for inputs in self.inputs]
 
@@ -102,10 +106,10 @@ def _paged(inputs: Inputs, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def _ours(problem: Problem, inputs: Inputs) -> Tensor:
     q, k, v, new_k, new_v, pages = inputs
-    if new_k is None and pages is None:
+    if new_k is None and pages is None and not problem.scales:
         return ds_ops.attention(q, k, v, **problem.options)
     k_cache, v_cache, table = pages or (k.transpose(1, 2), v.transpose(1, 2), None)
-    cache = {"cache_lengths": problem.cache_lengths, "block_table": table}
+    cache = {"cache_lengths": problem.cache_lengths, "block_table": table, **problem.scales}
     rotary = None if new_k is None else problem.rotary
     return ds_ops.attention_with_cache(q, k_cache, v_cache, new_k, new_v, rotary=rotary, **cache, **problem.options)
 

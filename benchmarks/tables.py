@@ -164,6 +164,7 @@ _TABLES = {
     "features": _features,
     "paged-decode": _paged,
     "paged-prefill": _paged,
+    "fp8-cache": _features,
     "ragged": _features,
     "towers": _pairs,
     "DeepSpeed's layers": _pairs,

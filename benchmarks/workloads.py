@@ -43,6 +43,7 @@ class Workload:
     capacity: int | None = None  # of the cache, where that is more than `keys`
     appends: bool = True  # else a decode step only reads the keys, as cross-attention does
     page_size: int | None = None  # of a paged cache, whose pages are shuffled
+    fp8_cache: bool = False
     spaced: bool = False  # a torch kernel runs between the calls, so that none can start while the last one ends
 
     @property
@@ -58,7 +59,7 @@ class Workload:
     def kv_bytes(self) -> int:
         """What a decode step has to read."""
         keys = sum(min(length, self.window or length) for length in self.lengths)
-        return 2 * keys * self.heads.kv * self.heads.size * self.dtype.itemsize
+        return 2 * keys * self.heads.kv * self.heads.size * (1 if self.fp8_cache else self.dtype.itemsize)
 
     @property
     def flops(self) -> float:
@@ -134,10 +135,20 @@ def _comparisons() -> list[Comparison]:
     return rows
 
 
+def _on_fp8_cache() -> list[Comparison]:
+    """The decode rows of 500 MB or more, and two prefills, contiguous and paged."""
+    rows = [row for row in GRIDS["decode"] if row.kv_bytes >= 500e6] + GRIDS["prefill"][1:3]
+    rows += [replace(row, page_size=16 if row.new_tokens else 128) for row in rows]
+    return [
+        Comparison(f"{row.label}{', paged' * bool(row.page_size)}", replace(row, fp8_cache=True), row) for row in rows
+    ]
+
+
 COMPARISONS = {
     "features": _comparisons(),
     "paged-decode": [Comparison(row.label, replace(row, page_size=16), row) for row in GRIDS["decode"]],
     "paged-prefill": [
         Comparison(row.label, replace(row, page_size=128), row) for row in GRIDS["prefill"] if row.causal
     ],
+    "fp8-cache": _on_fp8_cache(),
 }

@@ -100,6 +100,7 @@ struct Params : Queue {
   Pages pages;
   Table<int64_t> ancestors;  // [B, S]: bit j says that a new token follows from new token j, or is it
   Partition partition;
+  Table<float> cache_scales[2];  // [Hkv], of an FP8 cache's keys and of its values
 };
 
 // The two symbols of a kernel library. A launch returns null, the text of its error, or "" to decline the call.

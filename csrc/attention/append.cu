@@ -1,10 +1,11 @@
 // The step before a prefill: rotates Q into `out`, where the prefill then works in place, and appends rotated K and
-// plain V to the cache.
+// plain V to the cache. For an FP8 cache it rounds them.
 //
 // In a ragged batch it serves the chunks alone, since the decode kernel does the same for the steps.
 //
 // A thread takes eight channels of one token through kHeadsAtOnce heads, and computes their sines once.
 #include "attention/cache.cuh"
+#include "attention/fp8.cuh"
 #include "attention/rotary.cuh"
 #include "ptx/sync.cuh"
 #include "runtime/launch.cuh"
@@ -18,7 +19,7 @@ struct alignas(16) Octet {
   Element channels[8];
 };
 
-__device__ inline Octet& octet_at(Element* address) { return *reinterpret_cast<Octet*>(address); }
+__device__ inline Octet& octet_at(void* address) { return *reinterpret_cast<Octet*>(address); }
 
 // Eight channels, and the channel that each is paired with.
 struct PairedOctet {
@@ -133,9 +134,15 @@ __global__ void __launch_bounds__(kThreads) append(const __grid_constant__ Param
   const OctetTurn turn(rotary, sequence, query, channel);
 #pragma unroll
   for (int i = 0; i < kHeadsAtOnce; ++i) {
-    Element* vector = is_q ? HeadVectors(target, batch, first_head + i)[row]
-                           : CachedHead(target, batch, first_head + i).at(p, page, slot);
-    if (i < heads) octet_at(vector + channel) = turn(octets[i]);
+    if (i >= heads) break;
+    const Octet turned = turn(octets[i]);
+    void* place = CachedHead(target, batch, first_head + i).at(p, page, slot) + channel;
+    if (is_q) place = HeadVectors(target, batch, first_head + i)[row] + channel;
+    if (kFp8Cache && !is_q) {
+      *static_cast<uint2*>(place) = to_codes(turned.channels, *cache_scale(p, is_v, first_head + i));
+    } else {
+      octet_at(place) = turned;
+    }
   }
 }
 

@@ -44,23 +44,23 @@ class CachedHead {
  public:
   CachedHead() = default;
   __device__ CachedHead(const Vectors& cache, int batch, int head)
-      : first_page_(cache, kPaged ? 0 : batch, head), page_bytes_(kPaged ? cache.batch * sizeof(Element) : 0) {}
+      : first_page_(cache, kPaged ? 0 : batch, head), page_bytes_(kPaged ? cache.batch * sizeof(Stored) : 0) {}
 
   // In a contiguous cache.
-  __device__ Element* at(int token) const { return first_page_[token]; }
+  __device__ Stored* at(int token) const { return first_page_[token]; }
 
   // The page must pass is_page(). A paged cache's strides have 32 bits, which makes this two instructions.
-  __device__ Element* at(const Params& p, int page, int token) const {
+  __device__ Stored* at(const Params& p, int page, int token) const {
     if constexpr (!kPaged) return at(token);
-    const unsigned row_bytes = stride() * sizeof(Element), row = row_in_page(p, token);
+    const unsigned row_bytes = stride() * sizeof(Stored), row = row_in_page(p, token);
     char* const start = reinterpret_cast<char*>(first_page_[0]) + uint64_t(unsigned(page)) * page_bytes_;
-    return reinterpret_cast<Element*>(start + uint64_t(row) * row_bytes);
+    return reinterpret_cast<Stored*>(start + uint64_t(row) * row_bytes);
   }
 
   __device__ int64_t stride() const { return first_page_.stride(); }
 
  private:
-  HeadVectors first_page_;
+  VectorsOf<Stored> first_page_;
   unsigned page_bytes_;
 };
 

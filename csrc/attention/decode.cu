@@ -40,7 +40,9 @@ class MathWarp {
     Header& header = shared_.headers[header_at_.stage];
     shared_.header_ring.wait_until_full(header_at_);
     rotate_and_append(segment, header);
+    if constexpr (kFp8Cache) round_and_append(segment, header);
     meet();
+    if constexpr (kFp8Cache) attention.take_queries(Tile{header.q}.from_row(first_row_), cache_scale(false));
 
     for (int first = segment.keys.end - kKeys;; first -= kKeys) {
       const Fragment<kWarpKeys> terms = attention.terms_from(p_, first + first_key_);
@@ -68,23 +70,29 @@ class MathWarp {
     tile_at_.advance(stages_);
   }
 
+  __device__ float cache_scale(bool of_values) const { return shared_.cache_scales[header_at_.stage][of_values]; }
+
+  __device__ float position_of(const Segment& segment, const Header& header, int token) const {
+    return p_.rotary.positions.data ? header.positions[token] : segment.sequence.position(token);
+  }
+
   // Rotates the queries and the new keys where they lie, and stores those keys and their values in the cache.
+  // On an FP8 cache it takes the queries alone.
   __device__ void rotate_and_append(const Segment& segment, Header& header) {
-    const Tile k = shared_.k(tile_at_.stage), v = shared_.v(tile_at_.stage);
-    const int count = segment.rows + segment.new_tokens, channel = own_chunk() * kChunkElements;
+    const Tile k{shared_.k(tile_at_.stage).start}, v{shared_.v(tile_at_.stage).start};
+    const int count = segment.rows + (kFp8Cache ? 0 : segment.new_tokens), channel = own_chunk() * kChunkElements;
 #pragma unroll 1
     for (int base = 0; base < count; base += kRowsAtOnce) {
       const int i = base + own_row();
-      const bool exists = i < count, is_key = i >= segment.rows;
+      const bool exists = i < count, is_key = !kFp8Cache && i >= segment.rows;
       const int token = is_key ? i - segment.rows : segment.query_row(p_, i).query;
       const int row = is_key ? kKeys - count + i : i, slot = segment.sequence.position(token);
       if (exists && p_.rotary.pairs) {
-        const float position = p_.rotary.positions.data ? header.positions[token] : slot;
-        rotate_row(is_key ? k : Tile{header.q}, row, position, header.inv_freq);
+        rotate_row(is_key ? k : Tile{header.q}, row, position_of(segment, header, token), header.inv_freq);
       }
       __syncwarp();
       if (!exists || !is_key || channel >= p_.head_size) continue;
-      const auto chunk = [](Element* address) -> uint4& { return *reinterpret_cast<uint4*>(address); };
+      const auto chunk = [](void* address) -> uint4& { return *reinterpret_cast<uint4*>(address); };
       const int page = kPaged ? shared_.new_pages[header_at_.stage][token] : 0;
       if (!is_page(p_, page)) {
         chunk(v.chunk(row, own_chunk())) = {~0u, ~0u, ~0u, ~0u};  // NaN, as a read from that page would give
@@ -92,6 +100,35 @@ class MathWarp {
         chunk(segment.k.at(p_, page, slot) + channel) = chunk(k.chunk(row, own_chunk()));
         chunk(segment.v.at(p_, page, slot) + channel) = chunk(v.chunk(row, own_chunk()));
       }
+    }
+  }
+
+  // Rotates the new keys, and puts their codes and their values' in the first tile and in the cache. The loaders have
+  // brought the first few.
+  __device__ void round_and_append(const Segment& segment, Header& header) {
+    const int channel = own_chunk() * kChunkElements;
+    const bool is_value = own_new_vector() % 2;
+    uint4& own = *reinterpret_cast<uint4*>(header.unrounded().chunk(own_row(), own_chunk()));
+#pragma unroll 1
+    for (int base = 0; base < 2 * segment.new_tokens; base += kRowsAtOnce) {
+      const int number = base + own_new_vector(), token = number / 2, slot = segment.sequence.position(token);
+      const bool exists = token < segment.new_tokens, has_channels = exists && channel < kHeadSize;
+      if (base && has_channels) own = *reinterpret_cast<const uint4*>(segment.new_vector(number) + channel);
+      __syncwarp();
+      if (exists && !is_value && p_.rotary.pairs) {
+        rotate_row(header.unrounded(), own_row(), position_of(segment, header, token), header.inv_freq);
+      }
+      __syncwarp();
+      if (!has_channels) continue;
+      Element channels[kChunkElements];
+      memcpy(channels, &own, sizeof own);
+      const int page = kPaged ? shared_.new_pages[header_at_.stage][token] : 0;
+      const uint2 codes = is_page(p_, page) ? to_codes(channels, cache_scale(is_value)) : uint2{~0u, ~0u};
+      const CacheTile tile = is_value ? shared_.v(tile_at_.stage) : shared_.k(tile_at_.stage);
+      *reinterpret_cast<uint2*>(tile.element(kKeys - segment.new_tokens + token, channel)) = codes;
+      if (segment.first_row || !is_page(p_, page)) continue;
+      Stored* const vector = is_value ? segment.v.at(p_, page, slot) : segment.k.at(p_, page, slot);
+      *reinterpret_cast<uint2*>(vector + channel) = codes;
     }
   }
 
@@ -128,7 +165,12 @@ class MathWarp {
       const float sum = quad_sum(attention.softmax.lane_sum[half]);
       if (first_column() == 0) shared_.totals[row] = {attention.softmax.reference[half], sum};
 #pragma unroll
-      for (int column = 0; column < kHeadSize; column += 8) {
+      for (int column = 0; column < kHeadSize && kFp8Cache; column += 16) {
+        pooled(row, column % 32 / 4 + lane() % 4)[column / 32 * 8] =
+            attention.out.four(half, column, cache_scale(true));
+      }
+#pragma unroll
+      for (int column = 0; column < kHeadSize && !kFp8Cache; column += 8) {
         const float* pair = attention.out.pair(half, column);
         float4* quad = pooled(row, column % 32 / 4 + first_column() / 4) + column / 32 * 8;
         reinterpret_cast<float2*>(quad)[lane() % 2] = {pair[0], pair[1]};

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/decode_schedule.cuh"
+#include "attention/fp8.cuh"
 
 namespace ds_ops {
 
@@ -29,7 +30,7 @@ class Loader {
                              kPaged ? min(start + p_.pages.size, segment.keys.end) : segment.keys.end};
       const int page = page_of(p_, segment.sequence.batch, keys.begin, keys.begin < keys.end);
       if (keys.begin < keys.end && is_page(p_, page)) {
-        const int bytes = (keys.end - keys.begin) * p_.head_size * sizeof(Element);
+        const int bytes = (keys.end - keys.begin) * p_.head_size * sizeof(Stored);
         ptx::prefetch_to_l2(segment.k.at(p_, page, keys.begin), bytes);
         ptx::prefetch_to_l2(segment.v.at(p_, page, keys.begin), bytes);
       }
@@ -100,18 +101,24 @@ class Loader {
 
   __device__ static int index() { return threadIdx.x % kRoleThreads; }
 
-  // The new keys and values go straight to the last rows of the segment's first tile.
+  // The new keys and values go straight to the last rows of the segment's first tile, unless they must be rounded.
   __device__ void load_header(const Segment& segment) {
     Header& header = shared_.headers[header_at_.stage];
 #pragma unroll
     for (int base = 0; base < kRows || base < kMostTokens; base += kRowsAtOnce) {
       const int row = base + own_row(), tile_row = kKeys - segment.new_tokens + row;
       if (base < kRows) copy_row(row < segment.rows, {header.q}, row, segment.query_vector(p_, row));
-      if (base < kMostTokens) {
-        copy_row(row < segment.new_tokens, shared_.k(tile_at_.stage), tile_row, segment.new_k[row]);
-        copy_row(row < segment.new_tokens, shared_.v(tile_at_.stage), tile_row, segment.new_v[row]);
+      if (!kFp8Cache && base < kMostTokens) {
+        copy_row(row < segment.new_tokens, {shared_.k(tile_at_.stage).start}, tile_row, segment.new_k[row]);
+        copy_row(row < segment.new_tokens, {shared_.v(tile_at_.stage).start}, tile_row, segment.new_v[row]);
       }
       if (base + kRowsAtOnce >= max(segment.rows, segment.new_tokens)) break;
+    }
+    if constexpr (kFp8Cache) {
+      copy_row(own_new_vector() < 2 * segment.new_tokens, header.unrounded(), own_row(),
+               segment.new_vector(own_new_vector()));
+      ptx::copy_value_async(index() < 2, shared_.cache_scales[header_at_.stage] + index(),
+                            cache_scale(p_, index() % 2, small_quotient(segment.first_head, p_.group)));
     }
     const Sequence& sequence = segment.sequence;
     ptx::copy_value_async(p_.rotary.positions.data && index() < sequence.queries, header.positions + index(),

@@ -7,9 +7,9 @@
 namespace ds_ops {
 
 constexpr int kRows = DS_OPS_ROWS;
-constexpr int kKeys = kHeadSize <= 64 ? 128 : 64;  // 32 KB a stage at the usual head sizes
-constexpr int kMostStages = 3;                     // more in flight only lengthens the queues; small devices get fewer
-constexpr int kStageBytes = 2 * kKeys * kRowBytes;
+constexpr int kKeys = kHeadSize <= 64 || kFp8Cache ? 128 : 64;  // 32 KB a stage at the usual head sizes
+constexpr int kMostStages = 3;  // more in flight only lengthens the queues; small devices get fewer
+constexpr int kStageBytes = 2 * kKeys * CacheTile::kRowBytes;
 constexpr int kMostTokens = kTree ? 64 : 16;  // MAX_TREE_TOKENS and MAX_DECODE_TOKENS in ds_ops
 
 constexpr int kRoleWarps = 4;  // of math warps, and again of loaders
@@ -19,11 +19,18 @@ constexpr int kMathBarrier = 1, kLoadersBarrier = 2;
 constexpr int kRememberedLengths = kThreads;
 constexpr int kRememberedPages = kPaged ? 512 : 1;
 
+// Queries and new tokens are shared out so that each row stays within a warp, with eight channels to a lane.
+constexpr int kRowLanes = kChunks <= 8 ? 8 : kChunks <= 16 ? 16 : 32;
+constexpr int kRowsAtOnce = kRoleThreads / kRowLanes;
+
 // What a segment needs beside its keys and values.
 struct alignas(128) Header {
-  char q[kRows * kRowBytes];
+  char q[(kRows + kFp8Cache * kRowsAtOnce) * kRowBytes];
   float inv_freq[kHeadSize / 2];
   int64_t positions[kMostTokens];
+
+  // New keys and values wait here to be rounded for an FP8 cache, in whose tiles they have no room.
+  __device__ Tile unrounded() { return Tile{q}.from_row(kRows); }
 };
 
 // The stages of K and V follow it.
@@ -38,19 +45,20 @@ struct alignas(128) Shared {
     Partition::Entry steps[kRagged ? kRememberedLengths : 1];
   };
   int new_pages[2][kPaged ? kMostTokens : 1];  // with each header, those of its new tokens
+  float cache_scales[2][2];                    // and those of its keys and values
   int pages[kRememberedPages];                 // the loaders' stretch of one sequence's block table
 
-  __device__ Tile k(int stage) { return {reinterpret_cast<char*>(this + 1) + stage * kStageBytes}; }
-  __device__ Tile v(int stage) { return k(stage).from_row(kKeys); }
+  __device__ CacheTile k(int stage) { return {reinterpret_cast<char*>(this + 1) + stage * kStageBytes}; }
+  __device__ CacheTile v(int stage) { return k(stage).from_row(kKeys); }
 };
 
 static_assert(sizeof(Shared) + kStageBytes <= 99 * 1024, "the smallest Ampere parts must have room for one stage");
 
-// Queries and new tokens are shared out so that each row stays within a warp, with eight channels to a lane.
-constexpr int kRowLanes = kChunks <= 8 ? 8 : kChunks <= 16 ? 16 : 32;
-constexpr int kRowsAtOnce = kRoleThreads / kRowLanes;
-
 __device__ inline int own_row() { return threadIdx.x % kRoleThreads / kRowLanes; }
 __device__ inline int own_chunk() { return threadIdx.x % kRowLanes; }
+
+// Of the new keys and values, which take turns, the one in the unrounded row own_row(). They are counted from the end,
+// so that they fall to other warps than the first queries do.
+__device__ inline int own_new_vector() { return kRowsAtOnce - 1 - own_row(); }
 
 }  // namespace ds_ops

@@ -58,6 +58,9 @@ struct Segment {
     return q[at.query] + at.head * p.q.head;
   }
 
+  // Each token's key, and then its value.
+  __device__ Element* new_vector(int number) const { return number % 2 ? new_v[number / 2] : new_k[number / 2]; }
+
   __device__ Element* out_vector(const Params& p, int row) const {
     const QueryRow at = query_row(p, row);
     return out[at.query] + at.head * p.out.head;

@@ -25,14 +25,21 @@ struct Fragment {
   // The first of the lane's two values in one row of a group of 8 columns.
   __device__ float* pair(int half, int column) { return values + column / 2 + 2 * half; }
 
+  // Where products_fp8.cuh has left a lane four adjacent columns of the 16 from `column` on: those, times a factor.
+  __device__ float4 four(int half, int column, float factor) {
+    const float *even = pair(half, column), *odd = pair(half, column + 8);
+    return {even[0] * factor, odd[0] * factor, even[1] * factor, odd[1] * factor};
+  }
+
   __device__ void clear() {
     for_each([](float& value, int, int) { value = 0; });
   }
 
   // In half precision, where every four registers are the left operand of a product over 16 columns.
+  template <typename T = Element>
   __device__ void pack(uint32_t (&packed)[kSize / 2]) const {
 #pragma unroll
-    for (int i = 0; i < kSize / 2; ++i) packed[i] = ptx::pack<Element>(values[2 * i], values[2 * i + 1]);
+    for (int i = 0; i < kSize / 2; ++i) packed[i] = ptx::pack<T>(values[2 * i], values[2 * i + 1]);
   }
 };
 
@@ -60,6 +67,17 @@ __device__ inline void store_row(Element* row, bool wanted, Fragment<kHeadSize>&
       const uint32_t traded = __shfl_xor_sync(kAllLanes, odd ? low : high, 1);
       ptx::store_if(wanted && (has_right || !odd), own + column, odd ? traded : low, odd ? high : traded);
     }
+  }
+}
+
+// The same for a matrix that is held in fours.
+__device__ inline void store_row_of_fours(Element* row, bool wanted, Fragment<kHeadSize>& matrix, int half,
+                                          float factor) {
+#pragma unroll
+  for (int column = 0; column < kHeadSize; column += 16) {
+    const float4 four = matrix.four(half, column, factor);
+    ptx::store_if(wanted, row + 2 * first_column() + column, ptx::pack<Element>(four.x, four.y),
+                  ptx::pack<Element>(four.z, four.w));
   }
 }
 

@@ -25,6 +25,7 @@ constexpr int kProducerRegisters = kGroups == 3 ? 32 : kKeys == 80 ? 24 : 40;
 constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kGroups / 8 * 8;
 
 constexpr int kGroupThreads = 4 * kWarp;
+constexpr int kExpanders = 3;  // the warps of hopper_expander.cuh
 constexpr int kRows = 64 * kGroups;
 constexpr int kPanelChannels = 64;  // the 128 bytes that TMA swizzles
 constexpr int kPanels = ceil_div(kHeadSize, kPanelChannels);
@@ -64,6 +65,13 @@ struct Shared {
   Ring<kStages> k_ring;  // guards steps and terms too
   Ring<kStages> v_ring;
   ptx::Mbarrier v_landed;  // for a V tile that the producer cleans before it hands it on
+
+  // Of an FP8 cache: the producer hands its tiles to the expanders, and a step and an output each have a scale.
+  ptx::Mbarrier k_coded[kStages], v_coded[kStages];
+  float key_scales[kStages], value_scales[kOutputs];
+
+  __device__ ptx::Mbarrier& k_loaded(int stage) { return kFp8Cache ? k_coded[stage] : k_ring.full[stage]; }
+  __device__ ptx::Mbarrier& v_loaded(int stage) { return kFp8Cache ? v_coded[stage] : v_ring.full[stage]; }
 };
 
 struct Plan {

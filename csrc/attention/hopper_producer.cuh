@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/cache.cuh"
+#include "attention/fp8.cuh"
 #include "attention/hopper_plan.cuh"
 #include "attention/mask.cuh"
 #include "ptx/tma.cuh"
@@ -25,7 +26,7 @@ class Producer {
     shared_.k_ring.wait_until_empty(k_at_);
     if (lane() == 0) {
       shared_.steps[k_at_.stage].flags = Step::kStop;
-      shared_.k_ring.full[k_at_.stage].arrive();
+      shared_.k_loaded(k_at_.stage).arrive();
     }
   }
 
@@ -53,7 +54,9 @@ class Producer {
     const KeyRange seen_by_all = band(p_, sequence.keys, position + kRows - 1, position);
     const float slope = alibi_slope(p_, sequence.batch, head);
     const int kv_head = unsigned(head) / p_.group, cache_row = kRagged ? sequence.batch : batch_row;
+    const float key_scale = kFp8Cache ? *cache_scale(p_, false, kv_head) : 1;
     if (lane() == 0) {
+      if (kFp8Cache) shared_.value_scales[blocks_fed_ % kOutputs] = *cache_scale(p_, true, kv_head);
       shared_.outputs[blocks_fed_++ % kOutputs] = {
           HeadVectors(p_.out, sequence.batch, head)[sequence.first_query + block.first], -block.first, sequence.broken};
     }
@@ -80,8 +83,9 @@ class Producer {
         const bool on_edge = first < seen_by_all.begin || first + kKeys > seen_by_all.end;
         const int flags = starts_block | (terms.changes_any ? Step::kAddsTerms : 0) | (on_edge ? Step::kOnEdge : 0);
         shared_.steps[k_at_.stage] = {flags, position - first, sequence.keys - first, slope};
+        if (kFp8Cache) shared_.key_scales[k_at_.stage] = key_scale;
       }
-      load_keys(shared_.k[k_at_.stage], plan_.k, shared_.k_ring.full[k_at_.stage], place);
+      load_keys(shared_.k[k_at_.stage], plan_.k, shared_.k_loaded(k_at_.stage), place);
       k_at_.advance(kStages);
       if (starts_block) load_queries({sequence.first_query + block.first, head, batch_row});
       starts_block = 0;
@@ -121,7 +125,7 @@ class Producer {
 
   __device__ void load_queries(const Place& place) {
     shared_.q_ring.wait_until_empty(q_at_);
-    if (lane() == 0) load(shared_.q[q_at_.stage], plan_.q, shared_.q_ring.full[q_at_.stage], place);
+    if (lane() == 0) load<Element>(shared_.q[q_at_.stage], plan_.q, shared_.q_ring.full[q_at_.stage], place);
     q_at_.advance(kQueryStages);
   }
 
@@ -129,7 +133,7 @@ class Producer {
   __device__ void load_owed_values() {
     if (owed_keys_ == kNothing) return;
     shared_.v_ring.wait_until_empty(v_at_);
-    ptx::Mbarrier& full = shared_.v_ring.full[v_at_.stage];
+    ptx::Mbarrier& full = shared_.v_loaded(v_at_.stage);
     load_keys(shared_.v[v_at_.stage], plan_.v, owed_keys_ == kClean ? full : shared_.v_landed, owed_);
     if (owed_keys_ != kClean) {
       shared_.v_landed.wait(landed_lap_);
@@ -155,29 +159,39 @@ class Producer {
     __syncwarp();
   }
 
-  template <int kTokens>
-  __device__ static void load(Panels<kTokens>& tile, const CUtensorMap& map, ptx::Mbarrier& barrier, const Place& at) {
-    barrier.arrive_with_bytes(sizeof(tile.panels));
-    load_boxes(tile, 0, map, barrier, at);
+  // The panels of what a box becomes. A box of codes lands in the first of its two.
+  template <typename T>
+  static constexpr int kBoxPanels = sizeof(Element) / sizeof(T);
+
+  template <typename T, int kTokens>
+  __device__ static void expect(const Panels<kTokens>& tile, ptx::Mbarrier& barrier) {
+    barrier.arrive_with_bytes(ceil_div(kPanels, kBoxPanels<T>) * tile.kPanelBytes);
   }
 
-  template <int kTokens>
+  template <typename T, int kTokens>
+  __device__ static void load(Panels<kTokens>& tile, const CUtensorMap& map, ptx::Mbarrier& barrier, const Place& at) {
+    expect<T>(tile, barrier);
+    load_boxes<T>(tile, 0, map, barrier, at);
+  }
+
+  template <typename T, int kTokens>
   __device__ static void load_boxes(Panels<kTokens>& tile, int row, const CUtensorMap& map, ptx::Mbarrier& barrier,
                                     const Place& at) {
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::load_box(tile.panels[panel][row], map, barrier, panel * kPanelChannels, at.token, at.head, at.batch);
+    for (int panel = 0; panel < kPanels; panel += kBoxPanels<T>) {
+      ptx::load_box(tile.panels[panel][row], map, barrier, panel / kBoxPanels<T> * kPanelChannels, at.token, at.head,
+                    at.batch);
     }
   }
 
   __device__ void load_keys(Panels<kKeys>& tile, const CUtensorMap& map, ptx::Mbarrier& barrier,
                             const Place& at) const {
     if constexpr (kPaged) {
-      if (lane() == 0) barrier.arrive_with_bytes(sizeof(tile.panels));
+      if (lane() == 0) expect<Stored>(tile, barrier);
       __syncwarp();
-      if (const int row = lane() * plan_.box_keys; row < kKeys) load_boxes(tile, row, map, barrier, at);
+      if (const int row = lane() * plan_.box_keys; row < kKeys) load_boxes<Stored>(tile, row, map, barrier, at);
     } else if (lane() == 0) {
-      load(tile, map, barrier, at);
+      load<Stored>(tile, map, barrier, at);
     }
   }
 

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "attention/hopper_expander.cuh"
 #include "attention/hopper_producer.cuh"
 #include "attention/softmax.cuh"
 #include "ptx/wgmma.cuh"
@@ -131,7 +132,9 @@ class Consumer {
 
   __device__ void shape(const Step& step) {
     ptx::pin(scores_.values);
+    const float key_scale = kFp8Cache ? shared_.key_scales[k_at_.stage] : 1;
     if constexpr (!kHasTerms) release_keys();
+    if constexpr (kFp8Cache) scores_.for_each([&](float& score, int, int) { score *= key_scale; });
     const int positions[2] = {step.position + first_row_ + fragment_row(0),
                               step.position + first_row_ + fragment_row(1)};
     shape_scores(p_, scores_, {step.slope, step.slope}, positions);
@@ -154,12 +157,13 @@ class Consumer {
   }
 
   __device__ void store_block() {
+    const float scale = kFp8Cache ? shared_.value_scales[blocks_stored_ % kOutputs] : 1;
     const BlockOutput output = shared_.outputs[blocks_stored_++ % kOutputs];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row_ + fragment_row(half);
       store_row(output.first_row + row * p_.out.token, row >= output.skipped_rows, out_, half,
-                normaliser(quad_sum(softmax_.lane_sum[half]), output.broken), p_.head_size);
+                normaliser(quad_sum(softmax_.lane_sum[half]), output.broken) * scale, p_.head_size);
     }
   }
 
@@ -184,9 +188,10 @@ __global__ void __launch_bounds__((1 + kGroups) * kGroupThreads, 1)
     ptx::prefetch_tensor_map(plan.k);
     ptx::prefetch_tensor_map(plan.v);
     shared.q_ring.init(1, 4 * kGroups);
-    shared.k_ring.init(1, kGroups * kGroupThreads);
-    shared.v_ring.init(1, 4 * kGroups);
+    shared.k_ring.init(kFp8Cache ? kExpanders : 1, kGroups * kGroupThreads);
+    shared.v_ring.init(kFp8Cache ? kExpanders : 1, 4 * kGroups);
     shared.v_landed.init(1);
+    for (int i = 0; i < kStages && kFp8Cache; ++i) shared.k_coded[i].init(1), shared.v_coded[i].init(1);
     ptx::fence_async_proxy();
   }
   __syncthreads();
@@ -196,6 +201,7 @@ __global__ void __launch_bounds__((1 + kGroups) * kGroupThreads, 1)
     ptx::give_up_registers<kProducerRegisters>();
     ptx::wait_for_earlier_kernels();
     if (own_warp == 0) Producer(p, plan, shared).run();
+    if (kFp8Cache && own_warp) expand_tiles(shared, own_warp - 1);
   } else {
     ptx::take_registers<kConsumerRegisters>();
     ptx::wait_for_earlier_kernels();
@@ -203,10 +209,11 @@ __global__ void __launch_bounds__((1 + kGroups) * kGroupThreads, 1)
   }
 }
 
+template <typename T>
 CUtensorMap tensor_map(const Params& p, const Vectors& vectors, int tokens, int heads, int rows, int box_tokens) {
   // An axis of size 1 has stride 0 here, and TMA wants a positive one.
-  const auto bytes = [](int64_t stride) { return std::max<cuuint64_t>(stride * sizeof(Element), 16); };
-  const cuuint64_t sizes[4] = {cuuint64_t(p.head_size), cuuint64_t(tokens), cuuint64_t(heads), cuuint64_t(rows)};
+  const auto bytes = [](int64_t stride) { return std::max<cuuint64_t>(stride * sizeof(T), 16); };
+  const cuuint64_t sizes[4] = {p.head_size * sizeof(T) / 2, cuuint64_t(tokens), cuuint64_t(heads), cuuint64_t(rows)};
   const cuuint64_t strides[3] = {bytes(vectors.token), bytes(vectors.head), bytes(vectors.batch)};
   return encode_tensor_map<4>(vectors.data, sizes, strides, {kPanelChannels, cuuint32_t(box_tokens), 1, 1},
                               CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
@@ -216,7 +223,7 @@ CUtensorMap tensor_map(const Params& p, const Vectors& vectors, int tokens, int 
 // equal, since a small last one would start its long blocks too late.
 int section_heads(const Params& p) {
   const int64_t room = 16 << 20;
-  const int64_t fitting = std::max<int64_t>(room / (2 * sizeof(Element) * p.capacity * p.head_size), 1);
+  const int64_t fitting = std::max<int64_t>(room / (2 * sizeof(Stored) * p.capacity * p.head_size), 1);
   const int64_t kv_heads = int64_t(batch_rows(p)) * p.kv_heads;
   return ceil_div(kv_heads, ceil_div(kv_heads, fitting)) * p.group;
 }
@@ -227,9 +234,9 @@ void launch_prefill(const Params& p) {
   const int pages = kPaged ? p.pages.count : kRagged ? p.batch : batch_rows(p);
   const int page_size = kPaged ? p.pages.size : p.capacity;
   const int box_keys = kPaged ? std::gcd(page_size, kKeys) : kKeys;
-  const Plan plan = {tensor_map(p, p.q, p.queries, p.heads, batch_rows(p), kRows),
-                     tensor_map(p, p.k, page_size, p.kv_heads, pages, box_keys),
-                     tensor_map(p, p.v, page_size, p.kv_heads, pages, box_keys),
+  const Plan plan = {tensor_map<Element>(p, p.q, p.queries, p.heads, batch_rows(p), kRows),
+                     tensor_map<Stored>(p, p.k, page_size, p.kv_heads, pages, box_keys),
+                     tensor_map<Stored>(p, p.v, page_size, p.kv_heads, pages, box_keys),
                      query_blocks<kRows>(p),
                      batch_rows(p) * p.heads,
                      section_heads(p),

@@ -12,7 +12,7 @@ namespace ds_ops {
 constexpr int kKeys = kIsFloat32 ? (kRowBytes > 256 ? 16 : 32) : kRowBytes > 256 ? 32 : 64;
 constexpr int kRows = 2 * kKeys;
 constexpr int kThreads = kRows / 16 * kWarp;
-constexpr int kSharedBytes = (kRows + 4 * kKeys) * kRowBytes;
+constexpr int kSharedBytes = kRows * kRowBytes + 4 * kKeys * CacheTile::kRowBytes;
 static_assert(kSharedBytes <= 96 * 1024);
 
 // After a key with most of the weight, each later tile costs a float32 sum half a digit. So a long row is summed in
@@ -37,7 +37,7 @@ __device__ void end_stretch(Fragment<kHeadSize>& out, StretchTotals& totals, flo
 __global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char shared[];
   const Tile q_tile{shared};
-  const auto k_tile = [&](int stage) { return q_tile.from_row(kRows + 2 * stage * kKeys); };
+  const auto k_tile = [&](int stage) { return CacheTile{shared + kRows * kRowBytes}.from_row(2 * stage * kKeys); };
   const auto v_tile = [&](int stage) { return k_tile(stage).from_row(kKeys); };
 
   // Heads run fastest, then blocks from the longest to the shortest.
@@ -83,6 +83,8 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_con
     ptx::wait_for_copies();
     __syncthreads();
     if (first + kKeys < keys.end) copy_keys(stage ^ 1, first + kKeys);
+    if (kFp8Cache && first == keys.begin)
+      attention.take_queries(q_tile.from_row(first_row), *cache_scale(p, false, kv_head));
     attention.attend(p, q_tile.from_row(first_row), k_tile(stage), v_tile(stage), first,
                      attention.terms_from(p, first));
     correction[0] *= attention.softmax.correction[0], correction[1] *= attention.softmax.correction[1];
@@ -93,10 +95,16 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_con
   }
 
   const HeadVectors out(p.out, sequence.batch, head);
+  const float scale = kFp8Cache ? *cache_scale(p, true, kv_head) : 1;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float factor = normaliser(quad_sum(attention.softmax.lane_sum[half]), sequence.broken);
-    store_row(out[sequence.first_query + query(half)], query(half) >= 0, attention.out, half, factor, p.head_size);
+    const float factor = normaliser(quad_sum(attention.softmax.lane_sum[half]), sequence.broken) * scale;
+    Element* const row = out[sequence.first_query + query(half)];
+    if constexpr (kHasFp8Products) {
+      store_row_of_fours(row, query(half) >= 0, attention.out, half, factor);
+    } else {
+      store_row(row, query(half) >= 0, attention.out, half, factor, p.head_size);
+    }
   }
 }
 

@@ -2,6 +2,7 @@
 // Sums are kept short, and then added up, to hold their rounding error down.
 #pragma once
 
+#include "attention/fp8.cuh"
 #include "attention/tile.cuh"
 
 namespace ds_ops {
@@ -9,7 +10,7 @@ namespace ds_ops {
 struct Float32Products {
   // scores = q k^T
   template <int kKeys>
-  __device__ static void score(Fragment<kKeys>& scores, Tile q, Tile k) {
+  __device__ static void score(Fragment<kKeys>& scores, Tile q, CacheTile k) {
     Fragment<kKeys> part;
     scores.clear();
     part.clear();
@@ -17,7 +18,7 @@ struct Float32Products {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       part.for_each([&](float& sum, int half, int column) {
         const float4 a = *reinterpret_cast<const float4*>(q.chunk(fragment_row(half), chunk));
-        const float4 b = *reinterpret_cast<const float4*>(k.chunk(first_column() + column, chunk));
+        const float4 b = four_at(k.element(first_column() + column, 4 * chunk));
         sum = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
       });
 #pragma unroll
@@ -31,7 +32,7 @@ struct Float32Products {
 
   // out += weights v
   template <int kKeys>
-  __device__ static void accumulate(Fragment<kHeadSize>& out, Fragment<kKeys>& weights, Tile v, int head_size) {
+  __device__ static void accumulate(Fragment<kHeadSize>& out, Fragment<kKeys>& weights, CacheTile v, int head_size) {
     constexpr int kChains = 4;
     float rows[2][kKeys];
     weights.for_each([&](float& weight, int half, int column) {
@@ -44,8 +45,8 @@ struct Float32Products {
       float2 parts[2][kChains] = {};
 #pragma unroll
       for (int key = 0; key < kKeys; ++key) {
-        const auto* chunk = v.chunk(key, column / 4 % 8 + first_column() / 4) + column / 32 * 32;
-        float2 value = *reinterpret_cast<const float2*>(chunk + first_column() % 4);
+        constexpr int kLine = 128 / sizeof(Stored);
+        float2 value = two_at(v.element(key, column % kLine + first_column()) + column / kLine * kLine);
         // A masked key's V may hold NaN, and 0 x NaN is NaN.
         if (kHasTerms && rows[0][key] + rows[1][key] == 0) value = {0, 0};
 #pragma unroll
@@ -61,6 +62,19 @@ struct Float32Products {
         out.pair(half, column)[1] += (a.y + b.y) + (c.y + d.y);
       }
     }
+  }
+
+ private:
+  __device__ static float4 four_at(const Stored* channels) {
+    if constexpr (!kFp8Cache) return *reinterpret_cast<const float4*>(channels);
+    const uint32_t codes = *reinterpret_cast<const uint32_t*>(channels);
+    const float2 low = floats_of_codes(codes, 0), high = floats_of_codes(codes, 1);
+    return {low.x, low.y, high.x, high.y};
+  }
+
+  __device__ static float2 two_at(const Stored* channels) {
+    if constexpr (!kFp8Cache) return *reinterpret_cast<const float2*>(channels);
+    return floats_of_codes(*reinterpret_cast<const uint16_t*>(channels), 0);
   }
 };
 

@@ -6,6 +6,20 @@
 
 namespace ds_ops {
 
+// Chunk `chunk + odd`, written so that the lane's part of the address is one of four and the rest a constant.
+template <typename T>
+__device__ T* operand(TileOf<T> tile, int row, int chunk, int odd) {
+  return tile.chunk(row, chunk % 8 + odd) + chunk / 8 * 8 * tile.kChunkElements;
+}
+
+// A masked key's V may hold NaN, and 0 x NaN is NaN. A lane has the same two keys in a register of weights as in a
+// register of V: this gives the bits of V to keep, those of the keys that any row gives a weight.
+__device__ inline uint32_t weighted_keys(uint32_t weights) {
+#pragma unroll
+  for (int distance = 4; distance < kWarp; distance *= 2) weights |= __shfl_xor_sync(kAllLanes, weights, distance);
+  return (weights & 0xffff ? 0xffff : 0) | (weights >> 16 ? 0xffff0000 : 0);
+}
+
 struct TensorCoreProducts {
   // scores = q k^T
   template <int kKeys>
@@ -42,20 +56,6 @@ struct TensorCoreProducts {
         ptx::mma<Element>(out.pair(0, chunk * 8 + 8), own, b[2] & low, b[3] & high);
       }
     }
-  }
-
- private:
-  // Chunk `chunk + odd`, written so that the lane's part of the address is one of four and the rest a constant.
-  __device__ static Element* operand(Tile tile, int row, int chunk, int odd) {
-    return tile.chunk(row, chunk % 8 + odd) + chunk / 8 * 8 * kChunkElements;
-  }
-
-  // A masked key's V may hold NaN, and 0 x NaN is NaN. A lane has the same two keys in a register of weights as in a
-  // register of V: this gives the bits of V to keep, those of the keys that any row gives a weight.
-  __device__ static uint32_t weighted_keys(uint32_t weights) {
-#pragma unroll
-    for (int distance = 4; distance < kWarp; distance *= 2) weights |= __shfl_xor_sync(kAllLanes, weights, distance);
-    return (weights & 0xffff ? 0xffff : 0) | (weights >> 16 ? 0xffff0000 : 0);
   }
 };
 

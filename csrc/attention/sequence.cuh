@@ -6,26 +6,28 @@
 namespace ds_ops {
 
 // One head's vectors, by token. Every kernel addresses Q, new K and V, and the output through this.
-class HeadVectors {
+template <typename T>
+class VectorsOf {
  public:
-  HeadVectors() = default;
-  __device__ HeadVectors(const Vectors& vectors, int batch, int head)
-      : first_(static_cast<Element*>(vectors.data) + batch * vectors.batch + head * vectors.head),
-        stride_(vectors.token) {}
+  VectorsOf() = default;
+  __device__ VectorsOf(const Vectors& vectors, int batch, int head)
+      : first_(static_cast<T*>(vectors.data) + batch * vectors.batch + head * vectors.head), stride_(vectors.token) {}
 
-  __device__ Element* operator[](int token) const { return first_ + token * stride_; }
+  __device__ T* operator[](int token) const { return first_ + token * stride_; }
   __device__ int64_t stride() const { return stride_; }
 
-  __device__ HeadVectors from(int token) const {
-    HeadVectors later = *this;
+  __device__ VectorsOf from(int token) const {
+    VectorsOf later = *this;
     later.first_ = (*this)[token];
     return later;
   }
 
  private:
-  Element* first_;
+  T* first_;
   int64_t stride_;
 };
+
+using HeadVectors = VectorsOf<Element>;
 
 template <typename T>
 __device__ const T* entry(const Table<T>& table, int row, int column) {

@@ -6,26 +6,32 @@
 
 namespace ds_ops {
 
-constexpr int kChunkElements = 16 / sizeof(Element);
-constexpr int kChunks = kHeadSize / kChunkElements;
-constexpr int kRowBytes = ceil_div(kChunks, 8) * 128;
-
 // Rows of 16-byte chunks. Within each 128 bytes the chunks are permuted by the row number, so that the same chunk of
 // eight adjacent rows falls in eight different banks.
-struct Tile {
+template <typename T>
+struct TileOf {
+  static constexpr int kChunkElements = 16 / sizeof(T);
+  static constexpr int kChunks = kHeadSize / kChunkElements;
+  static constexpr int kRowBytes = ceil_div(kChunks, 8) * 128;
+
   char* start;
 
-  __device__ Element* chunk(int row, int index) const {
-    return reinterpret_cast<Element*>(start + row * kRowBytes + (index & ~7) * 16 + ((index ^ row) & 7) * 16);
+  __device__ T* chunk(int row, int index) const {
+    return reinterpret_cast<T*>(start + row * kRowBytes + (index & ~7) * 16 + ((index ^ row) & 7) * 16);
   }
 
-  __device__ Element* element(int row, unsigned channel) const {
-    return reinterpret_cast<Element*>(start + row * kRowBytes + (channel * int(sizeof(Element)) ^ (row & 7) * 16));
+  __device__ T* element(int row, unsigned channel) const {
+    return reinterpret_cast<T*>(start + row * kRowBytes + (channel * int(sizeof(T)) ^ (row & 7) * 16));
   }
 
   // `row` is a multiple of 8.
-  __device__ Tile from_row(int row) const { return {start + row * kRowBytes}; }
+  __device__ TileOf from_row(int row) const { return {start + row * kRowBytes}; }
 };
+
+using Tile = TileOf<Element>;
+using CacheTile = TileOf<Stored>;
+
+constexpr int kChunkElements = Tile::kChunkElements, kChunks = Tile::kChunks, kRowBytes = Tile::kRowBytes;
 
 // How kThreads copy a tile of kRows: eight to a row, so that a thread's rows lie kRowsAtOnce apart.
 template <int kRows, int kThreads>
@@ -37,19 +43,20 @@ struct TileCopy {
 
   // Starts copying the vectors that `vector_of(row - first_row())` gives. Rows outside `present` become zeros, so that
   // no stray NaN meets a zero weight. Rows from `rows` on are left alone.
-  template <typename Source>
-  __device__ static void start(Tile tile, int head_size, KeyRange present, int rows, Source vector_of) {
+  template <typename T, typename Source>
+  __device__ static void start(TileOf<T> tile, int head_size, KeyRange present, int rows, Source vector_of) {
+    constexpr int kChunkElements = TileOf<T>::kChunkElements, kChunks = TileOf<T>::kChunks;
     const int own_chunk = threadIdx.x % 8;
-    Element* const target = tile.chunk(first_row(), own_chunk);
+    T* const target = tile.chunk(first_row(), own_chunk);
 #pragma unroll
     for (int base = 0; base < kRows; base += kRowsAtOnce) {
       const int row = base + first_row();
-      const Element* vector = vector_of(base) + own_chunk * kChunkElements;
+      const T* vector = vector_of(base) + own_chunk * kChunkElements;
 #pragma unroll
       for (int group = 0; group < kChunks; group += 8) {
         const int chunk = group + own_chunk, channel = group * kChunkElements;
         const bool is_channel = (group + 8) * kChunkElements <= kHeadSize - 8 || chunk * kChunkElements < head_size;
-        ptx::copy_async(chunk < kChunks && row < rows, target + base * kRowBytes / sizeof(Element) + channel,
+        ptx::copy_async(chunk < kChunks && row < rows, target + base * tile.kRowBytes / sizeof(T) + channel,
                         vector + channel, is_channel && present.contains(row));
       }
     }
@@ -81,13 +88,13 @@ class CachedTokens {
     page_ = kPaged ? page_of(token_, row < kRows && present.contains(row)) : 0;
   }
 
-  __device__ void copy(const Params& p, const CachedHead& head, Tile tile, int rows = kRows) const {
-    const Element* own = head.at(p, page_, token_);
-    if (!is_page(p, page_)) own = reinterpret_cast<const Element*>(&kNanVector);
+  __device__ void copy(const Params& p, const CachedHead& head, CacheTile tile, int rows = kRows) const {
+    const Stored* own = head.at(p, page_, token_);
+    if (!is_page(p, page_)) own = reinterpret_cast<const Stored*>(&kNanVector);
     Copy::start(tile, p.head_size, present_, rows, [&](int base) {
       if constexpr (!kPaged) return own + base * head.stride();
       const uint64_t address = __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own), base / Copy::kRowsAtOnce, 8);
-      return reinterpret_cast<const Element*>(address);
+      return reinterpret_cast<const Stored*>(address);
     });
   }
 

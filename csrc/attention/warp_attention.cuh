@@ -2,10 +2,13 @@
 #pragma once
 
 #include "attention/products_float32.cuh"
+#include "attention/products_fp8.cuh"
 #include "attention/products_mma.cuh"
 #include "attention/softmax.cuh"
 
 namespace ds_ops {
+
+constexpr bool kHasFp8Products = kFp8Cache && !kIsFloat32;  // which leave `out` in fours
 
 template <int kKeys>
 class WarpAttention {
@@ -29,6 +32,12 @@ class WarpAttention {
     terms_[half] = TermRow(p, sequence.batch, head, query);
   }
 
+  // On an FP8 cache, before the first tile. The caller applies the values' scale.
+  __device__ void take_queries(Tile q, float key_scale) {
+    score_factors_[0] = score_factors_[1] = key_scale;
+    if constexpr (kHasFp8Products) products_.take_queries(q, score_factors_);
+  }
+
   // Apart from attend(), so that a tile's terms can be on their way while the warp waits for its keys.
   __device__ Fragment<kKeys> terms_from(const Params& p, int first_key) const {
     Fragment<kKeys> terms{};
@@ -40,9 +49,11 @@ class WarpAttention {
     return terms;
   }
 
-  __device__ void attend(const Params& p, Tile q, Tile k, Tile v, int first_key, const Fragment<kKeys>& terms) {
+  __device__ void attend(const Params& p, Tile q, CacheTile k, CacheTile v, int first_key,
+                         const Fragment<kKeys>& terms) {
     Fragment<kKeys> scores;
-    Products::score(scores, q, k);
+    products_.score(scores, q, k);
+    if (kFp8Cache) scores.for_each([&](float& score, int half, int) { score *= score_factors_[half]; });
     const int positions[2] = {positions_[0] - first_key, positions_[1] - first_key};
     if (kTree && first_key + kKeys > first_new_) {
       shape_tree_scores(p, scores, slopes_, positions, ancestors_, first_new_ - first_key);
@@ -60,8 +71,11 @@ class WarpAttention {
   }
 
  private:
-  using Products = std::conditional_t<kIsFloat32, Float32Products, TensorCoreProducts>;
+  using Products = std::conditional_t<kIsFloat32, Float32Products,
+                                      std::conditional_t<kFp8Cache, Fp8Products<kKeys>, TensorCoreProducts>>;
 
+  Products products_;
+  float score_factors_[2];
   int positions_[2];
   KeyRange ranges_[2];
   float slopes_[2];

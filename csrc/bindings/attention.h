@@ -92,6 +92,11 @@ inline Params common_params(int batch, int queries, int heads, const Tensor& k, 
   p.capacity = k.size(2);
   p.head_size = k.size(3);
   if (!options[OptionsField::kBlockTable].is_none()) read_pages(Tensor(options[OptionsField::kBlockTable]), k, p);
+  if (!options[OptionsField::kCacheScales].is_none()) {
+    const auto scales = options[OptionsField::kCacheScales].cast<py::tuple>();
+    p.cache_scales[0] = table<float>(Tensor(scales[CacheScalesField::kKeys]));
+    p.cache_scales[1] = table<float>(Tensor(scales[CacheScalesField::kValues]));
+  }
   read_options(options, p);
   if (!rotation.is_none()) p.rotary = read_rotation(rotation.cast<py::tuple>());
   p.scratch = Tensor(scratch).data();

@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(kThreads) move(const __grid_constant__ MovePar
   ptx::wait_for_earlier_kernels();
   const int batch = blockIdx.x % p.batch, source = p.sources[batch], target = p.targets[batch];
   if (source == target) return;
-  const int chunks = p.head_size * sizeof(Element) / sizeof(uint4);
+  const int chunks = p.head_size * sizeof(Stored) / sizeof(uint4);
   for (int i = threadIdx.x; i < p.kv_heads * chunks; i += kThreads) {
     const CachedHead head(p.places[blockIdx.x / p.batch], batch, i / chunks);
     reinterpret_cast<uint4*>(head.at(target))[i % chunks] = reinterpret_cast<const uint4*>(head.at(source))[i % chunks];

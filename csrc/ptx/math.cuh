@@ -38,6 +38,15 @@ __device__ inline uint32_t pack(float low, float high) {
   return pair;
 }
 
+template <typename T>
+__device__ inline float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<T, half>) {
+    return {__half2float(__ushort_as_half(pair)), __half2float(__ushort_as_half(pair >> 16))};
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+}
+
 // Each of the selector's low four nibbles picks one of the eight bytes, or with 8 added that byte's sign, eight times.
 __device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t result;
@@ -49,6 +58,20 @@ __device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t s
 __device__ inline uint32_t and_or(uint32_t a, uint32_t mask, uint32_t bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(bits));
   return a;
+}
+
+// Two e4m3 codes as float16, exactly.
+__device__ inline uint32_t halves_of_fp8(uint16_t codes) {
+  uint32_t pair;
+#if __CUDA_ARCH__ >= 890
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+#else
+  // The fields become float16's, and 256 makes up for the bias. Only a NaN carries into the exponent's top bit.
+  const uint32_t fields = permute_bytes(codes, 0, 0x9180) << 7 & 0xbf80bf80;
+  const uint32_t small = and_or(fields + 0x00800080, 0x40004000, fields);
+  asm("mul.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(small), "r"(0x5c005c00));
+#endif
+  return pair;
 }
 
 }  // namespace ds_ops::ptx

@@ -22,7 +22,10 @@ constexpr bool kAlibi = DS_OPS_ALIBI;
 constexpr bool kPaged = DS_OPS_PAGED;
 constexpr bool kTree = DS_OPS_TREE;
 constexpr bool kRagged = DS_OPS_RAGGED;
+constexpr bool kFp8Cache = DS_OPS_FP8_CACHE;
 constexpr bool kHasTerms = !std::is_void_v<MaskElement> || !std::is_void_v<KeyBiasElement>;
+
+using Stored = std::conditional_t<kFp8Cache, uint8_t, Element>;  // what the cache holds
 
 enum class Weights { kPlain, kFp8, kInt8, kInt4 };
 constexpr Weights kWeights = Weights::DS_OPS_WEIGHTS;

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = (
         "further kernels: softcap (Gemma 2), alibi (BLOOM), tree (speculation with cape, or with over "
         f"{ops.MAX_DECODE_TOKENS - 1} drafts), paged (a block_table), ragged (cu_seqlens_q; with paged, a Batcher), "
-        "fp8, int8 and int4 (quantised weights)"
+        "fp8, int8 and int4 (quantised weights), fp8_cache"
     )
     add("--features", type=_list_of(_one_of(FEATURES)), default=[], help=about)
 

@@ -13,6 +13,7 @@ from ds_ops.inject.settings import check_settings, dtype_and_weights
 from ds_ops.inject.tiers import transformers_models
 from ds_ops.inject.wrapping import release
 from ds_ops.loading.cache_scales import check_cache_format
+from ds_ops.loading.families import family_of
 from ds_ops.loading.quantized import layers
 from ds_ops.loading.quantized.pretrained import open_model
 from ds_ops.options import CacheFormat, WeightFormat
@@ -68,6 +69,8 @@ def quantize(engine: Any, *, weights: WeightFormat | None = None, cache: CacheFo
         raise ValueError(f"ds_ops cannot quantise this {type(model).__name__}: {error}") from None
     release(model)  # its decoder and graphs would keep the plain weights
     layers.set_cache(model, cache)
+    if cache == "fp8" and (family := family_of(model)):
+        family.prepare_kernels(family.body_of(model), model.device, model.dtype)
     if weights:
         layers.round_layers(model, names, weights)
         layers.prepare_kernels(model, model.device, model.dtype)

@@ -88,8 +88,6 @@ def _fused_report(model: Any, forward: FusedForward, not_fused: str | None) -> R
     else:
         decoder = forward.runner().decoder
         layers, path = _path(len(decoder.layers), decoder.device, {layer.head_size for layer in decoder.keeps.layers})
-        if decoder.keeps.scales and path.name == "cuda":
-            path = ops.Path("fallback", "the attention kernels do not read an FP8 cache")
         reason, first = path.reason, decoder.layers[0].mixer
         if shard := decoder.shard:
             heads = f"{first.heads} of the {sum(shard.widths) // first.keeps.head_size} heads"

@@ -1,12 +1,20 @@
 """The kernel variants: what each is compiled from, and which are built ahead of time."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 HOPPER = (9, 0)
 DTYPES = ("float16", "bfloat16", "float32")
 _USUAL_GROUPS = {"fp8": (0, 128), "int8": (0,), "int4": (128,)}  # of each format of quantised weights
-FEATURES = ("softcap", "alibi", "tree", "paged", "ragged", *_USUAL_GROUPS)  # what a build ahead of time can add
+FEATURES = (
+    "softcap",
+    "alibi",
+    "tree",
+    "paged",
+    "ragged",
+    "fp8_cache",
+    *_USUAL_GROUPS,
+)  # what a build ahead of time can add
 
 _STEP_KERNELS = ("embed", "normalize", "activate", "choose", "project", "project_hopper", "project_tiles_hopper")
 _LAYER_KERNELS = (*_STEP_KERNELS, "move", "expand", "round_tokens")
@@ -29,6 +37,7 @@ class Variant(NamedTuple):
     ragged: bool = False  # each sequence brings its own number of tokens
     weights: str | None = None  # the format of a projection's quantised weights
     group: int = 0  # the inputs that share a scale of those; 0 for a whole row
+    fp8_cache: bool = False
 
     @property
     def source(self) -> str:
@@ -50,6 +59,7 @@ class Variant(NamedTuple):
             self.paged and "paged",
             self.tree and "tree",
             self.ragged and "ragged",
+            self.fp8_cache and "fp8_cache",
             self.weights,
             self.group and f"g{self.group}",
         ]
@@ -69,6 +79,7 @@ class Variant(NamedTuple):
             "DS_OPS_PAGED": int(self.paged),
             "DS_OPS_TREE": int(self.tree),
             "DS_OPS_RAGGED": int(self.ragged),
+            "DS_OPS_FP8_CACHE": int(self.fp8_cache),
             "DS_OPS_WEIGHTS": f"k{(self.weights or 'plain').title()}",
             "DS_OPS_GROUP": self.group,
         }
@@ -83,19 +94,19 @@ def padded_head_size(head_size: int) -> int:
     return -(-head_size // 16) * 16
 
 
-def decode_rows(head_size: int, has_tables: bool = False) -> tuple[int, ...]:
-    """The choices for `Variant.rows`. Above a head size of 128 a warp lacks the registers for the largest.
+def decode_rows(head_size: int, has_tables: bool = False, fp8_cache: bool = False) -> tuple[int, ...]:
+    """The choices for `Variant.rows`. Above a head size of 128, or 64 on an FP8 cache, the largest lacks registers.
 
     A paged, tree or ragged variant `has_tables` of its own in shared memory.
     """
-    if has_tables and head_size > 192:  # more would not fit the shared memory of the smallest Ampere parts
-        return (16,)
-    return (16, 32, 64) if head_size <= 128 else (16, 32)
+    if (has_tables and head_size > 192) or (fp8_cache and head_size > 128):
+        return (16,)  # more would not fit the shared memory of the smallest Ampere parts
+    return (16, 32, 64) if head_size <= 128 >> fp8_cache else (16, 32)
 
 
-def fitting_rows(rows: int, head_size: int, has_tables: bool) -> int:
+def fitting_rows(rows: int, head_size: int, has_tables: bool, fp8_cache: bool = False) -> int:
     """The smallest of `decode_rows` that holds that many, or else the largest."""
-    tiles = decode_rows(head_size, has_tables)
+    tiles = decode_rows(head_size, has_tables, fp8_cache)
     return next((tile for tile in tiles if tile >= rows), tiles[-1])
 
 
@@ -127,6 +138,18 @@ def batching_variants(
     decode = [attention._replace(kernel="decode", rows=fitting_rows(group, head_size, True))] if is_half else []
     ragged = [variant._replace(ragged=True) for variant in chunks + decode]
     return [*(decode or chunks), *ragged, Variant("partition", "float32"), Variant("choose", "float32")]
+
+
+def for_cache(plain: Iterable[Variant], is_fp8: bool) -> list[Variant]:
+    """The variants that do the work of these on a cache that may be FP8."""
+
+    def twin(variant: Variant) -> Variant:
+        if variant.kernel == "move":
+            return variant._replace(dtype="float16", fp8_cache=True)  # codes are the same in any model
+        rows = variant.rows and fitting_rows(variant.rows, variant.head_size, False, True)
+        return variant._replace(rows=rows, fp8_cache=bool(variant.head_size) or variant.kernel == "append")
+
+    return list(dict.fromkeys(map(twin, plain) if is_fp8 else plain))
 
 
 def quantized_variants(arch: tuple[int, int], dtype: str, weights: str, group: int) -> list[Variant]:
@@ -164,6 +187,8 @@ def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, feature
         if dtype != "float32":  # a Batcher's penalties and grammars give scores in float32
             variants.append(Variant("choose", "float32"))
         variants += [variant._replace(ragged=True) for variant in cached]
+    if "fp8_cache" in features:
+        variants += [variant for variant in for_cache(variants, True) if variant.fp8_cache]
     for weights in filter(features.__contains__, _USUAL_GROUPS):
         variants += [
             each for group in _USUAL_GROUPS[weights] for each in quantized_variants(arch, dtype, weights, group)

@@ -87,4 +87,5 @@ class Family:
         """Compiles in parallel those that the body's decoder will need."""
         layer = part(body, self.layers)[0]
         has_softcap = part(layer, self.softcap) is not None
-        ops.prepare(device, dtype, part(layer, self.head_size), softcap=has_softcap, alibi=self.alibi)
+        is_fp8 = hasattr(part(layer, self.attention), "k_scale")
+        ops.prepare(device, dtype, part(layer, self.head_size), softcap=has_softcap, alibi=self.alibi, fp8_cache=is_fp8)

@@ -62,17 +62,20 @@ def prepare(
     softcap: bool = False,
     alibi: bool = False,
     is_fused: bool = True,
+    fp8_cache: bool = False,
 ) -> None:
     """Compiles in parallel the kernels that a model will need. On the fallback there is nothing to do."""
     device = _indexed(device)
-    run(lambda: kernels.prepare(device, dtype, head_size, softcap, alibi, is_fused), lambda: None, device, head_size)
+    features = softcap, alibi, is_fused, fp8_cache
+    run(kernels.prepare, lambda *_: None, device, head_size, device, dtype, head_size, *features)
 
 
 def prepare_batching(
-    device: torch.device, dtype: torch.dtype, head_size: int, group: int, *, softcap: bool, alibi: bool
+    device: torch.device, dtype: torch.dtype, head_size: int, group: int, *, softcap: bool, alibi: bool, fp8_cache: bool
 ) -> None:
     """The same for the further ones of a `Batcher`, whose model has `group` query heads to a KV head."""
-    run(kernels.prepare_batching, lambda *_: None, device, head_size, device, dtype, head_size, group, softcap, alibi)
+    features = group, softcap, alibi, fp8_cache
+    run(kernels.prepare_batching, lambda *_: None, device, head_size, device, dtype, head_size, *features)
 
 
 def prepare_quantized(device: torch.device | str, dtype: torch.dtype, kinds: Iterable[tuple[str, int]]) -> None:

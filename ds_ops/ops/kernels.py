@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ds_ops import jit
 from ds_ops.jit import variants
-from ds_ops.options import FP8, Operands, Options, Rotation
+from ds_ops.options import Operands, Options, Rotation
 
 MAX_DECODE_TOKENS = 16
 DECODE_ROW_LIMIT = 2**20  # of S x H
@@ -87,20 +87,30 @@ def portable_only() -> Iterator[None]:
 
 
 def prepare(
-    device: torch.device, dtype: torch.dtype, head_size: int, softcap: bool, alibi: bool, is_fused: bool
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int,
+    softcap: bool,
+    alibi: bool,
+    is_fused: bool,
+    fp8_cache: bool,
 ) -> None:
     """Compiles a model's variants in parallel, where its first calls would compile them one by one."""
+    if fp8_cache:
+        check_fp8_cache(head_size)
     jit.extension()
     arch = _arch(device)
-    jit.libraries(variants.model_variants(arch, _name(dtype), head_size, softcap, alibi, is_fused), arch)
+    needed = variants.model_variants(arch, _name(dtype), head_size, softcap, alibi, is_fused)
+    jit.libraries(variants.for_cache(needed, fp8_cache), arch)
 
 
 def prepare_batching(
-    device: torch.device, dtype: torch.dtype, head_size: int, group: int, softcap: bool, alibi: bool
+    device: torch.device, dtype: torch.dtype, head_size: int, group: int, softcap: bool, alibi: bool, fp8_cache: bool
 ) -> None:
     jit.extension()
     arch = _arch(device)
-    jit.libraries(variants.batching_variants(arch, _name(dtype), head_size, group, softcap, alibi), arch)
+    needed = variants.batching_variants(arch, _name(dtype), head_size, group, softcap, alibi)
+    jit.libraries(variants.for_cache(needed, fp8_cache), arch)
 
 
 def prepare_quantized(device: torch.device, dtype: torch.dtype, kinds: Iterable[tuple[str, int]]) -> None:
@@ -125,7 +135,7 @@ def attend_cached(operands: Operands, rotation: Rotation | None, options: Option
     q, k_cache, v_cache, k, v, _, cu_seqlens_q, _, _ = operands
     _, tokens, heads, size = shape = q.shape
     if options.cache_scales is not None:
-        check_cache(k_cache)
+        check_fp8_cache(size)
     out = empty(q, tuple(shape), (tokens * heads * size, heads * size, size, 1))
     if cu_seqlens_q is not None:
         launched = _launch_ragged(out, operands, len(cu_seqlens_q) - 1, rotation, options)
@@ -157,9 +167,10 @@ def attend_placed(operands: Operands, rotation: Rotation | None, options: Option
     return attend_cached(operands, rotation, options)
 
 
-def check_cache(cache: Tensor) -> None:
-    if cache.dtype is FP8:
-        raise jit.Unavailable("the kernels do not read an FP8 cache")
+def check_fp8_cache(head_size: int) -> None:
+    """The kernels copy 16 bytes at a time."""
+    if head_size % 16:
+        raise jit.Unavailable(f"the head size is {head_size}, and on an FP8 cache the kernels take multiples of 16")
 
 
 def place_of(cache: Tensor) -> tuple[int, ...]:
@@ -241,7 +252,8 @@ def _prefill_stages(
     prefill = _prefill(rotated, options, ragged), rotated
     if operands.k is None and rotation is None:
         return [prefill]
-    append = load("append", out.device, out.dtype, paged=options.block_table is not None, ragged=ragged)
+    paged, fp8_cache = options.block_table is not None, options.cache_scales is not None
+    append = load("append", out.device, out.dtype, paged=paged, ragged=ragged, fp8_cache=fp8_cache)
     return [(append, operands), prefill]
 
 
@@ -291,7 +303,7 @@ def _launch(
 
 
 def _kernel(name: str, like: Tensor, head_size: int, rows: int, options: Options, ragged: bool = False) -> _Kernel:
-    _, _, _, softcap, slopes, mask, key_bias, ancestors, block_table, _ = options
+    _, _, _, softcap, slopes, mask, key_bias, ancestors, block_table, cache_scales = options
     return load(
         name,
         like.device,
@@ -305,6 +317,7 @@ def _kernel(name: str, like: Tensor, head_size: int, rows: int, options: Options
         block_table is not None,
         ancestors is not None,
         ragged,
+        cache_scales is not None,
     )
 
 
@@ -322,13 +335,14 @@ def load(
     paged: bool = False,
     tree: bool = False,
     ragged: bool = False,
+    fp8_cache: bool = False,
     weights: str | None = None,
     group: int = 0,
 ) -> _Kernel:
     if rows:
-        rows = variants.fitting_rows(rows, head_size, paged or tree or ragged)
+        rows = variants.fitting_rows(rows, head_size, paged or tree or ragged, fp8_cache)
     mask_name, bias_name = (None if term is None else _name(term) for term in (mask, key_bias))
-    features = softcap, alibi, mask_name, bias_name, paged, tree, ragged, weights, group
+    features = softcap, alibi, mask_name, bias_name, paged, tree, ragged, weights, group, fp8_cache
     variant = jit.Variant(name, _name(dtype), variants.padded_head_size(head_size), rows, *features)
     extension = jit.extension()
     (library,) = jit.libraries([variant], _arch(device))

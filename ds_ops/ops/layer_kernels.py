@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ds_ops import fallback
-from ds_ops.ops.kernels import check_cache, empty, is_hopper, launches, load
-from ds_ops.options import Activation, Norm, Progress, Projection
+from ds_ops.ops.kernels import check_fp8_cache, empty, is_hopper, launches, load
+from ds_ops.options import FP8, Activation, Norm, Progress, Projection
 
 ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")  # in the order of csrc/layer_params.h
 MAX_PROJECTED_TOKENS = 8
@@ -93,8 +93,10 @@ def choose(logits: Tensor, progress: Progress) -> None:
 
 def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor) -> None:
     _, kv_heads, _, head_size = caches[0].shape
-    check_cache(caches[0])
-    _binding("move", caches[0]).move(places, sources.contiguous(), targets.contiguous(), kv_heads, head_size)
+    if is_fp8 := caches[0].dtype is FP8:
+        check_fp8_cache(head_size)
+    binding = load("move", places.device, torch.float16 if is_fp8 else caches[0].dtype, fp8_cache=is_fp8).binding
+    binding.move(places, sources.contiguous(), targets.contiguous(), kv_heads, head_size)
     launches["move"] += 1
 
 

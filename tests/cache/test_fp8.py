@@ -30,13 +30,6 @@ GREEDY = {"max_new_tokens": 16, "do_sample": False}
 SCALES = [(torch.tensor([0.003, 0.37]), 0.11), ([1.7], torch.tensor([0.05, 3.0]).view(2, 1, 1))]
 
 
-@pytest.fixture
-def device(monkeypatch):
-    """The kernels do not read an FP8 cache."""
-    monkeypatch.setenv("DS_OPS_BACKEND", "fallback")
-    return torch.device("cpu")
-
-
 def rounded(x, scale):
     scale = torch.as_tensor(scale, dtype=torch.float32, device=x.device).view(-1, 1, 1)
     return (x / scale).clamp(-448, 448).to(FP8).float() * scale
@@ -112,6 +105,25 @@ def test_a_padded_batch_generates_the_tokens_of_a_cache_that_rounds(device, fami
     inputs = left_padded([15, 3, 9], device)
     assert engine.generate(**inputs, **GREEDY | options).tolist() == expected_tokens(untouched, inputs, **options)
     assert_ran_on_ds_ops(engine)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_in_half_precision_a_graph_of_steps_follows_a_cache_that_rounds(device, dtype):
+    """The reference attends to the very codes that the engine stored, so it rounds nothing another way."""
+    engine, untouched = pair(device, dtype=dtype)
+    ids = token_ids(3, 140, device)
+    output = engine.generate(ids, **GREEDY, return_dict_in_generate=True, output_logits=True)
+    assert device.type != "cuda" or "CUDA graph" in ds_ops.report(engine).loop
+    stored = [(layer.keys.float(), layer.values.float()) for layer in output.past_key_values.layers]
+
+    class Stored(DynamicCache):
+        def update(self, keys, values, layer, *args, **kwargs):
+            for ours, exact, scale in zip(stored[layer], (keys, values), SCALES[layer], strict=True):
+                assert (ours - rounded(exact, scale)).norm() < 0.05 * ours.norm()
+            return super().update(*stored[layer], layer, *args, **kwargs)
+
+    expected = stepwise_logits(untouched, output.sequences[:, :-1], [155], cache=Stored())[:, 139:]
+    assert (torch.stack(output.logits, 1) - expected).norm() < 4 * torch.finfo(dtype).eps * expected.norm()
 
 
 @pytest.mark.parametrize("source", ["cape", "fp8 drafter", "glide", "lookup"])

@@ -36,6 +36,9 @@ VARIANTS = {
         Variant("prefill_portable", "bfloat16", 128, paged=True, ragged=True),
         Variant("prefill_portable", "bfloat16", 256, mask="bool"),
         Variant("prefill_portable", "float32", 64, tree=True),
+        Variant("append", "float32", fp8_cache=True),
+        Variant("decode", "bfloat16", 256, 16, paged=True, ragged=True, fp8_cache=True),
+        Variant("prefill_portable", "bfloat16", 128, fp8_cache=True),
     ],
     HOPPER: [
         Variant("append", "bfloat16", ragged=True),
@@ -65,6 +68,9 @@ VARIANTS = {
         Variant("prefill_hopper", "bfloat16", 256, softcap=True),
         Variant("prefill_hopper", "bfloat16", 256, mask="bool"),
         Variant("prefill_portable", "float32", 128, mask="bool"),
+        Variant("move", "float16", fp8_cache=True),
+        Variant("decode", "bfloat16", 128, 32, mask="bool", fp8_cache=True),
+        Variant("prefill_hopper", "bfloat16", 128, paged=True, ragged=True, fp8_cache=True),
     ],
     BLACKWELL: [Variant("decode", "bfloat16", 128, 16)],  # Hopper's instructions with Ampere's shared memory
 }

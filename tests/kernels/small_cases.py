@@ -7,6 +7,7 @@ from ds_ops import ops
 from ds_ops.fallback import quantized
 from ds_ops.ops import kernels
 from ds_ops.options import Choice, Norm, Operands, Options, Projection
+from tests.ops.fp8_cache import Fp8Call
 from tests.ops.harness import BF16, FP32, Target, frequencies
 from tests.ops.paging import scatter
 from tests.ops.quantized import random_codes
@@ -41,6 +42,12 @@ def paged(tokens, lengths, block_size):
 def ragged(counts, lengths, block_size=None):
     batch = RaggedBatch(target, counts, lengths, block_size)
     return batch.attend(rotary=ds_ops.Rotary(frequencies(64)))
+
+
+def on_fp8_cache(tokens, lengths, block_size=None, **shape):
+    return Fp8Call(target._replace(prefill="any"), tokens, lengths, block_size, **shape).attend(
+        target.rotation(64), causal=True
+    )
 
 
 def tree(tokens):
@@ -99,6 +106,8 @@ def results():
     yield paged(150, [30, 0], 48)
     yield ragged([1, 0, 150, 3, 20], [1500, 9, 30, 0, 200], 16)
     yield ragged([1] * 300 + [40], [5] * 301)  # more steps than the decode kernel remembers
+    yield on_fp8_cache(6, [1500, 0], size=128)  # more new tokens than the loaders bring
+    yield on_fp8_cache([1, 150, 2], [300, 400, 0], 16, size=128)
     yield tree(41)
     yield moved_in_place(target.randn(2, 2, 2, 2, 9, 64), target.ints([7, 3]), target.ints([2, 3]))
     yield ops.rotate(target.randn(2, 5, 3, 64), target.randn(1, 5, 12, dtype=FP32))

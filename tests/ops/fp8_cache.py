@@ -51,6 +51,7 @@ class Fp8Call:
         before = Counter(kernels.launches)
         context = function(operands, rotation, options_for(q, block_table=table, cache_scales=self.scales, **options))
         self.launched, self.stored = set(kernels.launches - before), caches
+        assert bool(self.launched & {"decode", "prefill_hopper", "prefill_portable"}) == bool(self.target.prefill)
         if self.block_size:
             self.stored = [gathered(pool, table, self.key_counts, self.old[0]) for pool in caches]
             for pool, cache in zip(caches, self.stored, strict=True):

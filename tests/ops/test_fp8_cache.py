@@ -4,14 +4,12 @@ import pytest
 import torch
 
 import ds_ops
-from ds_ops import ops
+from ds_ops import jit, ops
 from ds_ops.options import FP8, CacheScales, Operands
 from tests import oracle
 from tests.ops.fp8_cache import Fp8Call, assert_same_codes, codes_of
 from tests.ops.harness import BF16, FP16, FP32, both_phases, options_for
 from tests.ops.test_tree import ancestors_of, branch, moved_in_place, random_forest
-
-pytestmark = pytest.mark.parametrize("target", ["cpu"], indirect=True)  # the kernels do not read an FP8 cache
 
 both_layouts = pytest.mark.parametrize("block_size", [None, 16], ids=["contiguous", "paged"])
 
@@ -143,6 +141,14 @@ def test_a_token_of_a_tree_sees_its_own_branch(target, tokens, size, block_size)
     oracle.assert_accurate(
         context, lambda dtype: oracle.attention(call.q.to(dtype), keys, values, mask=mask.to(target.device))
     )
+
+
+def test_a_head_size_that_the_kernels_cannot_copy_is_named(target):
+    call = Fp8Call(target, 1, [40], size=72)
+    if target.prefill is None:
+        return call.check(causal=True)
+    with pytest.raises(jit.Unavailable, match="head size is 72, and on an FP8 cache the kernels take multiples of 16"):
+        call.attend(causal=True)
 
 
 def test_a_slot_moves(target):

@@ -94,7 +94,6 @@ def rounds_as_one_rank(device, scaled_first):
 
 
 @pytest.mark.parametrize("scaled_first", [True, False])
-@pytest.mark.parametrize("device", ["cpu"], indirect=True)  # the kernels do not read an FP8 cache
 def test_each_rank_takes_its_heads_scales_of_an_fp8_cache(ranks, device, scaled_first):
     ranks.run(rounds_as_one_rank, device, scaled_first)
 

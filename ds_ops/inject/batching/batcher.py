@@ -191,6 +191,7 @@ def _prepare_kernels(decoder: Decoder) -> None:
     mixer = decoder.layers[0].mixer
     kv_heads, head_size, _ = mixer.keeps
     features = {"softcap": mixer.softcap is not None, "alibi": mixer.alibi_slopes is not None}
+    features["fp8_cache"] = decoder.keeps.scales is not None
     ops.prepare_batching(decoder.device, decoder.dtype, head_size, mixer.heads // kv_heads, **features)
 
 
