@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from ds_ops.__main__ import main
+from ds_ops.commands import parser
 from tests.jit.conftest import sandbox as sandbox
 from tests.jit.sandbox import PATIENCE, finish, needs_cxx
 
@@ -57,6 +58,29 @@ def test_each_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([*command.split(), "--help"])
     assert capsys.readouterr().out.startswith(f"usage: python -m ds_ops {command}")
+
+
+# For each command: its required arguments, and its released options, with a value after any that takes one.
+RELEASED = {
+    "build": "--arch=8.6 --dtype=float32 --head-size=8 --features=tree",
+    "generate m": "--prompt=p --no-chat-template --max-new-tokens=3 --dtype=float32 --drafter=d --report --compare "
+    "--temperature=2 --top-k=3 --top-p=1 --seed=3",
+    "train-drafter --target m --out o": "--target=t --out=u --data=d --layers=3 --hidden-size=8 --no-glimpse "
+    "--minutes=3 --steps=3 --batch-size=3 --sequence-length=3 --learning-rate=3 --seed=3 --device=cpu --save-every=3",
+}
+
+
+@pytest.mark.parametrize("command", RELEASED)
+def test_a_new_option_spoils_no_abbreviation_of_a_released_one(command):
+    def parsed(option):
+        return parser().parse_args([*command.split(), option])
+
+    options = RELEASED[command].split()
+    for option in options:
+        name, equals, value = option.partition("=")
+        for short in (name[:length] for length in range(3, len(name))):
+            if sum(other.startswith(short) for other in [*options, "--help"]) == 1:
+                assert parsed(short + equals + value) == parsed(option)
 
 
 @pytest.mark.parametrize("arguments", ["build", "generate m", "train-drafter --target ./m --out o"])

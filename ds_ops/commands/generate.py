@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--drafter", metavar="MODEL", help="the name or folder of a GLIDE drafter or a small model, for speculation")
     add("--report", action="store_true", help="say afterwards what was replaced, which path ran, and why")
     add("--compare", action="store_true", help="time it beside the untouched model, which takes as much memory again")
+    add("--c", dest="compare", action="store_true", help=argparse.SUPPRESS)  # an abbreviation that --cache would spoil
     options.add_sampling_options(parser)
 
 
