@@ -39,10 +39,19 @@ def causal_model(
     **settings: Any,
 ) -> Any:
     """For `injected` with the same settings."""
-    if not weights and _is_left_to_transformers(pretrained.config(name)):
+    config = pretrained.config(name)
+    if not weights and _is_left_to_transformers(config):
         model = pretrained.model(name, dtype)
     else:
-        model = open_model(name, dtype, weights, placement(DeepSpeedInferenceConfig(**settings)))
+        try:
+            model = open_model(name, dtype, weights, placement(DeepSpeedInferenceConfig(**settings)))
+        except ValueError as refusal:
+            if weights or not _may_have_quantized_experts(config):
+                raise
+            try:
+                model = pretrained.model(name, dtype)
+            except ValueError as error:
+                raise ValueError(f"{refusal}\ntransformers fails too: {error}") from error
     set_cache(model, cache)
     return model
 
@@ -68,11 +77,14 @@ def injected(model: Any, dtype: torch.dtype, **settings: Any) -> Any:
 
 
 def _is_left_to_transformers(config: Any) -> bool:
-    """Whether it is plain, or has a method or quantised experts that only transformers reads."""
-    if not (settings := stated(config)):
-        return True
+    """Whether it is plain, or has a method that only transformers reads."""
+    return not (settings := stated(config)) or method_of(settings) in AUTO_QUANTIZER_MAPPING.keys() - METHODS.keys()
+
+
+def _may_have_quantized_experts(config: Any) -> bool:
+    """Only transformers reads those. A config does not tell them from the plain ones that ds_ops saves."""
     has_experts = any(value for key, value in vars(config.get_text_config()).items() if key.endswith("_experts"))
-    return method_of(settings) in AUTO_QUANTIZER_MAPPING and (has_experts or method_of(settings) not in METHODS)
+    return has_experts and method_of(stated(config)) in METHODS
 
 
 @contextmanager

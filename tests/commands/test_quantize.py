@@ -8,10 +8,13 @@ import torch
 
 import ds_ops
 from ds_ops.__main__ import main
+from ds_ops.inject.named_model import causal_model
+from ds_ops.loading import pretrained
 from ds_ops.server.engine import ranks
 from ds_ops.server.options import Options
-from tests.commands.checkpoints import answer_of, save_checkpoint
-from tests.loading.quantized.checkpoints import with_weights_of
+from tests.commands.checkpoints import answer_of, save_checkpoint, save_tokenizer
+from tests.inject.both_tiers import model_of
+from tests.loading.quantized.checkpoints import edit_config, edit_tensors, with_weights_of
 from tests.models.twins import random_model
 
 ANSWER = "--max-new-tokens 8 --dtype float32"
@@ -44,6 +47,27 @@ def test_generate_answers_alike_from_the_written_checkpoint_and_with_weights(com
     for source in ("new/int4", "plain --weights int4 --compare", "new/int4 --drafter new/int4"):
         status, printed, said = command(f"generate {source} --prompt Hello --report {ANSWER}")
         assert (status, printed) == (0, int4_answer()) and "weights: int4" in said
+
+
+def test_generate_reads_a_written_checkpoint_whose_experts_are_plain(command):
+    (model := model_of("mixtral", vocab_size=97)).save_pretrained("moe")
+    save_tokenizer("moe")
+    assert command("quantize moe --weights int8 --out int8")[0] == 0
+    answer = answer_of(with_weights_of(ds_ops.load("int8", dtype=torch.float32), model), "Hello", 8)
+    status, printed, said = command(f"generate int8 --prompt Hello --report {ANSWER}")
+    assert (status, printed) == (0, answer) and "weights: int8" in said
+    edit_tensors(Path("int8"), lambda tensors: tensors.pop("model.layers.0.self_attn.q_proj.weight_scale"))
+    status, _, said = command("generate int8")
+    assert status == 1 and "q_proj.weight_scale is missing" in said
+
+
+def test_quantised_experts_are_left_to_transformers(command, monkeypatch):
+    (model := model_of("mixtral")).save_pretrained("moe")
+    edit_config(Path("moe"), lambda config: config.update(quantization_config={"quant_method": "fp8"}))
+    name = "model.layers.0.block_sparse_moe.experts.0.w1.weight"
+    edit_tensors(Path("moe"), lambda tensors: tensors.update({name: tensors[name].to(torch.float8_e4m3fn)}))
+    monkeypatch.setattr(pretrained, "model", lambda *_: model)  # it needs further packages
+    assert causal_model("moe", torch.float32) is model
 
 
 def test_the_rest_keeps_the_checkpoints_dtype(command):
