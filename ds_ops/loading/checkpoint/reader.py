@@ -71,7 +71,8 @@ def read_model(
     place: Placement,
 ) -> Any:
     """A new model of the class and the config of `skeleton`, which may be on the meta device."""
-    donor, contents = _read(skeleton, files, description, weights, dtype, place)
+    # As `from_pretrained` does, it passes over a plain checkpoint's other parts, such as a vision tower.
+    donor, contents = _read(skeleton, files, description, weights, dtype, place, allows_surplus=description is None)
     _take_tensors(donor, donor, contents, place.home == _CPU)
     return donor
 
@@ -99,13 +100,14 @@ def _read(
     weights: WeightFormat | None,
     dtype: torch.dtype,
     place: Placement,
+    allows_surplus: bool = False,
 ) -> tuple[nn.Module, Contents]:
     with torch.device(_CPU), torch.random.fork_rng(devices=[]):
         contents = read_contents(model, read_tensors(files), description, weights, dtype, place)
-        return _donor(model, contents.tensors, dtype), contents
+        return _donor(model, contents.tensors, dtype, allows_surplus), contents
 
 
-def _donor(model: Any, saved: dict[str, Tensor], dtype: torch.dtype) -> nn.Module:
+def _donor(model: Any, saved: dict[str, Tensor], dtype: torch.dtype, allows_surplus: bool) -> nn.Module:
     cure = "build the model from the checkpoint's own class and config, and list all its files"
     config = copy.deepcopy(model.config)
     layers.forget_description(config)  # transformers would bring in a quantiser of its own
@@ -127,7 +129,7 @@ def _donor(model: Any, saved: dict[str, Tensor], dtype: torch.dtype) -> nn.Modul
     misshapen = [f"{name} as {list(has)} for {list(needs)}" for name, has, needs in found["mismatched_keys"]]
     # Earlier releases of transformers saved the masks and frequencies that are now computed.
     computed = ("masked_bias", *(name.removeprefix(f"{donor.base_model_prefix}.") for name, _ in donor.named_buffers()))
-    surplus = [name for name in found["unexpected_keys"] if not name.endswith(computed)]
+    surplus = [name for name in found["unexpected_keys"] if not (allows_surplus or name.endswith(computed))]
     faults = {"lacks {}": found["missing_keys"], "has {}": misshapen, "has {}, which the model lacks": surplus}
     if said := [form.format(_some(names)) for form, names in faults.items() if names]:
         raise ValueError(f"the checkpoint {'; '.join(said)}: {cure}")

@@ -15,7 +15,7 @@ import ds_ops
 from ds_ops.loading.quantized.layers import quantized_layers
 from tests.batching.oracle import alone, random_prompt
 from tests.inject.both_tiers import model_of, twins_of
-from tests.loading.quantized.checkpoints import load, with_weights_of
+from tests.loading.quantized.checkpoints import edit_tensors, load, with_weights_of
 from tests.loading.quantized.test_reading import CPU, LAYER, assert_same_model, on_meta
 from tests.models.twins import FAMILIES, assert_same_logits, inject, random_model, token_ids
 
@@ -84,6 +84,13 @@ def test_load_rounds_as_quantize_does_and_reads_what_is_saved(device, tmp_path, 
     for loaded in (load(tmp_path / "plain", device, weights=weights), load(tmp_path / "rounded", device)):
         assert_same_state(loaded, engine)
         assert loaded.get_output_embeddings().weight is loaded.get_input_embeddings().weight
+
+
+def test_load_rounds_a_plain_checkpoint_that_has_further_parts(tmp_path):
+    (model := random_model("llama")).save_pretrained(tmp_path)
+    edit_tensors(tmp_path, lambda tensors: tensors.update({"vision_model.projection.weight": torch.ones(2, 3)}))
+    ds_ops.quantize(engine := inject(model, CPU), weights="int8")
+    assert_same_state(load(tmp_path, CPU, weights="int8"), engine)
 
 
 @pytest.mark.parametrize("way", ["model", "checkpoint", "load"])
