@@ -106,6 +106,7 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
         load_weights = read_weights(model, config, weights, place)
 
     restore(model)  # from an earlier injection
+    interface.own_configs(model)  # before they are told of quantised layers, or of ds_ops' attention
     load_weights()
     del load_weights  # it holds the whole checkpoint, of which a rank keeps only its share
     if weights and to_round:

@@ -65,10 +65,8 @@ def obstacle(model: Any) -> str | None:
 
 
 def attach(model: nn.Module, *, warns: bool) -> None:
-    """Switches the layers of a model that has no `obstacle`."""
+    """Switches the layers of a model that has no `obstacle`, and has had `own_configs`."""
     layers = callers(model)
-    if not all(map(is_switched, layers)):
-        _own_configs(model)
     tally = LayerTally(warns)
     branches = branches_on_the_name(model)
     for layer in layers:
@@ -95,8 +93,10 @@ def original_name(config: Any) -> Any:
     return _ORIGINALS.get(str(config._attn_implementation), config._attn_implementation)
 
 
-def _own_configs(model: nn.Module) -> None:
+def own_configs(model: nn.Module) -> None:
     """Gives a model copies of its configs, since every model that was built from a config shares it."""
+    if (layers := callers(model)) and all(map(is_switched, layers)):
+        return  # an earlier injection gave it them
     copies: dict[int, Any] = {}
     for module in model.modules():
         for name, value in list(vars(module).items()):

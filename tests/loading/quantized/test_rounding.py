@@ -108,6 +108,18 @@ def test_int8_as_a_dtype_means_int8_weights_and_float16_activations(device, tmp_
     assert ds_ops.report(engine).tier == "fused"
 
 
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+@pytest.mark.parametrize("way", ["dtype", "quantize"])
+def test_other_models_of_the_same_config_stay_described_as_plain(family, way):
+    shared = (model := random_model(family)).config
+    if way == "dtype":
+        inject(model, CPU, torch.int8)
+    else:
+        ds_ops.quantize(inject(model, CPU), weights="int8")
+    assert model.config.quantization_config["format"] == "pack-quantized"
+    assert not hasattr(shared, "quantization_config")
+
+
 @pytest.mark.parametrize("weights", FORMATS)
 def test_compressed_tensors_reads_what_is_saved(tmp_path, weights):
     pytest.importorskip("compressed_tensors")
