@@ -1,7 +1,7 @@
 """The module of a quantised linear layer."""
 
 import copy
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor, nn
@@ -162,11 +162,18 @@ class _LazyWeight(Tensor):
         weight.source = source
         return weight
 
+    def _refuse_write(self, *_: Any) -> NoReturn:
+        raise RuntimeError("a quantised layer's weight cannot be written to: change the plain model, then round it")
+
+    # Either would change only a temporary tensor.
+    __setitem__ = _refuse_write
+    data = property(Tensor.detach, _refuse_write)  # type: ignore[assignment]
+
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if function is torch.ops.aten.detach.default:
             return cls(args[0].source, args[0].dtype)
         if function._schema.is_mutable and isinstance(args[0], cls):
-            raise RuntimeError("a quantised layer's weight cannot be written to: change the plain model, then round it")
+            args[0]._refuse_write()
         args, kwargs = tree_map_only(cls, lambda lazy: quantized.expand(lazy.source, lazy.dtype), (args, kwargs or {}))
         return function(*args, **kwargs)

@@ -148,6 +148,17 @@ def test_casts_copies_and_state_dicts_keep_the_codes_and_the_scales(device):
         layer.weight.data.zero_()
 
 
+def test_an_assignment_to_a_rounded_weight_is_refused():
+    engine, untouched = quantized_twins("int8", CPU)
+    layer = engine.module.get_submodule(LAYER)
+    for weight in (layer.weight, layer.weight.data):
+        with pytest.raises(RuntimeError, match="cannot be written to"):
+            weight[0] = 0
+        with pytest.raises(RuntimeError, match="cannot be written to"):
+            weight.data = torch.zeros(weight.shape)
+        assert torch.equal(weight[0], untouched.get_submodule(LAYER).weight[0])
+
+
 def test_the_original_forward_and_its_gradient_run_on_quantised_layers(device):
     engine, untouched = quantized_twins("int8", device)
     ids = token_ids(2, 6, device)
