@@ -133,13 +133,15 @@ def _read_awq(fields: _Fields) -> Description:
 
 def _read_gptq(fields: _Fields) -> Description:
     bits = fields.choice("bits", (4, 8))
-    if bits == 8 and not fields.values.get("sym", True):
+    is_symmetric = bool(fields.values.get("sym", True))
+    if bits == 8 and not is_symmetric:
         raise fields.refusal("sym", "symmetric 8-bit weights")
     fields.choice("is_marlin_format", (False,), False)
     versions = {fields.choice(name, ("gptq", "gptq_v2"), "gptq") for name in ("checkpoint_format", "format")}
     has_order = fields.choice("desc_act", (True, False), False)
     scheme = Scheme(_FORMATS["int", bits], width=fields.size("group_size"), has_order=has_order)
-    return Description(partial(stored.read_gptq, is_v1="gptq_v2" not in versions), lambda _: scheme)
+    layout = partial(stored.read_gptq, is_v1="gptq_v2" not in versions, is_symmetric=is_symmetric)
+    return Description(layout, lambda _: scheme)
 
 
 def _read_compressed(fields: _Fields) -> Description:

@@ -101,7 +101,7 @@ def read_awq(layer: StoredLayer, scheme: Scheme) -> Codes:
     return _codes(scheme, codes, layer.scales("scales", (count, outputs)).t(), zeros)
 
 
-def read_gptq(layer: StoredLayer, scheme: Scheme, is_v1: bool) -> Codes:
+def read_gptq(layer: StoredLayer, scheme: Scheme, is_v1: bool, is_symmetric: bool) -> Codes:
     (outputs, inputs), (_, count), bits = layer.shape, scheme.scales_shape(*layer.shape), BITS[scheme.format]
     codes = _unpacked(layer.take("qweight", _WORDS, (_words(inputs, bits), outputs)).t(), bits, inputs)
     words = layer.take("qzeros", _WORDS, (count, _words(outputs, bits)))
@@ -110,6 +110,10 @@ def read_gptq(layer: StoredLayer, scheme: Scheme, is_v1: bool) -> Codes:
     zeros = _unpacked(words, bits, outputs).t()
     if bits == 8 and zeros.any():
         raise layer.fault("qzeros", "makes its 8-bit weights asymmetric", "give a checkpoint that was made with sym")
+    # Symmetric weights that are read as the other version would all be wrong by a step.
+    if is_symmetric and (zeros == USUAL_ZERO + (1 if is_v1 else -1)).all():
+        cure = f"set checkpoint_format to {'gptq_v2' if is_v1 else 'gptq'!r} in config.json"
+        raise layer.fault("qzeros", "is off by one throughout, as in GPTQ's other version", cure)
     scales, groups = layer.scales("scales", (count, outputs)).t(), None
     if scheme.has_order or "g_idx" in layer.left:
         groups = layer.groups("g_idx", count)

@@ -159,6 +159,8 @@ FAULTS = [
     ("gptq v1", _described(bits=3), "bits is 3"),
     ("gptq int8", _described(sym=False), "sym is False"),
     ("gptq int8", _described(checkpoint_format="gptq_v2"), "qzeros makes its 8-bit weights asymmetric"),
+    ("gptq channel", _described(checkpoint_format="gptq_v2"), "off by one.*checkpoint_format to 'gptq' "),
+    ("gptq channel", _changed("qzeros", lambda words: ~words), "off by one.*checkpoint_format to 'gptq_v2'"),
     ("compressed int8", _weights_described(symmetric=False), "weights.symmetric is False"),
     ("compressed fp8 channel", _weights_described(num_bits=4), "weights.num_bits is 4"),
     ("compressed int4", _described(format="marlin-24"), "format is 'marlin-24'"),
