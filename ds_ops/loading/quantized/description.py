@@ -13,6 +13,7 @@ _LINEAR = "Linear"
 _FORMATS: dict[tuple[Any, Any], WeightFormat] = {("float", 8): "fp8", ("int", 8): "int8", ("int", 4): "int4"}
 _COMPRESSIONS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision", "dense")
 _FP8_CACHE = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
+_ORDERED = ("group", "dynamic", True)  # the values of actorder that come with a weight_g_idx
 _REQUIRED: Any = object()
 
 
@@ -195,8 +196,8 @@ def _read_group(group: _Fields) -> Scheme:
     )
     if strategy == "group":
         width = weights.size("group_size")
-    has_order = weights.values.get("actorder") in ("group", "dynamic", True)
-    rounds_tokens = name == "fp8" and group.part("input_activations").values.get("type") == "float"
+    has_order = weights.choice("actorder", (*_ORDERED, "weight", "static", False), False) in _ORDERED
+    rounds_tokens = name == "fp8" and group.part("input_activations").choice("type", ("int", "float"), "int") == "float"
     return Scheme(name, rows, width, has_zeros, has_order, rounds_tokens)
 
 

@@ -134,6 +134,12 @@ def _weights_described(**changes):
     return lambda folder: edit_config(folder, change)
 
 
+def test_letter_case_does_not_matter_in_a_scheme(tmp_path):
+    untouched = save_quantized(tmp_path, "compressed int4 order")
+    _weights_described(type="INT", strategy="Group", actorder="GROUP")(tmp_path)
+    assert_same_model(load(tmp_path, CPU), untouched)
+
+
 def _changed(ending, change):
     name = f"{LAYER}.{ending}"
     return lambda folder: edit_tensors(folder, lambda tensors: tensors.update({name: change(tensors.get(name))}))
