@@ -41,11 +41,14 @@ def init_inference(model: Any, config: Any = None, **kwargs: Any) -> Any:
 
 
 def call_stock(model: Any, config: Any, settings: dict[str, Any]) -> Any:
+    return _functions["stock"](model, settings_in(config), **_with_str_paths(settings))
+
+
+def settings_in(config: Any) -> Any:
+    """A new dict for a `config=` that is a dict or a file. Anything else comes back as it is."""
     if isinstance(config, str | os.PathLike):
-        config = _read_config(Path(os.fsdecode(config)).expanduser())
-    elif isinstance(config, dict):
-        config = _with_str_paths(dict(config))
-    return _functions["stock"](model, config, **_with_str_paths(settings))
+        return _read_config(Path(os.fsdecode(config)).expanduser())
+    return _with_str_paths(dict(config)) if isinstance(config, dict) else config
 
 
 def _read_config(file: Path) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from deepspeed.inference.config import DeepSpeedInferenceConfig
 
 from ds_ops.inject.engine import make_engine, placement
 from ds_ops.inject.named_model import causal_model_dtype
+from ds_ops.inject.paths import settings_in
 from ds_ops.inject.reporting import report
 from ds_ops.inject.settings import check_settings, dtype_and_weights
 from ds_ops.inject.tiers import transformers_models
@@ -40,8 +41,8 @@ def load(
             "give a loaded model to deepspeed.init_inference, and its engine to ds_ops.quantize"
         )
     name = os.fsdecode(name_or_folder)
-    usual_dtype = causal_model_dtype(name, None)
-    config = _config(init_inference_settings | {"dtype": dtype or usual_dtype})
+    settings = _joined_with_config(init_inference_settings | ({"dtype": dtype} if dtype else {}))
+    config = _config({"dtype": causal_model_dtype(name, None)} | settings)
     dtype, implied = dtype_and_weights(config)
     if implied and weights not in (None, implied):
         raise ValueError(f"dtype=torch.int8 means int8 weights, and weights is {weights!r}: leave out one of them")
@@ -74,6 +75,18 @@ def quantize(engine: Any, *, weights: WeightFormat | None = None, cache: CacheFo
     if weights:
         layers.round_layers(model, names, weights)
         layers.prepare_kernels(model, model.device, model.dtype)
+
+
+def _joined_with_config(settings: dict[str, Any]) -> dict[str, Any]:
+    """As for `init_inference`, `config` is a dict or a file of further settings."""
+    if (further := settings_in(settings.pop("config", None))) is None:
+        return settings
+    if not isinstance(further, dict):
+        raise ValueError(f"config is a {type(further).__name__}: give a dict or a JSON file of DeepSpeed's settings")
+    for name in further.keys() & settings.keys():
+        if further[name] != settings[name]:
+            raise ValueError(f"{name} is {settings[name]!r}, and {further[name]!r} in config: leave out one of them")
+    return further | settings
 
 
 def _config(settings: dict[str, Any]) -> DeepSpeedInferenceConfig:

@@ -225,9 +225,19 @@ def test_a_truncated_plain_file_is_named(tmp_path):
         ({"checkpoint": "other"}, "leave out checkpoint"),
         ({"kernel_inject": False}, "load always injects"),
         ({"use_triton": True}, "use_triton"),
+        ({"config": {"checkpoint": "other"}}, "leave out checkpoint"),
+        ({"config": {"dtype": "fp16"}, "dtype": "bf16"}, "dtype is 'bf16', and 'fp16' in config"),
+        ({"config": GenerationConfig()}, "config is a GenerationConfig"),
     ],
 )
 def test_a_setting_that_load_cannot_honour_is_refused(tmp_path, settings, message):
     save_quantized(tmp_path, "awq")
     with pytest.raises(ValueError, match=message):
         ds_ops.load(tmp_path, **settings)
+
+
+def test_load_takes_settings_from_a_config_file(tmp_path):
+    save_quantized(tmp_path, "awq")
+    (file := tmp_path / "settings.json").write_text('{"dtype": "bf16",\r\n"max_tokens": 77}', encoding="utf-8-sig")
+    engine = ds_ops.load(tmp_path, config=file, keep_module_on_host=True)
+    assert (engine.dtype, engine._config.max_out_tokens) == (torch.bfloat16, 77)
