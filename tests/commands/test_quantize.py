@@ -1,6 +1,7 @@
 """`python -m ds_ops quantize`, and the other commands' `--weights` and `--cache`."""
 
 import json
+import signal
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,7 @@ def test_the_rest_keeps_the_checkpoints_dtype(command):
         ("plain --out plain/config.json", "is no empty folder"),
         ("plain --out=", "--out is empty"),
         ("./absent --out out", "is no folder"),
+        ("./absent --out new/folders/out", "is no folder"),
     ],
 )
 def test_a_mistake_is_named_and_nothing_is_written(command, arguments, message):
@@ -91,6 +93,14 @@ def test_a_mistake_is_named_and_nothing_is_written(command, arguments, message):
     status, _, said = command(f"quantize --weights fp8 {arguments}")
     assert status == 1 and message in said
     assert {file: file.stat().st_mtime_ns for file in Path().rglob("*")} == before
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_leaves_nothing_behind(command, monkeypatch, number):
+    # By then the tokenizer has been written.
+    monkeypatch.setattr("ds_ops.inject.named_model.open_model", lambda *_: signal.raise_signal(number))
+    assert command("quantize plain --weights fp8 --out out")[:2] == (128 + number, "")
+    assert not Path("out").exists()
 
 
 def test_batch_takes_weights_and_resumes_only_with_the_same(command):
