@@ -109,7 +109,8 @@ def test_batch_takes_weights_and_resumes_only_with_the_same(command):
     assert command(f"{batch} --weights int4")[0] == 0
     assert json.loads(Path("out.jsonl").read_text())["text"] + "\n" == int4_answer()
     assert command(f"{batch} --weights int4")[0] == 0
-    assert command(batch)[0] == 1
+    status, _, said = command(batch)
+    assert status == 1 and "--weights, --cache" in said
 
 
 def test_the_servers_engine_takes_weights(command):

@@ -62,7 +62,8 @@ class OutputFile:
             raise self._refusal("its results are another model's")
         if options != self._checksums.options:
             raise self._refusal(
-                "its results were made with other settings (--max-new-tokens, --dtype, --no-chat-template, or sampling)"
+                "its results were made with other settings "
+                "(--max-new-tokens, --dtype, --weights, --cache, --no-chat-template, or sampling)"
             )
         if prompt is None:
             raise self._refusal(f"it has more results than {input_name} has prompts")
