@@ -38,10 +38,12 @@ __device__ inline int partner_of(const Rotary& rotary, int channel) {
   return channel + (is_first(rotary, channel) ? 1 : -1) * partner_distance(rotary);
 }
 
-__device__ inline PairedOctet load_paired(const Rotary& rotary, Element* vector, int first) {
+// With kInOctets, an octet's partners are an octet too. That is the usual case, and takes a third of the instructions.
+template <bool kInOctets>
+__device__ PairedOctet load_paired(const Rotary& rotary, Element* vector, int first) {
   PairedOctet octet{octet_at(vector + first), {}};
   if (first >= 2 * rotary.pairs) return octet;
-  if (!rotary.interleaved && rotary.pairs % 8 == 0) {
+  if constexpr (kInOctets) {
     octet.partners = octet_at(vector + partner_of(rotary, first));
   } else {
 #pragma unroll
@@ -53,6 +55,7 @@ __device__ inline PairedOctet load_paired(const Rotary& rotary, Element* vector,
 }
 
 // The turns of channels first to first + 7 for one token.
+template <bool kInOctets>
 class OctetTurn {
  public:
   __device__ OctetTurn(const Rotary& rotary, const Sequence& sequence, int query, int first)
@@ -64,7 +67,10 @@ class OctetTurn {
     if (rotary.angles.data) position = 1, inv_freq = entry(rotary.angles, sequence.batch, query);
     float frequencies[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) frequencies[i] = i < turned_ ? inv_freq[pair_of(rotary, first + i)] : 0;
+    for (int i = 0; i < 8; ++i) {
+      const int pair = kInOctets ? pair_of(rotary, first) + i : pair_of(rotary, first + i);
+      frequencies[i] = kInOctets || i < turned_ ? inv_freq[pair] : 0;
+    }
 #pragma unroll
     for (int i = 0; i < 8; ++i) turns_[i] = Turn(position, frequencies[i], rotary.scale);
   }
@@ -73,9 +79,10 @@ class OctetTurn {
     Octet result = octet.own;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (i < turned_)
-        result.channels[i] =
-            turns_[i](octet.own.channels[i], octet.partners.channels[i], is_first(rotary_, first_ + i));
+      const int lead = kInOctets ? 0 : i;
+      if (lead >= turned_) break;
+      result.channels[i] =
+          turns_[i](octet.own.channels[i], octet.partners.channels[i], is_first(rotary_, first_ + lead));
     }
     return result;
   }
@@ -97,6 +104,7 @@ struct HeadGroups {
   __host__ __device__ int threads_per_token(const Params& p) const { return (of_q + 2 * of_k) * (p.head_size / 8); }
 };
 
+template <bool kInOctets>
 __global__ void __launch_bounds__(kThreads) append(const __grid_constant__ Params p) {
   const HeadGroups groups(p);
   const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x;
@@ -125,13 +133,14 @@ __global__ void __launch_bounds__(kThreads) append(const __grid_constant__ Param
   const int heads = (is_q ? p.heads : p.kv_heads) - first_head;
   Rotary rotary = p.rotary;
   if (is_v) rotary.pairs = 0;
+  if (kInOctets) rotary.interleaved = false;
 
   PairedOctet octets[kHeadsAtOnce];
 #pragma unroll
   for (int i = 0; i < kHeadsAtOnce; ++i) {
-    if (i < heads) octets[i] = load_paired(rotary, HeadVectors(source, batch, first_head + i)[row], channel);
+    if (i < heads) octets[i] = load_paired<kInOctets>(rotary, HeadVectors(source, batch, first_head + i)[row], channel);
   }
-  const OctetTurn turn(rotary, sequence, query, channel);
+  const OctetTurn<kInOctets> turn(rotary, sequence, query, channel);
 #pragma unroll
   for (int i = 0; i < kHeadsAtOnce; ++i) {
     if (i >= heads) break;
@@ -148,7 +157,8 @@ __global__ void __launch_bounds__(kThreads) append(const __grid_constant__ Param
 
 void launch_append(const Params& p) {
   const int64_t threads = int64_t(batch_rows(p)) * p.queries * HeadGroups(p).threads_per_token(p);
-  launch<append>({ceil_div<int64_t>(threads, kThreads), kThreads}, p);
+  const Grid grid{ceil_div<int64_t>(threads, kThreads), kThreads};
+  p.rotary.interleaved || p.rotary.pairs % 8 ? launch<append<false>>(grid, p) : launch<append<true>>(grid, p);
 }
 
 }  // namespace ds_ops
