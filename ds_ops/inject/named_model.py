@@ -1,5 +1,6 @@
 """How the commands and the server get an engine for the model that a user names. It is slow to import."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,11 +15,13 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from ds_ops import inject
 from ds_ops.inject.engine import placement
 from ds_ops.loading import pretrained
-from ds_ops.loading.quantized.description import METHODS, method_of, stated
+from ds_ops.loading.quantized.description import METHODS, method_of, read_description, stated
 from ds_ops.loading.quantized.layers import set_cache
 from ds_ops.loading.quantized.pretrained import open_model
 from ds_ops.ops import DTYPES
 from ds_ops.options import CacheFormat, WeightFormat
+
+_logger = logging.getLogger("ds_ops")
 
 
 def causal_model_dtype(name: str, asked: str | None) -> torch.dtype:
@@ -46,12 +49,13 @@ def causal_model(
         try:
             model = open_model(name, dtype, weights, placement(DeepSpeedInferenceConfig(**settings)))
         except ValueError as refusal:
-            if weights or not _may_have_quantized_experts(config):
+            if weights or not (_has_other_scheme(config) or _may_have_quantized_experts(config)):
                 raise
             try:
                 model = pretrained.model(name, dtype)
             except ValueError as error:
                 raise ValueError(f"{refusal}\ntransformers fails too: {error}") from error
+            _logger.warning("ds_ops leaves the weights to transformers, which is slower, because %s", refusal)
     set_cache(model, cache)
     return model
 
@@ -79,6 +83,15 @@ def injected(model: Any, dtype: torch.dtype, **settings: Any) -> Any:
 def _is_left_to_transformers(config: Any) -> bool:
     """Whether it is plain, or has a method that only transformers reads."""
     return not (settings := stated(config)) or method_of(settings) in AUTO_QUANTIZER_MAPPING.keys() - METHODS.keys()
+
+
+def _has_other_scheme(config: Any) -> bool:
+    """Whether its method is one that ds_ops reads, but not with these settings, as for 3-bit GPTQ."""
+    try:
+        read_description(stated(config))
+    except ValueError:
+        return method_of(stated(config)) in METHODS.keys() - {"fp8"}  # transformers takes any such codes for e4m3
+    return False
 
 
 def _may_have_quantized_experts(config: Any) -> bool:

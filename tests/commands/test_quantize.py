@@ -71,6 +71,16 @@ def test_quantised_experts_are_left_to_transformers(command, monkeypatch):
     assert causal_model("moe", torch.float32) is model
 
 
+def test_another_scheme_is_left_to_transformers_and_named(command, monkeypatch, caplog):
+    scheme = {"quant_method": "gptq", "bits": 3, "group_size": 128}
+    edit_config(Path("plain"), lambda config: config.update(quantization_config=scheme))
+    status, _, said = command("generate plain")
+    assert status == 1 and "quantization_config.bits is 3" in said and "transformers fails too" in said
+    model = random_model("llama")
+    monkeypatch.setattr(pretrained, "model", lambda *_: model)  # it needs further packages
+    assert causal_model("plain", torch.float32) is model and "quantization_config.bits is 3" in caplog.text
+
+
 def test_the_rest_keeps_the_checkpoints_dtype(command):
     random_model("llama").bfloat16().save_pretrained("half")
     Path("out").mkdir()
