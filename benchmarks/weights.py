@@ -44,8 +44,10 @@ def step_row(engine: Any, name: str, batch: int, limits: dict[str, float]) -> di
 
 
 def serving(bench: Bench) -> Iterator[Figure]:
+    ds_ops.quantize(bench.engine, cache="fp8")
     for trace, published in TRACES.items():
-        rate, label = trace.count * trace.output / bench.seconds(trace), f"fp8, {trace.prompt} in, {trace.output} out"
+        rate = trace.count * trace.output / bench.seconds(trace)
+        label = f"fp8 with an FP8 cache, {trace.prompt} in, {trace.output} out"
         yield Figure(label, rate, "tokens/s", f"at least {0.9 * published:,.0f}")
 
 

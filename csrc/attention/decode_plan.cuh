@@ -16,7 +16,8 @@ constexpr int kRoleWarps = 4;  // of math warps, and again of loaders
 constexpr int kRoleThreads = kRoleWarps * kWarp;
 constexpr int kThreads = 2 * kRoleThreads;
 constexpr int kMathBarrier = 1, kLoadersBarrier = 2;
-constexpr int kRememberedLengths = kThreads;
+// Any further length costs each of its segments a load that waits for the tiles in flight. Large batches come on pages.
+constexpr int kRememberedLengths = kPaged && !kTree && kHeadSize <= 128 ? 4 * kThreads : kThreads;
 constexpr int kRememberedPages = kPaged ? 512 : 1;
 
 // Queries and new tokens are shared out so that each row stays within a warp, with eight channels to a lane.

@@ -77,12 +77,14 @@ class Schedule {
 
   // Reads the lengths, and finds this block's run. There must be a sequence.
   __device__ void start() {
-    if constexpr (kRagged) {
-      steps_ = p_.partition.counts->steps;
-      if (threadIdx.x < steps_) shared_.steps[threadIdx.x] = p_.partition.steps[threadIdx.x];
-    } else if (threadIdx.x < p_.batch) {
-      shared_.lengths[threadIdx.x] = stored_keys(p_, threadIdx.x);
-    }
+    if constexpr (kRagged) steps_ = p_.partition.counts->steps;
+    for_own_sequences([&](int batch) {
+      if constexpr (kRagged) {
+        shared_.steps[batch] = p_.partition.steps[batch];
+      } else {
+        shared_.lengths[batch] = stored_keys(p_, batch);
+      }
+    });
     __syncthreads();
     int total = 0, longest = 0;
 #pragma unroll 1
@@ -102,7 +104,9 @@ class Schedule {
 
   // Whether a length has changed since start(). For batches of up to kRememberedLengths that are not ragged.
   __device__ bool is_outdated() const {
-    return __syncthreads_or(threadIdx.x < p_.batch && shared_.lengths[threadIdx.x] != stored_keys(p_, threadIdx.x));
+    bool differs = false;
+    for_own_sequences([&](int batch) { differs |= shared_.lengths[batch] != stored_keys(p_, batch); });
+    return __syncthreads_or(differs);
   }
 
   __device__ bool has_next() const { return next_ < end_; }
@@ -153,6 +157,13 @@ class Schedule {
   }
 
   __device__ int sequences() const { return kRagged ? steps_ : p_.batch; }
+
+  // Those that this thread puts in shared memory.
+  template <typename Visitor>
+  __device__ void for_own_sequences(Visitor visit) const {
+#pragma unroll 1
+    for (int batch = threadIdx.x; batch < min(sequences(), kRememberedLengths); batch += kThreads) visit(batch);
+  }
 
   __device__ Sequence sequence(int batch) const {
     if constexpr (kRagged)

@@ -12,12 +12,19 @@ __device__ inline const float* cache_scale(const Params& p, bool of_values, int 
   return entry(p.cache_scales[of_values], kv_head, 0);
 }
 
+// The same bits as x / scale, wherever FP8 can tell. A division would be a call, and eight of them a long chain.
+__device__ inline float quotient_of(float x, float scale, float reciprocal) {
+  const float rough = x * reciprocal;
+  return fabsf(rough) < 512 ? fmaf(fmaf(-rough, scale, x), reciprocal, rough) : rough;
+}
+
 // Eight channels. A quotient that is too large saturates, and a NaN stays one.
 __device__ inline uint2 to_codes(const Element* channels, float scale) {
+  const float reciprocal = __frcp_rn(scale);
   uint32_t words[2] = {};
 #pragma unroll
   for (int i = 0; i < 8; i += 2) {
-    const float2 pair{float(channels[i]) / scale, float(channels[i + 1]) / scale};
+    const float2 pair{quotient_of(channels[i], scale, reciprocal), quotient_of(channels[i + 1], scale, reciprocal)};
     words[i / 4] |= uint32_t(__nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3)) << i % 4 * 8;
   }
   return {words[0], words[1]};
@@ -25,7 +32,7 @@ __device__ inline uint2 to_codes(const Element* channels, float scale) {
 
 // The lower or the upper two of a word's codes.
 __device__ inline float2 floats_of_codes(uint32_t codes, int pair) {
-  return ptx::unpack<half>(ptx::halves_of_fp8(codes >> 16 * pair));
+  return ptx::unpack_halves(ptx::halves_of_fp8(codes >> 16 * pair));
 }
 
 __device__ inline uint32_t elements_of_codes(uint32_t codes, int pair) {

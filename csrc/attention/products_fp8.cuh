@@ -17,17 +17,18 @@ class Fp8Products {
   __device__ void take_queries(Tile q, float (&score_factors)[2]) {
 #pragma unroll
     for (int half = 0; half < 2 && kConverts; ++half) {
-      uint32_t peaks = 0;
+      nv_bfloat162 peaks = pair_of(0);
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         const uint2 four = channels_of(q, half, block);
-        peaks = max(peaks, max(max(four.x & kExponents, four.y & kExponents),
-                               max(four.x << 16 & kExponents, four.y << 16 & kExponents)));
+        peaks = __hmax2(peaks, __hmax2(__habs2(pair_of(four.x)), __habs2(pair_of(four.y))));
       }
-      peaks = max(peaks, __shfl_xor_sync(kAllLanes, peaks, 1));
-      peaks = max(peaks, __shfl_xor_sync(kAllLanes, peaks, 2));
-      const float unit = fminf(fmaxf(__uint_as_float(peaks), 0x1p-100f), 0x1p127f) * 0x1p-14f;
-      query_factors_[half] = ptx::reciprocal(unit), score_factors[half] *= unit;
+      float peak = fmaxf(__low2float(peaks), __high2float(peaks));
+      peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 1));
+      peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, 2));
+      const float unit =
+          __uint_as_float(__float_as_uint(fminf(fmaxf(peak, 0x1p-100f), 0x1p127f)) & kExponent) * 0x1p-14f;
+      query_factors_[half] = __float2bfloat162_rn(ptx::reciprocal(unit)), score_factors[half] *= unit;
     }
 #pragma unroll
     for (int block = 0; block < kBlocks && kHoldsQueries; ++block) load_queries(held_[block], q, block);
@@ -82,7 +83,7 @@ class Fp8Products {
   static constexpr int kBlocks = kHeadSize / 16;
   static constexpr bool kConverts = std::is_same_v<Element, nv_bfloat16>;
   static constexpr bool kHoldsQueries = kHeadSize <= 128 && kKeys <= 64;  // where there are registers to spare
-  static constexpr uint32_t kExponents = 0x7f800000, kByChannel = 0x3120;
+  static constexpr uint32_t kExponent = 0x7f800000, kByChannel = 0x3120;
 
   __device__ static uint2 channels_of(Tile q, int half, int block) {
     return *reinterpret_cast<const uint2*>(q.element(fragment_row(half), block * 16 + lane() % 4 * 4));
@@ -96,12 +97,19 @@ class Fp8Products {
     }
   }
 
-  __device__ static uint32_t in_float16(uint32_t pair, float factor) {
-    const float2 values = ptx::unpack<nv_bfloat16>(pair);
-    return kConverts ? ptx::pack<half>(values.x * factor, values.y * factor) : pair;
+  __device__ static nv_bfloat162 pair_of(uint32_t bits) {
+    nv_bfloat162 pair;
+    memcpy(&pair, &bits, sizeof bits);
+    return pair;
   }
 
-  float query_factors_[2];
+  __device__ static uint32_t in_float16(uint32_t bits, nv_bfloat162 factor) {
+    if constexpr (!kConverts) return bits;
+    const float2 values = __bfloat1622float2(__hmul2(pair_of(bits), factor));
+    return ptx::pack<half>(values.x, values.y);
+  }
+
+  nv_bfloat162 query_factors_[2];
   uint32_t held_[kBlocks][4];
 };
 

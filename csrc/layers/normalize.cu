@@ -23,7 +23,7 @@ class Row {
     x_ = static_cast<const Element*>(job_.x.data) + batch * job_.x.batch + token * job_.x.token + head * job_.x.head;
     out_ = static_cast<Element*>(job_.out) + int64_t(number) * p.width;
     width_ = batch < p.batch ? p.width : 0;
-    if (number == 0 && job_.norm.weight) {  // or a step would wait for it after the sums
+    if (number == 0 && job_.norm.weight) {  // while the kernel before this one runs
       for (int index = 0; start(index) < width_; ++index) ptx::prefetch_to_l2(weight() + start(index));
     }
   }
@@ -35,6 +35,10 @@ class Row {
       if (start(index) < width_) held_[index] = Piece::load(x_, start(index), width_);
     }
     const Norm& norm = job_.norm;
+#pragma unroll
+    for (int index = 0; index < kHeld; ++index) {  // or the row would wait for it after the sums
+      if (norm.weight && start(index) < width_) ptx::prefetch_to_l1(weight() + start(index));
+    }
     const float share = 1.f / p_.width;
     const float mean = norm.centred ? share * sum(of_warps[0], [](float x) { return x; }) : 0;
     const float squares = sum(of_warps[1], [&](float x) { return (x - mean) * (x - mean); });
@@ -121,7 +125,7 @@ void launch_normalize(const NormalizeParams& p) {
     return ceil_div<int64_t>(rows, block_rows);
   };
   const int first_blocks = blocks_of(p.jobs[0]);
-  const Grid grid{first_blocks + blocks_of(p.jobs[1]), threads * block_rows};
+  const Grid grid{first_blocks + blocks_of(p.jobs[1]), threads * block_rows, 0, /*shares_sm=*/true};
   has_whole_pieces(p) ? launch<normalize<true>>(grid, p, threads, first_blocks)
                       : launch<normalize<false>>(grid, p, threads, first_blocks);
 }

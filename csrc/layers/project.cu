@@ -2,10 +2,12 @@
 // Its time is that of reading the weights, so all that matters is that their stream never stops.
 //
 // One block runs on each SM and takes its share of the outputs, a tile at a time. The warps take turns at a tile's
-// chunks of inputs, each through a ring of its own, and sum their results at the tile's end. A gated tile is half gate,
-// and half the outputs that those scale. The weights are read where the model has them: in up to three matrices
-// [outputs, inputs], of which each block reads one, or in one that is transposed. That may have few tiles, and
-// then the blocks of a cluster share a tile's chunks. With a few more tiles than SMs, some SMs run two blocks.
+// chunks of inputs, each through a ring of its own. They meet to sum their results after a round: as many tiles as give
+// each thread one output. A gated tile is half gate, and half the outputs that those scale.
+//
+// The weights are read where the model has them: in up to three matrices [outputs, inputs], of which each block reads
+// one, or in one that is transposed. That may have few tiles, and then the blocks of a cluster share a tile's chunks.
+// With a few more tiles than SMs, some SMs run two blocks.
 //
 // The weights do not depend on earlier kernels. So a block starts as soon as one of the kernel before the last has
 // left its SM, and fills its rings in just the gap in which that last kernel fetches its tokens.
@@ -23,6 +25,7 @@
 namespace ds_ops {
 
 constexpr int kMostStages = 5, kFewestStages = 3;  // more do not help, and fewer starve the memory
+constexpr int kEarlyStages = 2;                    // in flight at first: the running kernel would queue behind more
 constexpr int kMostStreamedTiles = 4;              // a block reads streamed tokens again for each of its tiles
 constexpr int kMostSplits = 4;                     // blocks to a tile: more would not fill the GPU any better
 
@@ -42,6 +45,40 @@ __device__ void copy_row(Element* to, const void* from, int inputs) {
   });
 }
 
+// The threads that share a staged token are 2 to this power.
+__device__ int crew_bits(int tokens) { return __clz(tokens - 1) - __clz(kThreads - 1); }
+
+// An RMS norm's factor can wait for the sums, which spares the tokens a pass. float16 lacks the range for that.
+__device__ bool defers_factor(const ProjectParams& p) {
+  const Norm& norm = p.norm;
+  return std::is_same_v<Element, nv_bfloat16> && norm.exists && !norm.centred && !norm.bias && !p.normed;
+}
+
+// Of the token that each warp has staged.
+__device__ float* warp_squares() {
+  __shared__ float squares[kWarps];
+  return squares;
+}
+
+__device__ void apply_norm_weight(const Crew<true>& crew, const Norm& norm, Element* row, int width) {
+  float squares = 0;
+  crew.for_own_pieces(width, [&](int start) {
+    auto piece = RowPiece<true>::load(row, start, width);
+    for (const float value : piece.values) squares = fmaf(value, value, squares);
+    finish_norm(norm, 0, 1, piece, start, width);
+    piece.store(row, start, width);
+  });
+  squares = across_warp(squares, [](float a, float b) { return a + b; });
+  if (lane() == 0) warp_squares()[threadIdx.x / kWarp] = squares;
+}
+
+__device__ float deferred_factor(const ProjectParams& p, int token) {
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < kWarps; ++i) squares += i * kWarp >> crew_bits(p.tokens) == token ? warp_squares()[i] : 0;
+  return rsqrtf(__fdividef(squares, p.inputs) + p.norm.eps);
+}
+
 // Waits for the kernel before this one, and leaves the normalized tokens in shared memory.
 __device__ void stage_tokens(const ProjectParams& p, Element* rows) {
   Norm norm = p.norm;
@@ -56,13 +93,15 @@ __device__ void stage_tokens(const ProjectParams& p, Element* rows) {
   ptx::wait_for_copies();
   __syncthreads();
   if (!norm.exists) return;
-  const int threads = kThreads >> (32 - __clz(p.tokens - 1)), token = threadIdx.x / threads;
+  const int threads = 1 << crew_bits(p.tokens), token = threadIdx.x >> crew_bits(p.tokens);
+  const Crew<true> crew{threads, int(threadIdx.x) & (threads - 1)};
   Element* const row = rows + token * length;
-  Crew<true>{threads, int(threadIdx.x) % threads}.normalize(norm, row, token < p.tokens ? p.inputs : 0);
+  const int width = token < p.tokens ? p.inputs : 0;
+  defers_factor(p) ? apply_norm_weight(crew, norm, row, width) : crew.normalize(norm, row, width);
   __syncthreads();
   if (!p.normed || blockIdx.x || token >= p.tokens) return;
   Element* const normed = static_cast<Element*>(p.normed) + token * p.inputs;
-  Crew<true>{threads, int(threadIdx.x) % threads}.for_own_pieces(p.inputs, [&](int start) {
+  crew.for_own_pieces(p.inputs, [&](int start) {
     *reinterpret_cast<uint4*>(normed + start) = *reinterpret_cast<const uint4*>(row + start);
   });
 }
@@ -97,25 +136,28 @@ __device__ SplitSums& split_sums() {
   return sums;
 }
 
-// One output of one token, in tile after tile. It asks for its inputs early, since loads queue behind the weights.
-template <bool kTransposed>
+// One output of one token, in round after round. It asks for its inputs early, since loads queue behind the weights.
+template <bool kTransposed, bool kStreams>
 class Result {
   using Shape = Tile<kTransposed>;
 
  public:
-  __device__ Result(const ProjectParams& p, const Run<kTransposed>& run)
-      : p_(p), run_(run), row_(threadIdx.x % Shape::kOutputs), token_(threadIdx.x / Shape::kOutputs) {
+  __device__ Result(const ProjectParams& p, const Run<kTransposed>& run, int round_tiles) : p_(p), run_(run) {
+    const int tile = slot() / p.tokens;
+    token_ = slot() - tile * p.tokens;
+    lead_ = tile < round_tiles && row() < run.width ? tile * run.step + row() : kNoOutput;
     out_ = static_cast<Element*>(p.out) + int64_t(token_) * p.outputs + run.part.first_output;
   }
 
   // This much does not depend on earlier kernels.
   __device__ void begin(int first_output) {
-    output_ = first_output + row_;
-    exists_ = row_ < run_.width && output_ < run_.end && token_ < p_.tokens;
+    output_ = first_output + lead_;
+    exists_ = lead_ != kNoOutput && output_ < run_.end;
     if (exists_ && run_.part.bias) bias_ = static_cast<const Element*>(run_.part.bias)[output_];
     if (exists_ && run_.part.scaled_bias) scaled_bias_ = static_cast<const Element*>(run_.part.scaled_bias)[output_];
     if (kHasRowScales && exists_) {
-      scale_ = *scale_at(p_, run_.number, output_, 0), scaled_scale_ = *scale_at(p_, p_.gated, output_ * p_.gated, 0);
+      scale_ = Decoder<Element>(*scale_at(p_, run_.number, output_, 0));
+      scaled_scale_ = Decoder<Element>(*scale_at(p_, p_.gated, output_ * p_.gated, 0));
     }
   }
 
@@ -125,13 +167,15 @@ class Result {
 
   // All threads call it.
   __device__ void store(const typename Shape::Sums& sums) const {
-    float value = 0, scaled = kHasRowScales ? 0 : float(scaled_bias_);
+    float value = 0, scaled = 0;
     if (exists_) {
 #pragma unroll
       for (int i = 0; i < kWarps; ++i)
-        value += sums[i][token_][row_], scaled += sums[i][token_][row_ ^ Shape::kOutputs / 2];
+        value += sums[i][slot()][row()], scaled += sums[i][slot()][row() ^ Shape::kOutputs / 2];
     }
-    if constexpr (kHasRowScales) value *= scale_, scaled = fmaf(scaled, scaled_scale_, scaled_bias_);
+    const float factor = !kStreams && defers_factor(p_) ? deferred_factor(p_, token_) : 1;
+    value *= kHasRowScales ? factor * scale_.scale() : factor;
+    scaled = fmaf(scaled, kHasRowScales ? factor * scaled_scale_.scale() : factor, scaled_bias_);
     if (kTransposed && run_.splits > 1) {
       value = split_sums().add_up(value, run_.split, run_.splits, p_.tokens * Shape::kOutputs);
     }
@@ -140,14 +184,18 @@ class Result {
   }
 
  private:
+  static constexpr int kNoOutput = -1;
+
+  __device__ static int slot() { return threadIdx.x / Shape::kOutputs; }
+  __device__ static int row() { return threadIdx.x % Shape::kOutputs; }
+
   const ProjectParams& p_;
   const Run<kTransposed>& run_;
-  const int row_, token_;
-  int output_;
+  int token_, lead_, output_;  // the lead counts from a round's first output
   bool exists_;
   Element* out_;
   Element bias_ = 0.f, scaled_bias_ = 0.f, residual_ = 0.f;
-  float scale_ = 0, scaled_scale_ = 0;
+  Decoder<Element> scale_, scaled_scale_;
 };
 
 // The weights of one mma, from a stage.
@@ -193,6 +241,7 @@ __device__ void multiply_codes(float (&sum)[4], Line* stage, int stages, const E
   constexpr int kGroupRuns = (kGroup ? kGroup : kLineInputs) / kRun;
   wait_for_oldest_stage(stages);
   __syncwarp();
+  const Runs<kLineInputs / kRun> codes(stage, 0);
 #pragma unroll
   for (int first = 0; first < kLineInputs / kRun; first += kGroupRuns) {
     Decoder<Element> decoders[2];
@@ -204,7 +253,7 @@ __device__ void multiply_codes(float (&sum)[4], Line* stage, int stages, const E
       uint32_t pairs[4], weights[2][4];
       ptx::load_matrices(
           pairs, kStreams ? piece_at(streamed, token * kLinePieces + lane() / 8, run % 2 * 4) : staged + run * kRun);
-      load_run(weights, stage, run, decoders);
+      codes.decode(weights, run, decoders);
 #pragma unroll
       for (int i = 0; i < 2; ++i)
         ptx::mma<Element>(kGroup ? of_group : sum, weights[i], pairs[2 * i], pairs[2 * i + 1]);
@@ -213,13 +262,13 @@ __device__ void multiply_codes(float (&sum)[4], Line* stage, int stages, const E
   }
 }
 
-// Three blocks' worth of registers: so one fits beside a block of the decode kernel.
+// The bounds give a thread 80 registers, or 96 with groups: so a block fits beside one of the decode kernel.
 template <bool kTransposed, bool kStreams>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kGroup ? 320 : kThreads, kGroup ? 2 : 3)
     project(const __grid_constant__ ProjectParams p, const __grid_constant__ Plan plan) {
   using Shape = Tile<kTransposed>;
   constexpr int kHeight = Shape::kOutputs / kMmaRows;
-  __shared__ typename Shape::Sums tile_sums[kTransposed ? 1 : 2];  // a second spares a barrier, where it is small
+  __shared__ typename Shape::Sums sums;
   extern __shared__ Line lines[];
   ptx::let_next_kernel_start();
   const Run<kTransposed> run(p, plan);
@@ -231,8 +280,9 @@ __global__ void __launch_bounds__(kThreads, 3)
   for (Line* stage = ring; stage != ring_end; stage += plan.stage_lines) {
     stream.copy_weights(stage), stream.advance();
     ptx::end_group_of_copies();  // one for each stage, also an empty one, so that a warp can wait for a chunk by count
+    if (stage + plan.stage_lines != ring_end) ptx::wait_for_groups_of_copies<kEarlyStages - 1>();
   }
-  Result<kTransposed> result(p, run);
+  Result<kTransposed, kStreams> result(p, run, plan.round_tiles);
   result.begin(run.begin);
   if (kTransposed && run.splits > 1) split_sums().open(run.splits, p.tokens * Shape::kOutputs);
   if constexpr (kStreams) {
@@ -249,8 +299,8 @@ __global__ void __launch_bounds__(kThreads, 3)
   const int token = min(lane() % 8, p.tokens - 1);
   const Element* const staged = rows + token * Plan::row_length(p.inputs) + lane() / 8 * kPiece;
   Line* stage = ring;
-  for (int output = run.begin, tile = 0;; ++tile) {
-    result.load_residual();
+  for (int output = run.begin, tile = 0;;) {
+    if (tile == 0) result.load_residual();
     float sum[kHeight][4] = {};
     for (int column = first_column; column < p.inputs; column += run.column_step()) {
       if constexpr (kQuantized) {
@@ -268,16 +318,17 @@ __global__ void __launch_bounds__(kThreads, 3)
       stage += plan.stage_lines;
       if (stage == ring_end) stage = ring;
     }
-    auto& sums = tile_sums[kTransposed ? 0 : tile % 2];
 #pragma unroll
     for (int i = 0; i < 4 * kHeight; ++i) {
-      sums[own_warp][lane() % 4 * 2 + i % 2][lane() / 4 + i / 2 * 8] = sum[i / 4][i % 4];
+      const int own_token = lane() % 4 * 2 + i % 2;
+      if (own_token < p.tokens) sums[own_warp][tile * p.tokens + own_token][lane() / 4 + i / 2 * 8] = sum[i / 4][i % 4];
     }
+    if ((output += run.step) < run.end && ++tile < plan.round_tiles) continue;
     __syncthreads();
     result.store(sums);
-    if ((output += run.step) >= run.end) return;
-    result.begin(output);
-    if constexpr (kTransposed) __syncthreads();
+    if (output >= run.end) return;
+    result.begin(output), tile = 0;
+    __syncthreads();
   }
 }
 
@@ -288,7 +339,8 @@ void launch_fitting(const ProjectParams& p, const PartBlocks& blocks, int splits
   const int64_t rows = kStreams ? 0 : p.tokens + (p.norm.weight != nullptr) + (p.norm.bias != nullptr);
   const int whole = shared_room<kKernel>(p.device), share = kIsHopperOrLater ? half_room(p, whole) : 0;
   for (const int room : {share, whole}) {
-    for (Plan plan{blocks, splits, kMostStages, kTokenLine + (kStreams ? kPack * p.tokens : 0)};
+    for (Plan plan{blocks, splits, Tile<kTransposed>::kSlots / p.tokens, kMostStages,
+                   kTokenLine + (kStreams ? kPack * p.tokens : 0)};
          plan.stages >= kFewestStages; --plan.stages) {
       const int64_t bytes =
           kWarps * plan.ring_lines() * sizeof(Line) + rows * Plan::row_length(p.inputs) * sizeof(Element);

@@ -1,15 +1,14 @@
 // A projection of more tokens than project.cu takes, with the bias, activation, gate and residual after it. It reads
 // all the parts of the weights in one launch, where cuBLAS needs one for each.
 //
-// A block computes up to 128 outputs of up to 128 tokens. The weights are on wgmma's 64-row side, a warpgroup to each
-// 64 outputs, and a gate's and its scaled outputs' sums lie in the same threads. One thread of a further warp fetches
-// with TMA. It starts on the weights before the kernel ahead has ended.
+// A block computes up to 128 outputs of up to 128 tokens. The weights are on wgmma's 64-row side, so it takes a pair of
+// warpgroups. A second pair has what a gate scales, or else the second half of each chunk of quantised weights. Those
+// are decoded into registers, from which wgmma takes them, and four warpgroups hide each other's waits in that.
 //
-// Quantised weights are decoded into registers, from which wgmma takes them. That costs a warp the same for one row as
-// for 16, so where there are few tiles, the blocks of a cluster split a tile's inputs. One more warp fetches the
-// scales.
+// Further warps fetch the weights and the tokens with TMA, and the scales of groups. The weights start before the
+// kernel ahead has ended. Where there are few tiles, the blocks of a cluster split a tile's inputs.
 //
-// Shared memory holds the ring's barriers, and then its stages: 128 bytes of each row of the block's weights and of
+// Shared memory holds the barriers, and then a ring of stages: 128 bytes of each row of the block's weights and of
 // their scaled twins, the tokens for those inputs, and the scales of their groups. In the end the sums pass through the
 // same memory, so that they are stored in whole pieces. A cluster adds them up there, in the order of its blocks.
 #include <algorithm>
@@ -24,28 +23,42 @@
 
 namespace ds_ops {
 
-constexpr int kGroupThreads = 4 * kWarp, kGroupRows = 64, kGroups = 2;  // the warpgroups that multiply
-constexpr int kMostTokens = 128;  // of a block: a gate's sums for more would not fit the registers
-constexpr int kMostRows = kGroups * kGroupRows, kFetcher = kGroups * kGroupThreads;
-constexpr int kThreads = kFetcher + (kGroup ? 2 : 1) * kWarp;
-constexpr int kMostSplits = kQuantized ? 4 : 1;  // larger clusters would leave SMs over
-constexpr int kFewestStages = 3;                 // of a block that leaves half of its SM to the next kernel
-constexpr int kRowUnit = 8;                      // the rows that TMA swizzles together
-constexpr int kMostStages = 24;                  // what the smallest stages need to keep the memory busy
-constexpr int kSumPadding = 4;                   // floats after a token's sums, against bank conflicts
+constexpr int kGroupWarps = 4, kGroupRows = 64, kPairWarps = 2 * kGroupWarps, kMostRows = 2 * kGroupRows;
+constexpr int kMostTokens = kGroup ? 64 : 128;  // of a block: the sums for more would not fit the registers
+constexpr int kMostSplits = 4;
+constexpr int kMultiplierRegisters = kGroup ? 104 : 112,
+              kFetcherRegisters = 480 - 4 * kMultiplierRegisters;  // where weights are decoded
+constexpr int kLightThreads = 768;                                 // as many as would have 80 registers each
+constexpr int kNormBytes = 2048;                                   // of shared memory, for a block of the norm
+constexpr int kEarlyBytes = 48 << 10;  // in flight while the ring first fills: tokens and norms would queue behind more
+constexpr int kRowUnit = 8;            // the rows that TMA swizzles together
+constexpr int kMostStages = 24;        // what the smallest stages need to keep the memory busy
+constexpr int kSumPadding = 4;         // floats after a token's sums, against bank conflicts
 
 struct Plan {
   CUtensorMap tokens, weights[kMostWeightParts];  // a gated projection has one part, whose scaled weights come second
   PartBlocks tiles;
   int rows, tile_tokens;  // a block's outputs and tokens, and the rows of its boxes
-  int token_tiles, stages, splits;
+  int token_tiles, splits;
+  int turns;  // 2 where one warpgroup has all the rows: the two of a pair then take the stages in turn
+  int stages;
+  int early_stages;       // that hold kEarlyBytes
+  bool has_whole_pieces;  // in each part of the result, and in the biases
+};
+
+struct Barriers {
+  Ring<kMostStages> ring;  // full once a stage's weights and scales have landed
+  ptx::Mbarrier tokens_landed[kMostStages];
 };
 
 template <int kTokens, bool kGated>
 class Block {
  public:
-  static constexpr int kMatrices = 1 + kGated;
-  static constexpr bool kFitsTwice = kQuantized && kMatrices * kTokens <= 32;  // in an SM's registers
+  static constexpr int kMatrices = 1 + kGated, kPairs = kGated || kQuantized ? 2 : 1;
+  static constexpr int kWeightWarp = kPairs * kPairWarps, kTokenWarp = kWeightWarp + 1, kScaleWarp = kTokenWarp + 1;
+  static constexpr int kMultipliers = kWeightWarp * kWarp, kThreads = kMultipliers + kGroupWarps * kWarp;
+  // With few tokens, a block leaves registers for one of the norm that follows, which then need not be launched late.
+  static constexpr bool kIsLight = kTokens <= (kQuantized ? 32 : 64), kSharesRegisters = kQuantized && !kIsLight;
   static constexpr int kScaleBytes = ceil_div<int>(kMatrices * kLineGroups * kMostRows * sizeof(float), 1024) * 1024;
   __host__ __device__ static int stage_bytes(int rows) {
     return (kMatrices * rows + kPack * kTokens) * kRowBytes + kScaleBytes;
@@ -54,39 +67,55 @@ class Block {
   __device__ Block(const ProjectParams& p, const Plan& plan, char* memory)
       : p_(p),
         plan_(plan),
-        ring_(*reinterpret_cast<Ring<kMostStages>*>(memory)),
+        ring_(reinterpret_cast<Barriers*>(memory)->ring),
+        tokens_landed_(reinterpret_cast<Barriers*>(memory)->tokens_landed),
         stages_(memory + kBarrierBytes),
-        splits_(kMostSplits > 1 ? plan.splits : 1),
-        split_(blockIdx.x % splits_),
-        own_(plan.tiles.find(p, blockIdx.x / splits_ / plan.token_tiles)),
-        outputs_(own_.index, plan.rows, own_.part.outputs),
-        tokens_(blockIdx.x / splits_ % plan.token_tiles, plan.tile_tokens, p.tokens),
-        first_chunk_(ceil_div(p.inputs, kLineInputs) * split_ / splits_),
-        chunks_(ceil_div(p.inputs, kLineInputs) * (split_ + 1) / splits_ - first_chunk_) {}
+        split_(blockIdx.x % plan.splits),
+        own_(plan.tiles.find(p, blockIdx.x / plan.splits / plan.token_tiles)),
+        outputs_(own_.index, plan.rows, part().outputs),
+        tokens_(blockIdx.x / plan.splits % plan.token_tiles, plan.tile_tokens, p.tokens),
+        first_chunk_(ceil_div(p.inputs, kLineInputs) * split_ / plan.splits),
+        chunks_(ceil_div(p.inputs, kLineInputs) * (split_ + 1) / plan.splits - first_chunk_) {}
 
   __device__ void run() {
-    const int groups = ceil_div(plan_.rows, kGroupRows), group = warp() / (kGroupThreads / kWarp);
+    const int own_warp = warp(), groups = ceil_div(plan_.rows, kGroupRows);
     if (threadIdx.x < plan_.stages) {
-      ring_.full[threadIdx.x].init(kGroup ? 1 + kWarp : 1),
-          ring_.empty[threadIdx.x].init(groups * kGroupThreads / kWarp);
+      ring_.full[threadIdx.x].init(kGroup ? 1 + kWarp : 1);
+      ring_.empty[threadIdx.x].init(kPairs * groups * kGroupWarps);
+      tokens_landed_[threadIdx.x].init(1);
       ptx::fence_async_proxy();
     }
     __syncthreads();
-    float sums[kMatrices][kTokens / 2];
-    if (group < groups) kQuantized ? multiply_codes(sums) : multiply(group, sums);
-    if (threadIdx.x == kFetcher) fetch();
-    if (kGroup && threadIdx.x >= kFetcher + kWarp) fetch_scales();
-    __syncwarp();
-    __syncthreads();
-    if (group < groups) pass_on(group, sums);
-    ptx::wait_for_earlier_kernels();
-    splits_ > 1 ? ptx::sync_cluster() : __syncthreads();
-    store();
-    if (splits_ > 1) __syncwarp(), ptx::sync_cluster();  // the others may still read this block's sums
+    if (own_warp < kWeightWarp) {
+      if constexpr (kSharesRegisters) ptx::take_registers<kMultiplierRegisters>();
+      const int in_pair = own_warp % kPairWarps, turn = turns() > 1 ? in_pair / kGroupWarps : 0;
+      const int first_row = (in_pair - turn * kGroupWarps) * 16;
+      compute(own_warp / kPairWarps, turn, first_row, first_row / kGroupRows < groups);
+    } else {
+      if constexpr (kSharesRegisters) ptx::give_up_registers<kFetcherRegisters>();
+      if (own_warp == kWeightWarp && lane() == 0) fetch_weights();
+      if (own_warp == kTokenWarp && lane() == 0) fetch_tokens();
+      if (kGroup && own_warp == kScaleWarp) fetch_scales();
+    }
   }
 
  private:
-  using Piece = RowPiece<false>;
+  __device__ const WeightPart& part() const { return p_.parts[own_.number]; }
+  __device__ int turns() const { return kQuantized ? plan_.turns : 1; }
+  __device__ static void meet() { ptx::sync(1, kMultipliers); }
+
+  // A cluster's barrier does not wait for the fetching warps, which have ended.
+  __device__ void compute(int pair, int turn, int first_row, bool has_rows) const {
+    float sums[kTokens / 2];
+    prefetch_residual();
+    if (has_rows) kQuantized ? multiply_codes(pair, turn, first_row, sums) : multiply(pair, first_row, sums);
+    meet();
+    if (has_rows) pass_on(turn * kPairs + pair, first_row, sums);
+    ptx::wait_for_earlier_kernels();
+    plan_.splits > 1 ? ptx::share_with_cluster() : meet();
+    plan_.has_whole_pieces ? store<true>() : store<false>();
+    if (plan_.splits > 1) __syncwarp(), ptx::meet_cluster();  // the others may still read this block's sums
+  }
 
   // Matrix number kMatrices is the tokens.
   __device__ char* matrix(int stage, int number) const {
@@ -102,40 +131,48 @@ class Block {
 
   // Rows past the part's last take that one's.
   __device__ const float* scale_of(int number, int row, int group) const {
-    return scale_at(p_, own_.number + number, min(outputs_.box() + row, own_.part.outputs - 1), group);
+    return scale_at(p_, own_.number + number, min(outputs_.box() + row, part().outputs - 1), group);
   }
 
-  __device__ float* sums_of(int number, int token) const {
-    return reinterpret_cast<float*>(stages_) + (number * kTokens + token) * (plan_.rows + kSumPadding);
+  __device__ float* sums_of(int pair, int token) const {
+    return reinterpret_cast<float*>(stages_) + (pair * kTokens + token) * (plan_.rows + kSumPadding);
   }
 
-  __device__ void fetch_weights(int stage, int chunk) const {
-    ring_.full[stage].arrive_with_bytes((kMatrices * plan_.rows + kPack * plan_.tile_tokens) * kRowBytes);
-#pragma unroll
-    for (int i = 0; i < kMatrices; ++i) {
-      ptx::load_box(matrix(stage, i), plan_.weights[own_.number + i], ring_.full[stage],
-                    (first_chunk_ + chunk) * kChunk, outputs_.box());
-    }
+  __device__ Element* out_of(int token) const {
+    return static_cast<Element*>(p_.out) + int64_t(tokens_.first + token) * p_.outputs + part().first_output;
   }
 
-  __device__ void fetch_tokens(int stage, int chunk) const {
-#pragma unroll
-    for (int box = 0; box < kPack; ++box) {
-      const int input = (first_chunk_ + chunk) * kLineInputs + box * kChunk;
-      ptx::load_box(tokens_at(stage, box), plan_.tokens, ring_.full[stage], input, tokens_.box());
-    }
-  }
-
-  __device__ void fetch() const {
-    ptx::prefetch_tensor_map(plan_.tokens);
-    const int first_lap = min(plan_.stages, chunks_);
-    for (int chunk = 0; chunk < first_lap; ++chunk) fetch_weights(chunk, chunk);
-    ptx::wait_for_earlier_kernels();
-    for (int chunk = 0; chunk < first_lap; ++chunk) fetch_tokens(chunk, chunk);
-    Cursor at{0, 1};
-    for (int chunk = first_lap; chunk < chunks_; ++chunk, at.advance(plan_.stages)) {
+  __device__ void fetch_weights() const {
+    Cursor at;
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks_; ++chunk, at.advance(plan_.stages)) {
+      if (plan_.early_stages <= chunk && chunk < plan_.stages) ring_.full[chunk - plan_.early_stages].wait(0);
       ring_.wait_until_empty(at);
-      fetch_weights(at.stage, chunk), fetch_tokens(at.stage, chunk);
+      ring_.full[at.stage].arrive_with_bytes(kMatrices * plan_.rows * kRowBytes);
+#pragma unroll
+      for (int i = 0; i < kMatrices; ++i) {
+        const auto load = [&](auto&&... box) {
+          plan_.token_tiles == 1 ? ptx::stream_box(box...) : ptx::load_box(box...);
+        };
+        load(matrix(at.stage, i), plan_.weights[own_.number + i], ring_.full[at.stage], (first_chunk_ + chunk) * kChunk,
+             outputs_.box());
+      }
+    }
+  }
+
+  __device__ void fetch_tokens() const {
+    ptx::prefetch_tensor_map(plan_.tokens);
+    ptx::wait_for_earlier_kernels();
+    Cursor at;
+#pragma unroll 1
+    for (int chunk = 0; chunk < chunks_; ++chunk, at.advance(plan_.stages)) {
+      ring_.wait_until_empty(at);
+      tokens_landed_[at.stage].arrive_with_bytes(kPack * plan_.tile_tokens * kRowBytes);
+#pragma unroll
+      for (int box = 0; box < kPack; ++box) {
+        const int input = (first_chunk_ + chunk) * kLineInputs + box * kChunk;
+        ptx::load_box(tokens_at(at.stage, box), plan_.tokens, tokens_landed_[at.stage], input, tokens_.box());
+      }
     }
   }
 
@@ -160,156 +197,173 @@ class Block {
     ptx::wait_for_copies();
   }
 
+  // The weights of the kernels between have pushed it out of L2.
+  __device__ void prefetch_residual() const {
+    const int token = threadIdx.x / 2, output = outputs_.first + threadIdx.x % 2 * kChunk;
+    if (p_.adds && split_ == 0 && token < plan_.tile_tokens - tokens_.shared && output < part().outputs) {
+      ptx::prefetch_to_l2(out_of(token) + output);
+    }
+  }
+
+  __device__ void wait_until_full(const Cursor& at) const {
+    ring_.wait_until_full(at);
+    tokens_landed_[at.stage].wait(at.lap);
+  }
+
   // Rows past the block's outputs or tokens read whatever follows in shared memory, and their sums are dropped.
-  __device__ void multiply(int group, float (&sums)[kMatrices][kTokens / 2]) const {
+  __device__ void multiply(int pair, int first_row, float (&sums)[kTokens / 2]) const {
     Cursor at;
 #pragma unroll 1
     for (int chunk = 0, previous = 0; chunk < chunks_; ++chunk, previous = at.stage, at.advance(plan_.stages)) {
       const ptx::SharedOperand tokens(tokens_at(at.stage, 0), 0);
-      ring_.wait_until_full(at);
+      const ptx::SharedOperand weights(matrix(at.stage, pair) + first_row / kGroupRows * kGroupRows * kRowBytes, 0);
+      wait_until_full(at);
       ptx::begin_products();
 #pragma unroll
       for (int offset = 0; offset < kRowBytes; offset += kMmaDepth * sizeof(Element)) {
-#pragma unroll
-        for (int i = 0; i < kMatrices; ++i) {
-          const ptx::SharedOperand weights(matrix(at.stage, i) + group * kGroupRows * kRowBytes, 0);
-          ptx::wgmma<Element>(sums[i], weights.descriptor(offset), tokens.descriptor(offset), chunk || offset);
-        }
+        ptx::wgmma<Element>(sums, weights.descriptor(offset), tokens.descriptor(offset), chunk || offset);
       }
       ptx::commit_products();
       ptx::wait_for_products<1>();
       if (chunk && lane() == 0) ring_.empty[previous].arrive();
     }
     ptx::wait_for_products<0>();
-#pragma unroll
-    for (auto& each : sums) ptx::pin(each);
+    ptx::pin(sums);
   }
 
-  __device__ void multiply_codes(float (&sums)[kMatrices][kTokens / 2]) const {
-    Decoder<Element> of_rows[kMatrices][2];
+  __device__ void multiply_codes(int pair, int turn, int first_row, float (&sums)[kTokens / 2]) const {
+    Decoder<Element> of_rows[2];
 #pragma unroll
-    for (int i = 0; i < 2 * kMatrices && kHasRowScales; ++i) {
-      of_rows[i / 2][i % 2] = Decoder<Element>(*scale_of(i / 2, warp() * 16 + lane() / 4 + i % 2 * 8, 0));
+    for (int i = 0; i < 2 && kHasRowScales; ++i) {
+      of_rows[i] = Decoder<Element>(*scale_of(kGated ? pair : 0, first_row + lane() / 4 + i * 8, 0));
     }
 #pragma unroll
-    for (int i = 0; i < kMatrices * kTokens / 2; ++i) sums[i / (kTokens / 2)][i % (kTokens / 2)] = 0;
-    Cursor at;
+    for (float& sum : sums) sum = 0;
+    Cursor own;  // among the stages of this turn
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks_; ++chunk, at.advance(plan_.stages)) {
-      ring_.wait_until_full(at);
-      multiply_stage(at.stage, sums);
+    for (int chunk = turn; chunk < chunks_; chunk += turns(), own.advance(plan_.stages >> (turns() - 1))) {
+      const Cursor at{own.stage * turns() + turn, own.lap};
+      wait_until_full(at);
+      multiply_stage(at.stage, pair, first_row, sums);
       __syncwarp();
       if (lane() == 0) ring_.empty[at.stage].arrive();
     }
 #pragma unroll
-    for (int i = 0; i < kMatrices * kTokens / 2 && kHasRowScales; ++i) {
-      sums[i / (kTokens / 2)][i % (kTokens / 2)] *= of_rows[i / (kTokens / 2)][i / 2 % 2].scale();
-    }
+    for (int i = 0; i < kTokens / 2 && kHasRowScales; ++i) sums[i] *= of_rows[i / 2 % 2].scale();
   }
 
-  // In steps of one or two runs of one matrix. A step is decoded while the products of the one before it run.
-  __device__ void multiply_stage(int stage, float (&sums)[kMatrices][kTokens / 2]) const {
-    constexpr int kStepRuns = kGroup == kRun || (kGroup && kTokens == kMostTokens) ? 1 : 2;
-    constexpr int kSteps = kLineInputs / kRun / kStepRuns, kGroupSteps = kGroup ? kGroup / kRun / kStepRuns : kSteps;
-    const int first_row = warp() * 16;
-    const ptx::SharedOperand tokens(tokens_at(stage, 0), 0);
-    uint32_t weights[2][2 * kStepRuns][4];
-    Decoder<Element> decoders[2][2];  // of this group, and of the one before
+  // A pair's share of a stage, in steps of one or two runs.
+  __device__ void multiply_stage(int stage, int pair, int first_row, float (&sums)[kTokens / 2]) const {
+    constexpr int kRuns = kLineInputs / kRun * kMatrices / kPairs;
+    constexpr int kGroupRuns = kGroup && kGroup / kRun < kRuns ? kGroup / kRun : kRuns;
+    constexpr int kStepRuns = kGroupRuns == 1 || kTokens == kMostTokens ? 1 : 2;
+    constexpr int kHeldRuns = kTokens == kMostTokens ? 2 : kRuns;
+    const int number = kGated ? pair : 0, first_run = kGated ? 0 : pair * kRuns;
+    const ptx::SharedOperand tokens(tokens_at(stage, first_run * kRun / kChunk), 0);
+    const char* const lines = matrix(stage, number) + first_row * kRowBytes;
+    Runs<kHeldRuns> codes;
+    Decoder<Element> decoders[2];
     float of_group[kTokens / 2];
 #pragma unroll
-    for (int i = 0; i <= kMatrices * kSteps; ++i) {
-      const int number = i / kSteps, step = i % kSteps, group = i / kGroupSteps;
-      const bool opens_group = i % kGroupSteps == 0;
-      if (number < kMatrices) {
-        if (kGroup && opens_group) load_scales(decoders[group % 2], scales_at(stage, 0, group) + first_row);
-#pragma unroll
-        for (int run = 0; run < kStepRuns; ++run) {
-          load_run(weights[i % 2] + 2 * run, matrix(stage, number) + first_row * kRowBytes, step * kStepRuns + run,
-                   decoders[group % 2]);
-        }
-#pragma unroll
-        for (auto& each : weights[i % 2]) ptx::pin(each);
+    for (int run = 0; run < kRuns; run += kStepRuns) {
+      if (kGroup && run % kGroupRuns == 0) {
+        load_scales(decoders, scales_at(stage, number, group_of(first_run * kRun) + run / kGroupRuns) + first_row);
       }
-      if (i) {
-        ptx::wait_for_products<0>();
+      if (run % kHeldRuns == 0) codes = {lines, first_run + run};
+      uint32_t weights[2 * kStepRuns][4];
 #pragma unroll
-        for (auto& each : weights[1 - i % 2]) ptx::pin(each);
-        ptx::pin(kGroup ? of_group : sums[(i - 1) / kSteps]);
-        if (kGroup && opens_group) add_scaled(sums[(i - 1) / kSteps], of_group, decoders[1 - group % 2]);
-      }
-      if (number == kMatrices) break;
+      for (int i = 0; i < kStepRuns; ++i) codes.decode(weights + 2 * i, (run + i) % kHeldRuns, decoders);
+#pragma unroll
+      for (auto& each : weights) ptx::pin(each);
       ptx::begin_products();
 #pragma unroll
-      for (int own = 0; own < 2 * kStepRuns; ++own) {
-        const int input = step * kStepRuns * kRun + own * kMmaDepth;
+      for (int i = 0; i < 2 * kStepRuns; ++i) {
+        const int input = run * kRun + i * kMmaDepth;
         const int offset = input / kChunk * kTokens * kRowBytes + input % kChunk * sizeof(Element);
-        ptx::wgmma_from_registers<Element>(kGroup ? of_group : sums[number], weights[i % 2][own],
-                                           tokens.descriptor(offset), !kGroup || !opens_group || own);
+        ptx::wgmma_from_registers<Element>(kGroup ? of_group : sums, weights[i], tokens.descriptor(offset),
+                                           !kGroup || run % kGroupRuns || i);
       }
       ptx::commit_products();
-    }
-  }
-
-  __device__ void pass_on(int group, const float (&sums)[kMatrices][kTokens / 2]) const {
-    const int first_row = threadIdx.x / kWarp * 16 + lane() / 4;
+      ptx::wait_for_products<0>();
 #pragma unroll
-    for (int i = 0; i < kMatrices * kTokens / 2; ++i) {
-      const int number = i / (kTokens / 2), own = i % (kTokens / 2), row = first_row + own / 2 % 2 * 8;
-      float* const of_token = sums_of(number, own / 4 * 8 + lane() % 4 * 2 + own % 2);
-      if (outputs_.shared <= row && row < plan_.rows) of_token[row - outputs_.shared] = sums[number][own];
+      for (auto& each : weights) ptx::pin(each);
+      ptx::pin(kGroup ? of_group : sums);
+      if (kGroup && (run + kStepRuns) % kGroupRuns == 0) add_scaled(sums, of_group, decoders);
     }
   }
 
-  __device__ Piece total_at(const float* sums) const {
-    Piece total, other;
-    memcpy(total.values, __builtin_assume_aligned(splits_ > 1 ? ptx::in_block(0, sums) : sums, 16), sizeof(Piece));
+  __device__ void pass_on(int pair, int first_row, const float (&sums)[kTokens / 2]) const {
 #pragma unroll
-    for (int split = 1; split < kMostSplits; ++split) {
-      if (split >= splits_) continue;
-      memcpy(other.values, __builtin_assume_aligned(ptx::in_block(split, sums), 16), sizeof(Piece));
-      total.update(other, [](float x, float y) { return x + y; });
+    for (int i = 0; i < kTokens / 2; ++i) {
+      const int row = first_row + lane() / 4 + i / 2 % 2 * 8;
+      float* const of_token = sums_of(pair, i / 4 * 8 + lane() % 4 * 2 + i % 2);
+      if (outputs_.shared <= row && row < plan_.rows) of_token[row - outputs_.shared] = sums[i];
     }
-    return total;
   }
 
-  __device__ void store() const {
-    const WeightPart& part = own_.part;
-    const int pieces = plan_.rows / kPiece, tokens = plan_.tile_tokens - tokens_.shared;
-    const auto plus = [](float x, float y) { return x + y; };
+  // Each pair's total over the turns and the cluster. Two of its terms are on their way at a time.
+  template <typename Piece>
+  __device__ void add_up(Piece (&totals)[kPairs], int token, int row) const {
+    const int turn_bit = turns() - 1, terms = plan_.splits << turn_bit;
 #pragma unroll 1
-    for (unsigned index = threadIdx.x + (threadIdx.x / kWarp * (splits_ - 1) + split_) * kWarp; index < tokens * pieces;
-         index += splits_ * kThreads) {
-      const int token = index / pieces, row = index % pieces * kPiece, start = outputs_.first + row;
-      if (start >= part.outputs) continue;
-      Piece results[kMatrices];
+    for (int first = 0; first < terms; first += 2) {
+#pragma unroll
+      for (int i = 0; i < 2 * kPairs; ++i) {
+        const int term = first + i / kPairs, pair = i % kPairs;
+        const float* sums = sums_of((term & turn_bit) * kPairs + pair, token) + row;
+        Piece piece{};
+        if (term < terms)
+          memcpy(&piece, __builtin_assume_aligned(ptx::in_block(term >> turn_bit, sums), 16), sizeof piece);
+        totals[pair].update(piece, plus);
+      }
+    }
+  }
+
+  __device__ static float plus(float x, float y) { return x + y; }
+
+  template <bool kWhole>
+  __device__ void store() const {
+    using Piece = RowPiece<kWhole>;
+    const WeightPart& part = this->part();
+    const int piece_bits = 32 - __clz(plan_.rows / kPiece - 1), tokens = plan_.tile_tokens - tokens_.shared;
+#pragma unroll 1
+    for (unsigned index = threadIdx.x + (threadIdx.x / kWarp * (plan_.splits - 1) + split_) * kWarp;
+         index < tokens << piece_bits; index += plan_.splits * kMultipliers) {
+      const int token = index >> piece_bits, row = (index - (token << piece_bits)) * kPiece,
+                start = outputs_.first + row;
+      if (row >= plan_.rows || start >= part.outputs) continue;
+      const Piece residual = p_.adds ? Piece::load(out_of(token), start, part.outputs) : Piece{};
+      Piece results[kPairs] = {};
+      add_up(results, tokens_.shared + token, row);
+      if (kPairs > kMatrices) results[0].update(results[kPairs - 1], plus);
 #pragma unroll
       for (int i = 0; i < kMatrices; ++i) {
-        results[i] = total_at(sums_of(i, tokens_.shared + token) + row);
         const auto* bias = static_cast<const Element*>(i ? part.scaled_bias : part.bias);
         if (bias) results[i].update(Piece::load(bias, start, part.outputs), plus);
       }
-      if (kGated || p_.activation != Activation::kNone) {
+      with_constant(p_.activation, [&](Activation activation) {
         results[0].update(results[kGated],
-                          [&](float x, float y) { return activated(p_.activation, x) * (kGated ? y : 1); });
-      }
-      Element* out = static_cast<Element*>(p_.out) + int64_t(tokens_.first + token) * p_.outputs + part.first_output;
-      if (p_.adds) results[0].update(Piece::load(out, start, part.outputs), plus);
-      results[0].store(out, start, part.outputs);
+                          [&](float x, float y) { return activated(activation, x) * (kGated ? y : 1); });
+      });
+      results[0].update(residual, plus);
+      results[0].store(out_of(token), start, part.outputs);
     }
   }
 
   const ProjectParams& p_;
   const Plan& plan_;
   Ring<kMostStages>& ring_;
+  ptx::Mbarrier* const tokens_landed_;
   char* const stages_;
-  const int splits_, split_;
+  const int split_;
   const OwnPart own_;
   const Span outputs_, tokens_;
   const int first_chunk_, chunks_;
 };
 
 template <int kTokens, bool kGated>
-__global__ void __launch_bounds__(kThreads, Block<kTokens, kGated>::kFitsTwice ? 2 : 1)
+__global__ void __launch_bounds__(Block<kTokens, kGated>::kIsLight ? kLightThreads : Block<kTokens, kGated>::kThreads,
+                                  1)
     project_hopper(const __grid_constant__ ProjectParams p, const __grid_constant__ Plan plan) {
   extern __shared__ __align__(1024) char memory[];
   ptx::let_next_kernel_start();
@@ -320,19 +374,37 @@ PartBlocks tiles_of(const ProjectParams& p, int rows) {
   return PartBlocks(p, [&](int outputs) { return ceil_div(outputs, rows); });
 }
 
-// As many blocks to a tile as have SMs, and a chunk each.
-int split_count(const ProjectParams& p, int token_tiles) {
-  const int spare = device_attribute<cudaDevAttrMultiProcessorCount>(p.device) / tiles_of(p, kMostRows).total();
-  return std::clamp(std::min(spare / token_tiles, ceil_div(p.inputs, kLineInputs)), 1, kMostSplits);
+int waves_of(const ProjectParams& p, int rows, int token_tiles, int splits) {
+  const int at_once = blocks_in_clusters<project_hopper<16, false>, kMostSplits>(p.device, splits);
+  return ceil_div(tiles_of(p, rows).total() * token_tiles * splits, std::max(at_once, 1));
 }
 
 // The fewest outputs for a block that take no more waves of blocks than the most would.
-int rows_of_block(const ProjectParams& p, int blocks_of_tile) {
-  const int multiprocessors = device_attribute<cudaDevAttrMultiProcessorCount>(p.device);
-  const auto waves = [&](int rows) { return ceil_div(tiles_of(p, rows).total() * blocks_of_tile, multiprocessors); };
+int rows_of_block(const ProjectParams& p, int token_tiles, int splits) {
+  const int fewest = waves_of(p, kMostRows, token_tiles, splits);
   int rows = kMostRows;
-  for (const int fewest = waves(rows); rows > kRowUnit && waves(rows - kRowUnit) == fewest;) rows -= kRowUnit;
+  while (rows > kRowUnit && waves_of(p, rows - kRowUnit, token_tiles, splits) == fewest) rows -= kRowUnit;
   return rows;
+}
+
+// The fewest blocks to a tile that give each the rows of a warpgroup. All must run at once, and have a chunk.
+int split_count(const ProjectParams& p, int token_tiles) {
+  const int most = std::min(ceil_div(p.inputs, kLineInputs), kMostSplits);
+  int splits = 1;
+  while (splits < most && rows_of_block(p, token_tiles, splits) < kGroupRows &&
+         waves_of(p, kMostRows, token_tiles, splits + 1) == 1) {
+    ++splits;
+  }
+  return splits;
+}
+
+bool has_whole_pieces(const ProjectParams& p) {
+  uintptr_t offsets = reinterpret_cast<uintptr_t>(p.out);
+  for (const WeightPart& part : p.parts) {
+    offsets |= part.outputs * sizeof(Element) | reinterpret_cast<uintptr_t>(part.bias) |
+               reinterpret_cast<uintptr_t>(part.scaled_bias);
+  }
+  return offsets % 16 == 0;
 }
 
 template <int kTokens, bool kGated>
@@ -340,36 +412,31 @@ void launch_blocks(const ProjectParams& p) {
   using Own = Block<kTokens, kGated>;
   constexpr auto kKernel = project_hopper<kTokens, kGated>;
   const int token_tiles = ceil_div(p.tokens, kTokens), tile_tokens = ceil_div(p.tokens, token_tiles);
-  const int splits = split_count(p, token_tiles), rows = rows_of_block(p, token_tiles * splits);
+  const int splits = split_count(p, token_tiles), rows = rows_of_block(p, token_tiles, splits);
   const int fixed = kBarrierBytes + kGroupRows * kRowBytes;  // the last stage's dropped rows must exist too
-  const int whole = shared_room<kKernel>(p.device), half = half_room(p, whole);
-  const int room = Own::kFitsTwice && fixed + kFewestStages * Own::stage_bytes(rows) <= half ? half : whole;
+  const int room = shared_room<kKernel>(p.device) - kNormBytes;
+  const int turns = kQuantized && rows <= kGroupRows ? 2 : 1;
+  const int stages = std::min((room - fixed) / Own::stage_bytes(rows), kMostStages) / turns * turns;
   Plan plan{rows_map(p.x, p.tokens, p.inputs, p.inputs, tile_tokens),
             {},
             tiles_of(p, rows),
             rows,
             tile_tokens,
             token_tiles,
-            std::min((room - fixed) / Own::stage_bytes(rows), kMostStages),
-            splits};
+            splits,
+            turns,
+            stages,
+            ceil_div(kEarlyBytes, Own::kMatrices * rows * kRowBytes),
+            has_whole_pieces(p)};
   map_weights(p, rows, plan.weights);
-  launch<kKernel>({int64_t(plan.tiles.total()) * token_tiles * splits, kThreads, room, /*shares_sm=*/true, splits}, p,
-                  plan);
-}
-
-// Without a gate a block has few weights, and the tokens are most of what it reads. So up to three blocks share them,
-// if all have an SM at once.
-bool suits_narrow_blocks(const ProjectParams& p) {
-  const int token_tiles = ceil_div(p.tokens, kMostTokens / 2), tiles = ceil_div(p.outputs, kMostRows);
-  return !kQuantized && !p.gated && token_tiles <= 3 &&
-         tiles * token_tiles <= device_attribute<cudaDevAttrMultiProcessorCount>(p.device);
+  const Grid grid{int64_t(plan.tiles.total()) * token_tiles * splits, Own::kThreads, room, /*shares_sm=*/true, splits};
+  launch<kKernel>(grid, p, plan);
 }
 
 template <bool kGated, int kTokens = 16>
 void launch_fitting(const ProjectParams& p) {
-  if constexpr (kTokens < kMostTokens >> (kQuantized && kGated)) {  // decoding takes registers too
-    if (p.tokens > kTokens && !(kTokens == kMostTokens / 2 && suits_narrow_blocks(p)))
-      return launch_fitting<kGated, 2 * kTokens>(p);
+  if constexpr (kTokens < kMostTokens) {
+    if (p.tokens > kTokens) return launch_fitting<kGated, 2 * kTokens>(p);
   }
   launch_blocks<kTokens, kGated>(p);
 }

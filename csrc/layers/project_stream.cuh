@@ -20,7 +20,8 @@ struct Tile {
   static constexpr int kOutputs = kTransposed ? 2 * kMmaRows : kMmaRows;
   static constexpr int kChunk = kWeightLines * kLineInputs / kOutputs;
   static constexpr int kRowPieces = (kTransposed ? kOutputs : kLine) / kPiece;  // that are adjacent in memory
-  using Sums = float[kWarps][kMostTokens][kOutputs];
+  static constexpr int kSlots = kThreads / kOutputs;  // of a round: a slot has a tile's sums for one token
+  using Sums = float[kWarps][kSlots][kOutputs];
 };
 
 // A stage of a ring has the lines of a tile's weights, then any scales of their groups, and then kPack lines for each
@@ -41,6 +42,7 @@ __device__ void* piece_at(Line* lines, unsigned own, unsigned constant) {
 struct Plan {
   PartBlocks blocks;
   int splits;  // the blocks that share a tile
+  int round_tiles;
   int stages, stage_lines;
 
   // Of a staged row: whole lines, and one piece more against bank conflicts.
@@ -84,28 +86,47 @@ class Stream {
       : p_(p), run_(run), first_column_(first_column), output_(run.begin), column_(first_column) {
 #pragma unroll
     for (int i = 0; i < kSources; ++i) {
-      const int own = kTransposed ? own_piece() * kPiece : own_row(i);
+      const int own = kTransposed ? own_piece() * kPiece : own_row(2 * i);
       const bool is_scaled = own >= run.width;
-      outputs_[i] = is_scaled ? own - run.width : own;
+      const int output = is_scaled ? own - run.width : own;
       const auto* weight = static_cast<const Element*>(is_scaled ? run.part.scaled_weight : run.part.weight);
-      sources_[i] = weight + offset_of(outputs_[i], 0);
+      sources_[i] = ptx::opaque(weight + offset_of(output, own_column()));
+      ends_[i] = ptx::opaque(run.end - output);
+    }
+    if constexpr (kGroup) {
+      const int row = row_of_scale(lane() % kMmaRows), is_scaled = row >= run.width;
+      const Scales& scales = p.scales[run.number + is_scaled];
+      scales_ = {ptx::opaque(scales.data), ptx::opaque(scales.row), scales.group};
+      scale_row_ = ptx::opaque(row - is_scaled * run.width);
     }
   }
 
   __device__ void copy_weights(Line* stage) const {
+    const int64_t offset = offset_of(output_, column_);
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      const int column = column_ + (kTransposed ? own_row(i) : own_piece() * kPiece * kPack), source = i % kSources;
-      const bool inside = column < p_.inputs;
-      ptx::copy_async(outputs_[source] < run_.end - output_ && column_ < p_.inputs, piece_at(stage, lane(), i * kWarp),
-                      sources_[source] + offset_of(output_, inside ? column : 0), inside);
+      const int source = kTransposed ? 0 : i / 2, rows = (kTransposed ? i : i % 2) * kWarp / Shape::kRowPieces;
+      const bool wanted = output_ + (kTransposed ? 0 : rows) < ends_[source] && column_ < p_.inputs;
+      ptx::copy_async(wanted, piece_at(stage, lane(), i * kWarp),
+                      sources_[source] + (offset + int64_t(rows) * p_.stride),
+                      column_ + own_column() + (kTransposed ? rows : 0) < p_.inputs);
     }
     if constexpr (kGroup) copy_scales(reinterpret_cast<float*>(stage + kWeightLines));
   }
 
   __device__ void copy_tokens(Line* stage) const {
+    constexpr int kPieces = kPack * kLinePieces, kTokensAtOnce = kWarp / kPieces;
+    const int piece = lane() % kPieces, own_token = lane() / kPieces, column = column_ + piece * kPiece;
+    const bool wanted = has_more() && column_ < p_.inputs && piece * kPiece < Shape::kChunk;
+    Line* const lines = stage + kTokenLine + piece / kLinePieces * p_.tokens;
 #pragma unroll
-    for (int line = 0; line < kPack; ++line) copy_tokens(stage + kTokenLine + line * p_.tokens, line * kLine);
+    for (int first = 0; first < kMostTokens; first += kTokensAtOnce) {
+      if (kQuantized && first >= p_.tokens) break;
+      const int token = first + own_token;
+      void* const place = piece_at(lines, own_token * kLinePieces + piece % kLinePieces, first * kLinePieces);
+      ptx::copy_async(wanted && token < p_.tokens, place,
+                      static_cast<const Element*>(p_.x) + (token * p_.inputs + column), column < p_.inputs);
+    }
   }
 
   __device__ bool has_more() const { return output_ < run_.end; }
@@ -117,36 +138,25 @@ class Stream {
 
  private:
   static constexpr int kCopies = kWeightLines * kLinePieces / kWarp;  // of a lane, for one stage
-  static constexpr int kSources = kTransposed ? 1 : kCopies;          // the outputs of a tile that those begin at
+  static constexpr int kSources = kTransposed ? 1 : 2;                // each half of a tile may be another matrix's
 
   // Where a lane's copy number i lies among the stage's rows, and in its row.
   __device__ static int own_row(int i) { return (i * kWarp + lane()) / Shape::kRowPieces; }
   __device__ static int own_piece() { return lane() % Shape::kRowPieces; }
+  __device__ static int own_column() { return kTransposed ? own_row(0) : own_piece() * kPiece * kPack; }
 
   __device__ int64_t offset_of(int output, int column) const {
     return int64_t(kTransposed ? column : output) * p_.stride + (kTransposed ? output : int(unsigned(column) / kPack));
   }
 
-  __device__ void copy_tokens(Line* lines, int first) const {
-    const int offset = first + lane() % kLinePieces * kPiece, column = column_ + offset;
-    const bool wanted = has_more() && column_ < p_.inputs && offset < Shape::kChunk, inside = column < p_.inputs;
-#pragma unroll
-    for (int i = 0; i < kMostTokens * kLinePieces / kWarp; ++i) {
-      const int token = (i * kWarp + lane()) / kLinePieces;
-      const Element* source = static_cast<const Element*>(p_.x) + token * p_.inputs + (inside ? column : 0);
-      ptx::copy_async(wanted && token < p_.tokens, piece_at(lines, lane(), i * kWarp), source, inside);
-    }
-  }
-
   // A group past the last takes the last one's scale, since its tokens are zeros and its sums must be too.
   __device__ void copy_scales(float* scales) const {
-    const int row = row_of_scale(lane() % kMmaRows), is_scaled = row >= run_.width;
-    const int output = output_ + row - is_scaled * run_.width;
+    const int output = output_ + scale_row_;
 #pragma unroll
     for (int first = 0; first < kLineGroups; first += kWarp / kMmaRows) {
       const int group = min(group_of(column_) + first + lane() / kMmaRows, group_of(p_.inputs - 1));
       ptx::copy_value_async(output < run_.end, scales + first * kMmaRows + lane(),
-                            scale_at(p_, run_.number + is_scaled, output, group));
+                            scale_at(p_, scales_, output, group));
     }
   }
 
@@ -154,8 +164,11 @@ class Stream {
   const Run<kTransposed>& run_;
   const int first_column_;
   int output_, column_;
-  int outputs_[kSources];
-  const Element* sources_[kSources];  // their weights in the part's first tile
+  // The rest stays in registers: working it out for each stage would take half as long as decoding.
+  const Element* sources_[kSources];  // in the first chunk of the part's first tile
+  int ends_[kSources];                // the tile from which on their rows lie past the run's end
+  int scale_row_;
+  Scales scales_;
 };
 
 }  // namespace ds_ops

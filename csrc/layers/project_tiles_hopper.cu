@@ -26,10 +26,21 @@ constexpr int kGroupWarps = 4, kGroupTokens = 64, kGroups = 2;  // the warpgroup
 constexpr int kTileTokens = kGroups * kGroupTokens, kThreads = (kGroups + 1) * kGroupWarps * kWarp;
 constexpr int kMultiplierRegisters = 224, kFetcherRegisters = 56;
 constexpr int kPair = 2;  // the blocks of a cluster
-constexpr int kFewestRows = 128, kRowStep = 32;
-constexpr int kMostRows = kGroup ? kFewestRows : kQuantized ? 192 : 256;  // half a tile lies in one block of scales
-constexpr int kMostStages = 6;
+constexpr int kMostStages = kQuantized ? 8 : 6;
 constexpr int kBandTiles = 16;  // of tokens: they stay in L2 while all the weights pass
+
+// The sizes of a tile, which the registers limit. Only FP8 comes here with so few outputs that it needs narrow ones.
+struct RowChoices {
+  int fewest, most, step;
+};
+
+constexpr int kScaleRows = 128;  // of a block of scales, in which each half of a tile must lie
+
+constexpr RowChoices row_choices(bool is_gated) {
+  if (!kQuantized) return {128, 256, 32};
+  if (kGroup) return {is_gated ? kScaleRows : kScaleRows / 2, kScaleRows, kScaleRows / 2};
+  return is_gated ? RowChoices{128, 192, 32} : RowChoices{64, 176, 16};
+}
 
 struct Plan {
   CUtensorMap tokens, weights[kMostWeightParts];  // a gated projection has one part, whose scaled weights come second
@@ -77,6 +88,8 @@ class Block {
   }
 
  private:
+  static constexpr int kOwnPieces = kOutputs / (2 * kPiece);
+
   __device__ static int rank() { return blockIdx.x % kPair; }
 
   // Not while the other block may still free this one's stages.
@@ -230,18 +243,25 @@ class Block {
     }
   }
 
-  // Of the tile's row `first + own`, where `first` says which matrix. Rows past the part's last take that one's.
-  __device__ float scale_of(const Tile& tile, int first, int group, int own = 0) const {
-    const int output = min(tile.outputs.box() + first % kOutputs + own, tile.own.part.outputs - 1);
-    return __ldg(scale_at(p_, kGated ? first / kOutputs : tile.own.number, output, group));
+  // Of a row of the tile. Rows past the part's last take that one's.
+  __device__ float scale_of(const Tile& tile, int row, int group) const {
+    const int output = min(tile.outputs.box() + row % kOutputs, tile.own.part.outputs - 1);
+    return __ldg(scale_at(p_, kGated ? row / kOutputs : tile.own.number, output, group));
   }
 
   __device__ void apply_scales(const Tile& tile, float (&sums)[kRows / 2]) const {
     const float* const of_tokens = p_.token_scales + tile.tokens.box() + threadIdx.x / kWarp * 16 + lane() / 4;
     const float upper = of_tokens[0], lower = of_tokens[8];
+    float shared[ceil_div(kRows, kWarp)];  // a warp loads each row's scale once
+#pragma unroll
+    for (int first = 0; first < kRows && kHasRowScales; first += kWarp) {
+      const int row = min(first + lane(), kRows - 1);
+      shared[first / kWarp] = scale_of(tile, row, 0);
+    }
 #pragma unroll
     for (int i = 0; i < kRows / 4; ++i) {
-      const float scale = kHasRowScales ? scale_of(tile, i / 2 * 8, 0, lane() % 4 * 2 + i % 2) : 1;
+      const int row = i / 2 * 8 + i % 2;
+      const float scale = kHasRowScales ? __shfl_sync(kAllLanes, shared[row / kWarp], row + lane() % 4 * 2) : 1;
       sums[i / 2 * 4 + i % 2] *= scale * upper, sums[i / 2 * 4 + i % 2 + 2] *= scale * lower;
     }
   }
@@ -263,29 +283,43 @@ class Block {
     }
   }
 
-  // Four lanes trade their pairs, so that each has eight adjacent outputs of one token.
-  __device__ void store(const Tile& tile, const float (&sums)[kRows / 2]) const {
+  // visit(its number, its place) for each piece of the result that this thread stores.
+  template <typename Visitor>
+  __device__ void for_own_pieces(const Tile& tile, Visitor visit) const {
     if (kQuantized && tile.is_spare) return;  // it would add the residual again
     const WeightPart& part = tile.own.part;
     const int token = tile.tokens.box() + threadIdx.x / kWarp * 16 + lane() / 4 + lane() % 2 * 8;
     const int first = tile.outputs.box() + lane() / 2 % 2 * kPiece;
     Element* const out = static_cast<Element*>(p_.out) + int64_t(token) * p_.outputs + part.first_output + first;
 #pragma unroll
-    for (int start = 0; start < kOutputs; start += 2 * kPiece) {
-      uint32_t pairs[4];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) pairs[i] = ptx::pack<Element>(sums[start / 2 + 2 * i], sums[start / 2 + 2 * i + 1]);
-      trade(1, pairs[0], pairs[1]), trade(1, pairs[2], pairs[3]);
-      trade(2, pairs[0], pairs[2]), trade(2, pairs[1], pairs[3]);
-      if (token >= tile.tokens.first && first + start >= tile.outputs.first && first + start < part.outputs) {
-        if (kQuantized && p_.adds) add_residual(pairs, out + start);
-        *reinterpret_cast<uint4*>(out + start) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    for (int i = 0; i < kOwnPieces; ++i) {
+      const int output = first + i * 2 * kPiece;
+      if (token >= tile.tokens.first && output >= tile.outputs.first && output < part.outputs) {
+        visit(i, reinterpret_cast<uint4*>(out) + 2 * i);
       }
     }
   }
 
-  __device__ static void add_residual(uint32_t (&pairs)[4], const Element* residual) {
-    const uint4 held = *reinterpret_cast<const uint4*>(residual);
+  // Four lanes trade their pairs, so that each has eight adjacent outputs of one token.
+  __device__ void store(const Tile& tile, const float (&sums)[kRows / 2]) const {
+    uint32_t pieces[kOwnPieces][4];
+#pragma unroll
+    for (int own = 0; own < kOwnPieces; ++own) {
+      auto& pairs = pieces[own];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[i] = ptx::pack<Element>(sums[8 * own + 2 * i], sums[8 * own + 2 * i + 1]);
+      trade(1, pairs[0], pairs[1]), trade(1, pairs[2], pairs[3]);
+      trade(2, pairs[0], pairs[2]), trade(2, pairs[1], pairs[3]);
+    }
+    uint4 residual[kOwnPieces] = {};  // all its loads are in flight together
+    if (kQuantized && p_.adds) for_own_pieces(tile, [&](int i, uint4* piece) { residual[i] = *piece; });
+    for_own_pieces(tile, [&](int i, uint4* piece) {
+      if (kQuantized && p_.adds) add_residual(pieces[i], residual[i]);
+      *piece = {pieces[i][0], pieces[i][1], pieces[i][2], pieces[i][3]};
+    });
+  }
+
+  __device__ static void add_residual(uint32_t (&pairs)[4], const uint4& held) {
     Element terms[2][kPiece];
     memcpy(terms[0], pairs, sizeof held), memcpy(terms[1], &held, sizeof held);
 #pragma unroll
@@ -333,8 +367,9 @@ int best_rows(const ProjectParams& p) {
   const auto cost = [&](int rows) {
     return ceil_div<int64_t>(turns_of(tiling(p, rows)), pairs_of(p)) * (rows + kOverhead);
   };
-  int best = kMostRows;
-  for (int rows = kMostRows - kRowStep; rows >= kFewestRows; rows -= kRowStep) {
+  const RowChoices choices = row_choices(p.gated);
+  int best = choices.most;
+  for (int rows = best; rows >= choices.fewest; rows -= choices.step) {
     if (cost(rows) < cost(best)) best = rows;
   }
   return best;
@@ -353,21 +388,22 @@ void launch_tiles(const ProjectParams& p) {
   launch<kKernel>({blocks, kThreads, room, /*shares_sm=*/true, kPair}, p, plan);
 }
 
-template <int kRows = kFewestRows>
+template <bool kGated, int kRows = row_choices(kGated).fewest>
 void launch_with_rows(const ProjectParams& p, int rows) {
-  if constexpr (kRows < kMostRows) {
-    if (rows > kRows) return launch_with_rows<kRows + kRowStep>(p, rows);
+  if constexpr (kRows < row_choices(kGated).most) {
+    if (rows > kRows) return launch_with_rows<kGated, kRows + row_choices(kGated).step>(p, rows);
   }
-  p.gated ? launch_tiles<kRows, true>(p) : launch_tiles<kRows, false>(p);
+  launch_tiles<kRows, kGated>(p);
 }
 
 void launch_project(const ProjectParams& p) {
   decline_unless_aligned(p);
-  const auto is_whole = [](const WeightPart& part) { return part.outputs % (kGroup ? kFewestRows / 2 : kPiece) == 0; };
+  const auto is_whole = [](const WeightPart& part) { return part.outputs % (kGroup ? kScaleRows / 2 : kPiece) == 0; };
   const bool stores_pieces = std::all_of(p.parts, p.parts + p.part_count, is_whole);
   const bool needs_more = p.norm.exists || (p.adds && !kQuantized) || (!p.gated && p.activation != Activation::kNone);
   if (p.transposed || needs_more || p.tokens < kTileTokens || !stores_pieces) throw Declined();
-  launch_with_rows(p, best_rows(p));
+  const int rows = best_rows(p);
+  p.gated ? launch_with_rows<true>(p, rows) : launch_with_rows<false>(p, rows);
 }
 
 }  // namespace ds_ops

@@ -33,6 +33,9 @@ __global__ void __launch_bounds__(kThreads) round_tokens(const __grid_constant__
   ptx::wait_for_earlier_kernels();
   crew.for_own_pieces(
       p.stride, [&](int start) { ptx::copy_async(true, row + start, x + start * (start < p.width), start < p.width); });
+  if (const auto* weight = static_cast<const Element*>(p.norm.weight)) {
+    crew.for_own_pieces(p.width, [&](int start) { ptx::prefetch_to_l1(weight + start); });
+  }
   ptx::wait_for_copies();
   if (p.norm.exists) crew.normalize(p.norm, row, p.width);
   const float peak = peak_of(crew, row, p.width), factor = kLargestFp8 / peak;
@@ -54,7 +57,7 @@ void launch_round_tokens(const RoundParams& p) {
   for (const void* data : {p.x, p.norm.weight, p.norm.bias}) offsets |= reinterpret_cast<uintptr_t>(data);
   const int64_t bytes = p.stride * sizeof(Element);
   if (offsets % 16 || bytes > shared_room<round_tokens>(p.device)) throw Declined();
-  launch<round_tokens>({p.tokens, kThreads, int(bytes)}, p);
+  launch<round_tokens>({p.tokens, kThreads, int(bytes), /*shares_sm=*/true}, p);
 }
 
 }  // namespace ds_ops

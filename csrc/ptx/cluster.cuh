@@ -13,6 +13,25 @@ __device__ inline void sync_cluster() {
 #endif
 }
 
+// The same, but it orders only the accesses to shared memory, which takes far less time.
+__device__ inline void share_with_cluster() {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed.aligned;\n"
+      "barrier.cluster.wait.acquire.aligned;" ::
+          : "memory");
+#else
+  sync_cluster();
+#endif
+}
+
+// The same, but it orders no access to memory.
+__device__ inline void meet_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+#endif
+}
+
 // The same shared variable in another block of the cluster.
 template <typename T>
 __device__ inline const T* in_block(int rank, const T* shared) {

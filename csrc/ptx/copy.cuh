@@ -64,6 +64,7 @@ __device__ inline void store_if(bool wanted, void* global, uint32_t low, uint32_
                : "memory");
 }
 
+__device__ inline void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 __device__ inline void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 // On Hopper and later. Address and size are multiples of 16.

@@ -38,13 +38,8 @@ __device__ inline uint32_t pack(float low, float high) {
   return pair;
 }
 
-template <typename T>
-__device__ inline float2 unpack(uint32_t pair) {
-  if constexpr (std::is_same_v<T, half>) {
-    return {__half2float(__ushort_as_half(pair)), __half2float(__ushort_as_half(pair >> 16))};
-  } else {
-    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
-  }
+__device__ inline float2 unpack_halves(uint32_t pair) {
+  return {__half2float(__ushort_as_half(pair)), __half2float(__ushort_as_half(pair >> 16))};
 }
 
 // Each of the selector's low four nibbles picks one of the eight bytes, or with 8 added that byte's sign, eight times.
@@ -52,6 +47,14 @@ __device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t s
   uint32_t result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
   return result;
+}
+
+// Hides where a value came from, so that the compiler neither works it out again nor shares work with its source.
+__device__ inline int opaque(int value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
+
+template <typename T>
+__device__ T* opaque(T* pointer) {
+  return reinterpret_cast<T*>(__shfl_sync(~0u, reinterpret_cast<uint64_t>(pointer), threadIdx.x % 32));
 }
 
 // (a & mask) | bits. With two constants the compiler would take two instructions.

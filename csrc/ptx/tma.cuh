@@ -28,6 +28,16 @@ __device__ inline void load_box(void* shared, const CUtensorMap& map, Mbarrier& 
       : "memory");
 }
 
+// For what is read once: it is the first to leave L2 again.
+__device__ inline void stream_box(void* shared, const CUtensorMap& map, Mbarrier& barrier, int x, int y) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%3, %4}], [%2], policy; }" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(barrier.address()), "r"(x), "r"(y)
+      : "memory");
+}
+
 // To the same place, and the same barrier, in each block of the cluster whose bit is set.
 __device__ inline void load_box_for_blocks(uint16_t blocks, void* shared, const CUtensorMap& map, Mbarrier& barrier,
                                            int x, int y) {

@@ -111,6 +111,23 @@ int shared_room(int device) {
   return device_attribute<cudaDevAttrMaxSharedMemoryPerBlockOptin>(device) - fixed;
 }
 
+// The blocks that run at once, in clusters of a size, if each fills its SM. Clusters do not span groups of SMs, and
+// those groups differ from one card to the next.
+template <auto kKernel, int kMostBlocks>
+int blocks_in_clusters(int device, int size) {
+  thread_local int known_device = -1, blocks[kMostBlocks + 1];
+  for (int own = 1; own <= kMostBlocks && device != known_device; ++own) {
+    cudaLaunchAttribute attribute{cudaLaunchAttributeClusterDimension};
+    attribute.val.clusterDim = {unsigned(own), 1, 1};
+    const cudaLaunchConfig_t config{dim3(own), dim3(32), size_t(shared_room<kKernel>(device)), nullptr, &attribute, 1};
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, config.dynamicSmemBytes));
+    check(cudaOccupancyMaxActiveClusters(&blocks[own], kKernel, &config));
+    blocks[own] *= own;
+  }
+  known_device = device;
+  return blocks[size];
+}
+
 // On Hopper the kernel may start while the one before it ends. It must call ptx::wait_for_earlier_kernels() before it
 // writes global memory or relies on what it reads there.
 template <auto kKernel, typename Parameters, typename... Arguments>

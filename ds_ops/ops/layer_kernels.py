@@ -14,6 +14,7 @@ ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")  # in the order of csr
 MAX_PROJECTED_TOKENS = 8
 # On Hopper the kernel in tiles takes over from here. A gate's large matrices fill the GPU with its tiles sooner.
 MAX_JOINED_TOKENS, MAX_GATED_TOKENS = 256, 127
+MAX_OUTPUT_TOKENS = 128  # of an output projection. For more, cuBLAS is as fast
 SCRATCH_PADDING = 2**14
 
 
@@ -109,12 +110,12 @@ def is_few(x: Tensor, projection: Projection, norm: Norm | None) -> bool:
 
 
 def _hopper_kernel(x: Tensor, projection: Projection) -> str | None:
-    """Ours serves where cuBLAS would need several launches, or one more for the gate."""
-    weights, _, activation, gated, *_ = projection
+    """Ours serves where cuBLAS would need several launches, or one more for the gate or to sum its splits."""
+    weights, _, activation, gated, is_output, *_ = projection
     if x.dtype is torch.float32 or activation not in ACTIVATIONS or not is_hopper(x.device):
         return None
-    if x.shape[0] * x.shape[1] <= (MAX_GATED_TOKENS if gated else MAX_JOINED_TOKENS):
-        return "project_hopper" if len(weights) > 1 else None
+    if (tokens := x.shape[0] * x.shape[1]) <= (MAX_GATED_TOKENS if gated else MAX_JOINED_TOKENS):
+        return "project_hopper" if len(weights) > 1 or (is_output and tokens <= MAX_OUTPUT_TOKENS) else None
     return "project_tiles_hopper" if len(weights) > 1 or gated else None
 
 

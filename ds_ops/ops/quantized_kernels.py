@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ds_ops.fallback import quantized
 from ds_ops.ops import layer_kernels
@@ -15,6 +16,7 @@ MAX_UNROUNDED_TOKENS = 128  # for more, 16-bit products take longer than reading
 MAX_DECODED_TOKENS = 512  # for more, cuBLAS makes up for the time of expanding the weights
 # Other GPUs than Hopper read the codes again for every eight tokens, while that is less than expanding them would move.
 _EXPANSION_BITS = 32
+_LOADED_INPUTS = 8  # by a thread of any kernel
 _STORED_OUTPUTS = 8  # by a thread of the kernel in tiles
 
 
@@ -25,6 +27,10 @@ def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor
     if weights[0].order is not None:
         x, norm = quantized.in_order(_normalized(x, norm), weights[0]), None
         projection = projection._replace(weights=tuple(map(quantized.without_order, weights)))
+    if short := -x.shape[2] % _LOADED_INPUTS:  # rows of codes are filled up already
+        x, norm = F.pad(_normalized(x, norm), (0, short)), None
+        wider = (weight._replace(shape=(weight.shape[0], x.shape[2])) for weight in projection.weights)
+        projection = projection._replace(weights=tuple(wider))
     x = x.contiguous()
     if gated and len(weights) == 1:
         projection = _in_halves(projection)

@@ -125,6 +125,7 @@ def results():
     yield project(3, 200, 2504, gated=True, layout="transposed")
     yield project(2, 200, 301, gated=False, layout=(0.6, 0.8))
     yield project(20, 2056, 301, gated=False, layout=(0.6, 0.8))  # more chunks than stages
+    yield project(20, 2056, 4000, gated=False, layout=(0.5,))  # whole pieces, in clusters
     yield project(70, 200, 150, gated=True, layout=(0.5,))
     yield project(300, 456, 200, gated=True, layout=(0.5,), adds=False)  # the pair of blocks shares its tokens
     yield project(140, 72, 9000, gated=True, adds=False)  # it shares its weights, and has several tiles

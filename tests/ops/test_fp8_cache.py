@@ -111,6 +111,24 @@ def test_every_code_has_its_value(target, tokens):
     assert_same_codes(context, codes.expand(q.shape))
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("scales", [(1.0, 3.0), (0.37, 1 / 3), (1.9999999, 7e-9), (0.1, 5e11)], ids=str)
+def test_every_value_gets_the_code_of_its_quotient(target, dtype, scales):
+    values = torch.arange(2**16, device=target.device).short().view(dtype).view(1, -1, 1, 64).repeat(1, 1, 2, 1)
+    scale, caches = torch.tensor(scales, device=target.device), target.randn(2, 1, 2, 1024, 64).to(FP8)
+    operands = Operands(torch.zeros_like(values), *caches, torch.zeros_like(values), values, target.ints([0]))
+    ops.attend_cached(operands, None, options_for(values, causal=True, cache_scales=CacheScales(scale, scale)))
+    assert_same_codes(caches[1], codes_of(values.transpose(1, 2), scale))
+
+
+@pytest.mark.parametrize("is_ragged", [False, True])
+@pytest.mark.parametrize("batch", [700, 1100])
+def test_many_sequences_on_pages_keep_their_own_lengths(target, batch, is_ragged):
+    """The decode kernel remembers only the first 1,024."""
+    lengths = torch.randint(150, (batch if target.prefill else 20,)).tolist()
+    Fp8Call(target, [1] * len(lengths) if is_ragged else 1, lengths, 16).check(causal=True)
+
+
 @both_phases
 def test_a_value_that_is_too_large_saturates_and_nan_stays(target, tokens):
     call = Fp8Call(target, tokens, [5])

@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from ds_ops import ops
 from ds_ops.ops import kernels
-from ds_ops.ops.layer_kernels import MAX_GATED_TOKENS, MAX_JOINED_TOKENS
+from ds_ops.ops.layer_kernels import MAX_GATED_TOKENS, MAX_JOINED_TOKENS, MAX_OUTPUT_TOKENS
 from ds_ops.options import Norm, Projection
 from tests.oracle import assert_accurate
 
@@ -70,7 +70,17 @@ def stored_as(layout, weight, bias):
 
 
 def check_projection(
-    like, tokens, inputs, outputs, norm=None, bias=False, activation=None, gated=False, adds=False, layout="whole"
+    like,
+    tokens,
+    inputs,
+    outputs,
+    norm=None,
+    bias=False,
+    activation=None,
+    gated=False,
+    adds=False,
+    layout="whole",
+    is_output=False,
 ):
     """Returns the kernels that ran."""
     torch.manual_seed(0)
@@ -86,7 +96,8 @@ def check_projection(
         return y + residual.to(dtype) if adds else y
 
     before, add_to = kernels.launches.copy(), residual.clone() if adds else None
-    result = ops.project(x, Projection(*stored_as(layout, weight, bias), activation, gated), norm=norm, add_to=add_to)
+    projection = Projection(*stored_as(layout, weight, bias), activation, gated, is_output)
+    result = ops.project(x, projection, norm=norm, add_to=add_to)
     assert_accurate(result, reference)
     assert not adds or result is add_to
     return set(kernels.launches - before)
@@ -220,6 +231,14 @@ def test_weights_in_parts_or_transposed_are_read_where_they_lie(device, layout, 
         assert ("project_hopper" in ran) == (ON_HOPPER and 8 < tokens <= most and layout != "transposed")
         if options[3]:
             assert ("project_tiles_hopper" in ran) == (ON_HOPPER and tokens > most and layout != "transposed")
+
+
+@pytest.mark.parametrize("tokens", [9, 33, MAX_OUTPUT_TOKENS, MAX_OUTPUT_TOKENS + 1])
+@pytest.mark.parametrize(("inputs", "outputs"), [(2056, 4096), (4096, 2560), (3080, 1001), (72, 1024), (200, 64)])
+def test_an_output_projection_is_accurate_however_many_blocks_share_its_inputs(device, tokens, inputs, outputs):
+    sizes = (tokens, 1), inputs, outputs if device.type == "cuda" else outputs // 16
+    ran = check_projection((device, torch.bfloat16), *sizes, bias=True, adds=True, is_output=True)
+    assert ("project_hopper" in ran) == (device.type == "cuda" and ON_HOPPER and tokens <= MAX_OUTPUT_TOKENS)
 
 
 @pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")

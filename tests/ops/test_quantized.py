@@ -144,6 +144,14 @@ def test_scattered_groups_take_their_own_inputs(device, tokens, are_even):
     check_projection((device, BF16), (tokens, 1), [part], "rms", True, "silu", True)
 
 
+@needs_gpu
+@pytest.mark.parametrize("scheme", ["fp8 channel", "int4 g64 zeros"])
+@pytest.mark.parametrize("inputs", [69, 127])
+def test_a_width_that_is_no_multiple_of_eight_is_not_expanded(gpu, scheme, inputs):
+    parts = random_parts(scheme, [300, 300], inputs, gpu)
+    assert check_projection((gpu, BF16), (3, 1), parts, "rms", True, "silu", True) == {"normalize", "project"}
+
+
 @pytest.mark.parametrize("tokens", [3, 20])
 def test_the_parts_of_a_projection_may_differ_in_format_or_be_plain(device, tokens):
     parts = [*random_parts("int4 g128", [96], 256, device), *random_parts("fp8 channel", [40], 256, device)]
