@@ -17,7 +17,8 @@ constexpr int kRoleThreads = kRoleWarps * kWarp;
 constexpr int kThreads = 2 * kRoleThreads;
 constexpr int kMathBarrier = 1, kLoadersBarrier = 2;
 // Any further length costs each of its segments a load that waits for the tiles in flight. Large batches come on pages.
-constexpr int kRememberedLengths = kPaged && !kTree && kHeadSize <= 128 ? 4 * kThreads : kThreads;
+// More of a ragged batch's entries would cost the smallest Ampere parts a stage.
+constexpr int kRememberedLengths = kPaged && !kTree && kHeadSize <= 128 ? (kRagged ? 2 : 4) * kThreads : kThreads;
 constexpr int kRememberedPages = kPaged ? 512 : 1;
 
 // Queries and new tokens are shared out so that each row stays within a warp, with eight channels to a lane.

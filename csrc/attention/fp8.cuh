@@ -12,7 +12,7 @@ __device__ inline const float* cache_scale(const Params& p, bool of_values, int 
   return entry(p.cache_scales[of_values], kv_head, 0);
 }
 
-// The same bits as x / scale, wherever FP8 can tell. A division would be a call, and eight of them a long chain.
+// The same number as x / scale, wherever FP8 can tell. A division would be a call, and eight of them a long chain.
 __device__ inline float quotient_of(float x, float scale, float reciprocal) {
   const float rough = x * reciprocal;
   return fabsf(rough) < 512 ? fmaf(fmaf(-rough, scale, x), reciprocal, rough) : rough;

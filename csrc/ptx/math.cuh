@@ -66,7 +66,7 @@ __device__ inline uint32_t and_or(uint32_t a, uint32_t mask, uint32_t bits) {
 // Two e4m3 codes as float16, exactly.
 __device__ inline uint32_t halves_of_fp8(uint16_t codes) {
   uint32_t pair;
-#if __CUDA_ARCH__ >= 890
+#if __CUDA_ARCH__ >= 900 || (__CUDA_ARCH__ >= 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201)
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
 #else
   // The fields become float16's, and 256 makes up for the bias. Only a NaN carries into the exponent's top bit.

@@ -68,10 +68,10 @@ def quantize(engine: Any, *, weights: WeightFormat | None = None, cache: CacheFo
         names = layers.plan_rounding(model, weights, model.dtype) if weights else []
     except ValueError as error:
         raise ValueError(f"ds_ops cannot quantise this {type(model).__name__}: {error}") from None
+    if cache == "fp8" and (family := family_of(model)):  # it raises where the kernels are demanded and cannot run
+        family.prepare_kernels(family.body_of(model), model.device, model.dtype, fp8_cache=True)
     release(model)  # its decoder and graphs would keep the plain weights
     layers.set_cache(model, cache)
-    if cache == "fp8" and (family := family_of(model)):
-        family.prepare_kernels(family.body_of(model), model.device, model.dtype)
     if weights:
         layers.round_layers(model, names, weights)
         layers.prepare_kernels(model, model.device, model.dtype)

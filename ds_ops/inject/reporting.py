@@ -87,7 +87,8 @@ def _fused_report(model: Any, forward: FusedForward, not_fused: str | None) -> R
         reason = path.reason
     else:
         decoder = forward.runner().decoder
-        layers, path = _path(len(decoder.layers), decoder.device, {layer.head_size for layer in decoder.keeps.layers})
+        sizes: set[int | None] = {layer.head_size for layer in decoder.keeps.layers}
+        layers, path = _path(len(decoder.layers), decoder.device, sizes, decoder.keeps.scales is not None)
         reason, first = path.reason, decoder.layers[0].mixer
         if shard := decoder.shard:
             heads = f"{first.heads} of the {sum(shard.widths) // first.keeps.head_size} heads"
@@ -121,9 +122,12 @@ def _attention_report(model: Any, layers: list[Any], not_fused: str) -> Report:
     return Report(type(model).__name__, "attention", count, path.name, "; ".join(reasons), dict(unserved))
 
 
-def _path(layers: int, device: torch.device, head_sizes: set[int | None]) -> tuple[int, ops.Path]:
+def _path(
+    layers: int, device: torch.device, head_sizes: set[int | None], fp8_cache: bool = False
+) -> tuple[int, ops.Path]:
     """How many of the layers can run, and on which path: the fallback, if any of the head sizes needs it."""
     try:
-        return layers, max((ops.path(device, size) for size in head_sizes), key=lambda path: path.name == "fallback")
+        paths = (ops.path(device, size, fp8_cache=fp8_cache) for size in head_sizes)
+        return layers, max(paths, key=lambda path: path.name == "fallback")
     except jit.Unavailable as error:
         return 0, ops.Path("fallback", f"calls raise, because {error}")

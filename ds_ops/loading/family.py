@@ -83,9 +83,9 @@ class Family:
         """The module whose `forward` the decoder stands in for."""
         return part(model.base_model, self.body or model.base_model)
 
-    def prepare_kernels(self, body: Any, device: torch.device, dtype: torch.dtype) -> None:
-        """Compiles in parallel those that the body's decoder will need."""
+    def prepare_kernels(self, body: Any, device: torch.device, dtype: torch.dtype, fp8_cache: bool = False) -> None:
+        """Compiles in parallel those that the body's decoder will need, or would with `fp8_cache`."""
         layer = part(body, self.layers)[0]
         has_softcap = part(layer, self.softcap) is not None
-        is_fp8 = hasattr(part(layer, self.attention), "k_scale")
+        is_fp8 = fp8_cache or hasattr(part(layer, self.attention), "k_scale")
         ops.prepare(device, dtype, part(layer, self.head_size), softcap=has_softcap, alibi=self.alibi, fp8_cache=is_fp8)

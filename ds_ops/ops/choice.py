@@ -25,14 +25,14 @@ class Path(NamedTuple):
     reason: str
 
 
-def path(device: torch.device | str, head_size: int | None = None) -> Path:
+def path(device: torch.device | str, head_size: int | None = None, *, fp8_cache: bool = False) -> Path:
     """What calls on a device run on. It is "fallback" once a call of this head size (or any) has missed a kernel.
 
     Under DS_OPS_BACKEND=cuda it raises `jit.Unavailable` in place of that answer, as the calls would.
     The answer is for reports: each call still runs on its own kernel, if that one exists.
     """
     device = _indexed(device)
-    cause = _obstacle(device, head_size)
+    cause = _obstacle(device, head_size, fp8_cache)
     if cause is None:
         run(jit.extension, lambda: None, device, head_size)
         causes = [why for where, size, why in list(_missing) if where == device and head_size in (None, size)]
@@ -48,10 +48,10 @@ def has_extension(device: torch.device | str) -> bool:
     return run(jit.extension, lambda: None, _indexed(device), None) is not None
 
 
-def on_kernels(device: torch.device, head_size: int) -> bool:
+def on_kernels(device: torch.device, head_size: int, fp8_cache: bool) -> bool:
     """Whether no call of this head size, or of none, has fallen back or will. Quicker than `path`, and never raises."""
     missing = any(where == device and size in (None, head_size) for where, size, _ in list(_missing))
-    return not missing and _obstacle(device, head_size) is None
+    return not missing and _obstacle(device, head_size, fp8_cache) is None
 
 
 def prepare(
@@ -67,7 +67,7 @@ def prepare(
     """Compiles in parallel the kernels that a model will need. On the fallback there is nothing to do."""
     device = _indexed(device)
     features = softcap, alibi, is_fused, fp8_cache
-    run(kernels.prepare, lambda *_: None, device, head_size, device, dtype, head_size, *features)
+    run(kernels.prepare, lambda *_: None, device, head_size, device, dtype, head_size, *features, fp8_cache=fp8_cache)
 
 
 def prepare_batching(
@@ -75,7 +75,17 @@ def prepare_batching(
 ) -> None:
     """The same for the further ones of a `Batcher`, whose model has `group` query heads to a KV head."""
     features = group, softcap, alibi, fp8_cache
-    run(kernels.prepare_batching, lambda *_: None, device, head_size, device, dtype, head_size, *features)
+    run(
+        kernels.prepare_batching,
+        lambda *_: None,
+        device,
+        head_size,
+        device,
+        dtype,
+        head_size,
+        *features,
+        fp8_cache=fp8_cache,
+    )
 
 
 def prepare_quantized(device: torch.device | str, dtype: torch.dtype, kinds: Iterable[tuple[str, int]]) -> None:
@@ -90,9 +100,10 @@ def run(
     device: torch.device,
     head_size: int | None,
     *arguments: object,
+    fp8_cache: bool = False,
 ) -> _Result:
     """Calls `kernel` with the arguments where it can run, and `fallback` otherwise."""
-    cause = _obstacle(device, head_size)
+    cause = _obstacle(device, head_size, fp8_cache)
     if cause is None:
         try:
             return kernel(*arguments)
@@ -107,12 +118,12 @@ def run(
     return fallback(*arguments)
 
 
-def _obstacle(device: torch.device, head_size: int | None) -> str | None:
+def _obstacle(device: torch.device, head_size: int | None, fp8_cache: bool) -> str | None:
     """What rules the kernels out before any is tried."""
     backend = jit.backend()
     if backend == "fallback":
         return "DS_OPS_BACKEND=fallback is set"
-    cause = _hardware_obstacle(device, head_size)
+    cause = _hardware_obstacle(device, head_size, fp8_cache)
     # Nobody expects CUDA kernels on a CPU, so only a GPU is worth a warning.
     if cause is not None and backend == "auto" and device.type == "cuda":
         _warn_once(cause)
@@ -120,7 +131,7 @@ def _obstacle(device: torch.device, head_size: int | None) -> str | None:
 
 
 @functools.cache
-def _hardware_obstacle(device: torch.device, head_size: int | None) -> str | None:
+def _hardware_obstacle(device: torch.device, head_size: int | None, fp8_cache: bool) -> str | None:
     if device.type != "cuda":
         return f"the tensors are on {device}, and the kernels need an NVIDIA GPU"
     if torch.version.hip is not None:
@@ -132,6 +143,8 @@ def _hardware_obstacle(device: torch.device, head_size: int | None) -> str | Non
         return f"{device} has compute capability {major}.{minor}, and the kernels need 8.0 or later"
     if head_size is not None and (head_size % 8 or head_size > MAX_HEAD_SIZE):
         return f"the head size is {head_size}, and the kernels take multiples of 8 up to {MAX_HEAD_SIZE}"
+    if fp8_cache and head_size and head_size % 16:  # they copy 16 bytes at a time
+        return f"the head size is {head_size}, and on an FP8 cache the kernels take multiples of 16"
     return None
 
 

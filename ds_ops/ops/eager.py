@@ -34,7 +34,8 @@ def attend_cached(operands: Operands, rotation: Rotation | None, options: Option
     arguments = operands, rotation, without_endless_window(options)
     if force_fallback or not q.numel():
         return fallback.attend_cached(*arguments)
-    return choice.run(kernels.attend_cached, fallback.attend_cached, q.device, q.shape[3], *arguments)
+    is_fp8 = options.cache_scales is not None
+    return choice.run(kernels.attend_cached, fallback.attend_cached, q.device, q.shape[3], *arguments, fp8_cache=is_fp8)
 
 
 def fused_decode(q: Tensor, k: Tensor, rotation: Rotation | None, options: Options) -> kernels.FusedDecode | None:

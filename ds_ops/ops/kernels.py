@@ -96,8 +96,6 @@ def prepare(
     fp8_cache: bool,
 ) -> None:
     """Compiles a model's variants in parallel, where its first calls would compile them one by one."""
-    if fp8_cache:
-        check_fp8_cache(head_size)
     jit.extension()
     arch = _arch(device)
     needed = variants.model_variants(arch, _name(dtype), head_size, softcap, alibi, is_fused)
@@ -134,8 +132,6 @@ def attend(
 def attend_cached(operands: Operands, rotation: Rotation | None, options: Options) -> Tensor:
     q, k_cache, v_cache, k, v, _, cu_seqlens_q, _, _ = operands
     _, tokens, heads, size = shape = q.shape
-    if options.cache_scales is not None:
-        check_fp8_cache(size)
     out = empty(q, tuple(shape), (tokens * heads * size, heads * size, size, 1))
     if cu_seqlens_q is not None:
         launched = _launch_ragged(out, operands, len(cu_seqlens_q) - 1, rotation, options)
@@ -165,12 +161,6 @@ def attend_placed(operands: Operands, rotation: Rotation | None, options: Option
     have room for each of `cache_lengths` and the new tokens, but their capacities need not be equal.
     """
     return attend_cached(operands, rotation, options)
-
-
-def check_fp8_cache(head_size: int) -> None:
-    """The kernels copy 16 bytes at a time."""
-    if head_size % 16:
-        raise jit.Unavailable(f"the head size is {head_size}, and on an FP8 cache the kernels take multiples of 16")
 
 
 def place_of(cache: Tensor) -> tuple[int, ...]:

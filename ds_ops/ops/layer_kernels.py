@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ds_ops import fallback
-from ds_ops.ops.kernels import check_fp8_cache, empty, is_hopper, launches, load
+from ds_ops.ops.kernels import empty, is_hopper, launches, load
 from ds_ops.options import FP8, Activation, Norm, Progress, Projection
 
 ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")  # in the order of csrc/layer_params.h
@@ -94,8 +94,7 @@ def choose(logits: Tensor, progress: Progress) -> None:
 
 def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor) -> None:
     _, kv_heads, _, head_size = caches[0].shape
-    if is_fp8 := caches[0].dtype is FP8:
-        check_fp8_cache(head_size)
+    is_fp8 = caches[0].dtype is FP8
     binding = load("move", places.device, torch.float16 if is_fp8 else caches[0].dtype, fp8_cache=is_fp8).binding
     binding.move(places, sources.contiguous(), targets.contiguous(), kv_heads, head_size)
     launches["move"] += 1

@@ -8,7 +8,7 @@ from torch import Tensor
 from ds_ops import fallback
 from ds_ops.ops import checks, choice, layer_kernels, quantized_kernels
 from ds_ops.ops.routing import unwatched
-from ds_ops.options import Norm, Progress, Projection
+from ds_ops.options import FP8, Norm, Progress, Projection
 
 _Result = TypeVar("_Result")
 
@@ -53,7 +53,8 @@ def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor)
 
     The kernel finds them through `places` [layers, 2, 4], their `place_of`, so a graph follows them when they move.
     """
-    choice.run(layer_kernels.move, fallback.move, places.device, caches[0].shape[3], caches, places, sources, targets)
+    arguments, is_fp8 = (caches, places, sources, targets), caches[0].dtype is FP8
+    choice.run(layer_kernels.move, fallback.move, places.device, caches[0].shape[3], *arguments, fp8_cache=is_fp8)
 
 
 def _run(kernel: Callable[..., _Result], in_torch: Callable[..., _Result], x: Tensor, *arguments: object) -> _Result:

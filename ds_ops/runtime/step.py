@@ -46,7 +46,8 @@ def graph_rows(sequences: int, device: torch.device) -> int:
 
 def graph_obstacle(decoder: Decoder) -> str | None:
     """Why this decoder's steps cannot be a graph at present."""
-    if not all(ops.on_kernels(decoder.device, size) for size in {layer.head_size for layer in decoder.keeps.layers}):
+    sizes, is_fp8 = {layer.head_size for layer in decoder.keeps.layers}, decoder.keeps.scales is not None
+    if not all(ops.on_kernels(decoder.device, size, is_fp8) for size in sizes):
         return "the fallback runs"
     if not all(isinstance(layer.mlp.input.projection.activation, str) for layer in decoder.layers):
         return "the kernels lack the model's activation"

@@ -8,6 +8,7 @@ import torch
 from transformers import DynamicCache
 
 import ds_ops
+from ds_ops import jit
 from ds_ops.cache.store import PagedStore
 from ds_ops.loading.cache_scales import set_cache_scales
 from ds_ops.loading.families import WHISPER_DECODER, family_of
@@ -150,6 +151,24 @@ def test_a_batcher_gives_each_request_its_tokens_also_from_a_cached_prefix(devic
             results = batcher.generate(prompts, ds_ops.Sampling(max_new_tokens=16, temperature=0))
             assert [result.tokens for result in results] == expected
     assert results[0].cached_tokens
+
+
+def test_a_head_size_that_an_fp8_cache_takes_off_the_kernels_leaves_no_trace(device, monkeypatch):
+    if device.type != "cuda":
+        pytest.skip("a CPU has no kernels")
+    model, inputs = random_model("llama", head_dim=72), left_padded([15, 3], device)
+    engine = inject(copy.deepcopy(model), device, torch.float32)
+    with pytest.raises(jit.Unavailable, match="head size is 72"):
+        ds_ops.quantize(engine, weights="int8", cache="fp8")
+    assert (ds_ops.report(engine).cache, ds_ops.report(engine).weights) == (None, None)
+    monkeypatch.delenv("DS_OPS_BACKEND")
+    ds_ops.quantize(engine, cache="fp8")
+    expected = model.to(device).generate(**inputs, **GREEDY, **{CACHE_NAME: RoundingCache([(1.0, 1.0)] * 2)})
+    assert torch.equal(engine.generate(**inputs, **GREEDY), expected)
+    assert "on an FP8 cache the kernels take multiples of 16" in ds_ops.report(engine).reason
+    ds_ops.quantize(engine, cache="plain")
+    engine.generate(**inputs, **GREEDY)
+    assert "CUDA graph" in ds_ops.report(engine).loop
 
 
 def test_every_store_takes_a_byte_for_a_value(device):

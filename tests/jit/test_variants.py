@@ -29,7 +29,7 @@ def asked(monkeypatch):
         variants.update(wanted)
         return ["nowhere"] * len(wanted)
 
-    def run(kernel, fallback, device, head_size, *arguments):
+    def run(kernel, fallback, device, head_size, *arguments, fp8_cache=False):
         kernel(*(each.clone() if isinstance(each, torch.Tensor) else each for each in arguments))
         return fallback(*arguments)
 
