@@ -141,6 +141,7 @@ class Producer {
       clear_hidden_values();
       if (lane() == 0) full.arrive();
     }
+    if (kFp8Cache && lane()) full.arrive();  // each lane for the rows that it has cleared
     v_at_.advance(kStages);
   }
 

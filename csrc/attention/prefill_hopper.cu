@@ -191,7 +191,7 @@ __global__ void __launch_bounds__((1 + kGroups) * kGroupThreads, 1)
     shared.k_ring.init(kFp8Cache ? kExpanders : 1, kGroups * kGroupThreads);
     shared.v_ring.init(kFp8Cache ? kExpanders : 1, 4 * kGroups);
     shared.v_landed.init(1);
-    for (int i = 0; i < kStages && kFp8Cache; ++i) shared.k_coded[i].init(1), shared.v_coded[i].init(1);
+    for (int i = 0; i < kStages && kFp8Cache; ++i) shared.k_coded[i].init(1), shared.v_coded[i].init(kWarp);
     ptx::fence_async_proxy();
   }
   __syncthreads();

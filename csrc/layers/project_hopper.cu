@@ -311,9 +311,9 @@ class Block {
       for (int i = 0; i < 2 * kPairs; ++i) {
         const int term = first + i / kPairs, pair = i % kPairs;
         const float* sums = sums_of((term & turn_bit) * kPairs + pair, token) + row;
+        if (plan_.splits > 1) sums = ptx::in_block(term >> turn_bit, sums);
         Piece piece{};
-        if (term < terms)
-          memcpy(&piece, __builtin_assume_aligned(ptx::in_block(term >> turn_bit, sums), 16), sizeof piece);
+        if (term < terms) memcpy(&piece, __builtin_assume_aligned(sums, 16), sizeof piece);
         totals[pair].update(piece, plus);
       }
     }

@@ -44,6 +44,8 @@ def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor
     if x.dtype is not torch.float32 and (out := _without_norm(x, projection, add_to)) is not None:
         return out
     # Our kernels read weights while the kernel before them runs, so only cuBLAS can take ones that it has just written.
+    if x.dtype is torch.float32:
+        return _in_float32(x, projection, add_to)
     return layer_kernels.project_in_cublas(x, _expanded(x, projection), add_to)
 
 
@@ -151,6 +153,16 @@ def _part_by_part(x: Tensor, projection: Projection, add_to: Tensor | None) -> T
     parts = [Projection((weight,), (bias,)) for weight, bias in zip(weights, biases, strict=True)]
     products = [(project if part.is_quantized else layer_kernels.project)(x, part, None, None) for part in parts]
     return layer_kernels.finish(torch.cat(products, -1), activation, gated, add_to)
+
+
+def _in_float32(x: Tensor, projection: Projection, add_to: Tensor | None) -> Tensor:
+    """With a bias, cuBLAS may sum a long row in one chain, whose error is some times larger."""
+    weights, biases, activation, gated, *_ = projection
+    products = F.linear(x, expand(weights, x.dtype))
+    for part, bias in zip(products.split([weight.shape[0] for weight in weights], -1), biases, strict=True):
+        if bias is not None:
+            part += bias
+    return layer_kernels.finish(products, activation, gated, add_to)
 
 
 def _expanded(x: Tensor, projection: Projection) -> Projection[Tensor]:

@@ -56,11 +56,16 @@ def held_bytes(device):
 
 
 def reserved_by_owner():
-    """Tells a graph's pool that was not freed from a fragment of torch's own."""
+    """The bytes of the graphs' pools and of torch's large segments, and how many tensors its small segments hold.
+
+    The same small tensors lie now in two of those segments and now in three, as the temporaries of their time decide.
+    """
     owners = Counter()
-    for segment in torch.cuda.memory_snapshot():
-        owners["graphs" if any(segment["segment_pool_id"]) else "torch"] += segment["total_size"]
-    return dict(owners)
+    for segment in torch.cuda.memory_snapshot() if torch.cuda.is_initialized() else ():
+        owner = "graphs" if any(segment["segment_pool_id"]) else segment["segment_type"]
+        tensors = sum(block["state"] == "active_allocated" for block in segment["blocks"])
+        owners[owner] += tensors if owner == "small" else segment["total_size"]
+    return owners
 
 
 def fail_in_every_way(engine, draw):
@@ -119,12 +124,12 @@ def test_mixed_calls_and_failures_leave_memory_flat_and_the_answer_the_same(devi
         assert torch.equal(engine.generate(**question, max_new_tokens=50), first)
         held.append(held_bytes(device))
         torch.cuda.empty_cache()
-        reserved.append(torch.cuda.memory_reserved())
-        if device.type == "cuda":
-            print(reserved_by_owner())
+        reserved.append(reserved_by_owner())
     print(f"held {held}, reserved {reserved}")
     assert held[-1] <= held[1]
-    assert max(reserved[rounds // 2 :]) <= max(reserved[: rounds // 2])
+    for owner in reserved[-1]:
+        early, late = ([each[owner] for each in half] for half in (reserved[: rounds // 2], reserved[rounds // 2 :]))
+        assert max(late) <= max(early), owner
     assert ds_ops.report(engine).path == ("cuda" if device.type == "cuda" else "fallback")
 
 

@@ -80,8 +80,9 @@ def test_ignored_layers_stay_plain_and_a_head_may_be_quantised(device, tmp_path)
     assert ds_ops.report(engine).loop.startswith("ds_ops")
 
 
-def test_the_layers_of_one_input_share_their_order_after_a_move(device, tmp_path):
+def test_the_layers_of_one_input_share_their_order_after_a_move(device, tmp_path, monkeypatch):
     save_quantized(tmp_path, "gptq order")
+    monkeypatch.delenv("DS_OPS_BACKEND")  # it is loaded on the CPU
     engine = load(tmp_path, CPU).to(device)
     q, k, v = fused_forward(engine.module).runner().decoder.layers[0].mixer_branch.input.projection.weights
     assert q.order is not None and q.order is k.order is v.order
