@@ -17,6 +17,8 @@ namespace ds_ops {
 
 // Merging an item's segments takes about as long as this many tiles.
 constexpr int kMergeTiles = 3;
+// Even the shortest item takes as long as this many. Counted as one, a graph's dummy rows would hold up their blocks.
+constexpr int kFewestTiles = 2;
 // One block merges this many segments in one round of loads.
 constexpr int kMergeWidth = 16;
 
@@ -177,7 +179,7 @@ class Schedule {
 
   __device__ int tiles(const Sequence& sequence) const {
     const KeyRange keys = keys_of(sequence);
-    return ceil_div<unsigned>(max(keys.end - keys.begin, 1), kKeys);
+    return max(int(ceil_div<unsigned>(max(keys.end - keys.begin, 1), kKeys)), kFewestTiles);
   }
 
   __device__ void find_first_sequence() {

@@ -26,14 +26,15 @@ namespace ds_ops {
 constexpr int kGroupWarps = 4, kGroupRows = 64, kPairWarps = 2 * kGroupWarps, kMostRows = 2 * kGroupRows;
 constexpr int kMostTokens = kGroup ? 64 : 128;  // of a block: the sums for more would not fit the registers
 constexpr int kMostSplits = 4;
-constexpr int kMultiplierRegisters = kGroup ? 104 : 112,
-              kFetcherRegisters = 480 - 4 * kMultiplierRegisters;  // where weights are decoded
-constexpr int kLightThreads = 768;                                 // as many as would have 80 registers each
-constexpr int kNormBytes = 2048;                                   // of shared memory, for a block of the norm
 constexpr int kEarlyBytes = 48 << 10;  // in flight while the ring first fills: tokens and norms would queue behind more
 constexpr int kRowUnit = 8;            // the rows that TMA swizzles together
 constexpr int kMostStages = 24;        // what the smallest stages need to keep the memory busy
 constexpr int kSumPadding = 4;         // floats after a token's sums, against bank conflicts
+constexpr int kLightThreads = 768;     // as many as would have 80 registers each
+constexpr int kNormBytes = 2048;       // of shared memory, for a block of the norm
+
+// Where weights are decoded for many tokens. The five warpgroups start with 96 each.
+constexpr int kMultiplierRegisters = kGroup ? 104 : 112, kFetcherRegisters = 5 * 96 - 4 * kMultiplierRegisters;
 
 struct Plan {
   CUtensorMap tokens, weights[kMostWeightParts];  // a gated projection has one part, whose scaled weights come second
