@@ -164,7 +164,10 @@ class Schedule {
   template <typename Visitor>
   __device__ void for_own_sequences(Visitor visit) const {
 #pragma unroll 1
-    for (int batch = threadIdx.x; batch < min(sequences(), kRememberedLengths); batch += kThreads) visit(batch);
+    for (int batch = threadIdx.x; batch < min(sequences(), kRememberedLengths); batch += kThreads) {
+      visit(batch);
+      if (kRememberedLengths == kThreads) break;  // a loop would cost the largest variants a spill
+    }
   }
 
   __device__ Sequence sequence(int batch) const {

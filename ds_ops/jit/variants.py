@@ -6,15 +6,8 @@ from typing import NamedTuple
 HOPPER = (9, 0)
 DTYPES = ("float16", "bfloat16", "float32")
 _USUAL_GROUPS = {"fp8": (0, 128), "int8": (0,), "int4": (128,)}  # of each format of quantised weights
-FEATURES = (
-    "softcap",
-    "alibi",
-    "tree",
-    "paged",
-    "ragged",
-    "fp8_cache",
-    *_USUAL_GROUPS,
-)  # what a build ahead of time can add
+# What a build ahead of time can add.
+FEATURES = ("softcap", "alibi", "tree", "paged", "ragged", "fp8_cache", *_USUAL_GROUPS)
 
 _STEP_KERNELS = ("embed", "normalize", "activate", "choose", "project", "project_hopper", "project_tiles_hopper")
 _LAYER_KERNELS = (*_STEP_KERNELS, "move", "expand", "round_tokens")
