@@ -38,7 +38,7 @@ __device__ inline int partner_of(const Rotary& rotary, int channel) {
   return channel + (is_first(rotary, channel) ? 1 : -1) * partner_distance(rotary);
 }
 
-// With kInOctets, an octet's partners are an octet too. That is the usual case, and takes a third of the instructions.
+// With kInOctets, an octet's partners are an octet too. That is the usual case, and takes half the instructions.
 template <bool kInOctets>
 __device__ PairedOctet load_paired(const Rotary& rotary, Element* vector, int first) {
   PairedOctet octet{octet_at(vector + first), {}};
