@@ -26,6 +26,8 @@ class Job(Sequence):
         super().__init__(prompt, most_tokens, settings.prompt_logprobs is not None, settings.cache_salt)
         self.settings, self.grammar, self._text = settings, grammar, text
         self.output = Output(len(prompt), text is not None, settings.logprobs, settings.prompt_logprobs)
+        may_end_early = settings.end_tokens or settings.stop or grammar
+        self.least_output = settings.least_tokens if may_end_early else most_tokens
         seed = settings.seed if settings.choice.samples else 0
         seed = int(torch.randint(_SEEDS, (), device="cpu")) if seed is None else seed % _SEEDS
         self.choice = struct.pack(f"{len(settings.choice)}d", *settings.choice._replace(seed=seed))

@@ -26,13 +26,19 @@ class PageTables:
         pages = pages_for(tokens)
         return sum(pages if window is None else min(pages, pages_for(window - 1) + 1) for window in self.windows)
 
+    @property
+    def room_to_grow(self) -> int | None:
+        """The tokens that the free pages could add to the layers without a window. None if there are no such layers."""
+        groups = self.windows.count(None)
+        return self.pool.available // groups * PAGE_SIZE if groups else None
+
     def open(self, sequence: Sequence, spare: int) -> bool:
         """Starts it after its cached prefix, unless the rest would leave less than `spare` pages for each group."""
         cached = self._cached_pages(sequence)
         if not self._unproven.keys().isdisjoint(sequence.digests[:cached]):
             return False
         sequence.stored, sequence.published, sequence.is_proven = cached * PAGE_SIZE, cached, False
-        held = 0
+        sequence.shared, held = sequence.stored, 0
         for window, suffix in zip(self.windows, self._suffixes, strict=True):
             first = first_page_seen(window, sequence.stored)
             shared = [self.pool.share(digest + suffix) for digest in sequence.digests[first:cached]]

@@ -1,13 +1,15 @@
 """Decides which tokens the next pass takes. It knows no model and no tensor."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from typing import Generic, NamedTuple, TypeVar
 
+from ds_ops.batching.forecast import Forecast
 from ds_ops.batching.page_tables import PageTables
 from ds_ops.batching.sequence import Sequence
 
 IDLE_FACTOR = 4  # while no stream is under way, nobody feels a pass that is this many times as long
 _LEAST_CHUNK = 256  # a shorter one would take as long, since the pass must read the weights
+_REMEMBERED_OUTPUTS = 64
 
 _Sequence = TypeVar("_Sequence", bound=Sequence)
 
@@ -17,6 +19,8 @@ class Limits(NamedTuple):
     step_tokens: int  # of a pass in which some streamed sequence decodes
     costly_length: int  # a token that attends to this many costs twice as much as one that attends to none
     restart_length: int | None = None  # a longer sequence has another rope, and is computed again when it gets there
+    # Fewer leave a pass waiting for the weights, so one more gains even if it is set back later.
+    busy_running: int = 128
 
 
 class Plan(Generic[_Sequence]):
@@ -67,6 +71,8 @@ class Scheduler(Generic[_Sequence]):
         self.running: dict[_Sequence, None] = {}  # the oldest first; each is older than all that wait
         self.preemptions = 0
         self._last_was_long = False
+        self._outputs = deque[int](maxlen=_REMEMBERED_OUTPUTS)  # the lengths of the latest to end
+        self._forecast: Forecast | None = None  # of the plan that is being made
 
     @property
     def has_work(self) -> bool:
@@ -84,6 +90,7 @@ class Scheduler(Generic[_Sequence]):
         self.waiting.pop(sequence, None)
         if sequence in self.running:
             del self.running[sequence]
+            self._outputs.append(len(sequence.tokens) - sequence.prompt_length)
             self.tables.close(sequence)
 
     def forget(self) -> None:
@@ -118,6 +125,7 @@ class Scheduler(Generic[_Sequence]):
                 sequence.is_long, sequence.digests = True, []
             if not (budget := self._feed(plan, sequence, budget)):
                 return plan
+        self._forecast = None
         while budget and (joining := self._admit(is_long)):
             budget = self._feed(plan, joining, budget)
         return plan
@@ -145,11 +153,24 @@ class Scheduler(Generic[_Sequence]):
             sequence.is_long, sequence.digests = is_long, []
         if not self.tables.open(sequence, spare=len(self.running)):
             return None
+        if not self._joins_forecast(sequence):
+            self.tables.close(sequence)
+            return None
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.stored
         del self.waiting[sequence]
         self.running[sequence] = None
         return sequence
+
+    def _joins_forecast(self, sequence: _Sequence) -> bool:
+        if len(self.running) < self.limits.busy_running or (free := self.tables.room_to_grow) is None:
+            return True
+        if self._forecast is None:
+            self._forecast = Forecast(self.running, sum(self._outputs) // max(len(self._outputs), 1))
+        if not self._forecast.has_room_for(sequence, free):
+            return False
+        self._forecast.add(sequence)
+        return True
 
     def _is_long(self, sequence: _Sequence) -> bool:
         return self.limits.restart_length is not None and sequence.length > self.limits.restart_length

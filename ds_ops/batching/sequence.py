@@ -11,12 +11,14 @@ class Sequence:
         self.tokens = prompt  # grows as the host reads the output
         self.prompt_length = self.length = len(prompt)
         self.limit = len(prompt) + most_tokens  # of `length`
+        self.least_output = 0  # the tokens that it is sure to make, unless it is cancelled
         self.row = 0  # of its newest token, among those that the last pass draws
         self.scored = 0 if scores_prompt else len(prompt) - 1  # the prompt's tokens whose logits are no longer needed
         self.cached_tokens: int | None = None  # those that it found in the prefix cache when it first ran
         self.is_long = False  # it has the rope of a long sequence
 
         self.stored = 0  # the tokens whose K and V are in its pages
+        self.shared = 0  # those of them that it found in the prefix cache
         self.tables: list[array[int]] = []
         self.salt = salt and sha256(salt).digest()  # of one length, so that it cannot pass for a page's digest
         self.digests: list[bytes] = []  # by which its full pages are cached

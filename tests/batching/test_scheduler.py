@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ds_ops.batching.forecast import Forecast
 from ds_ops.batching.page_tables import PageTables
 from ds_ops.batching.scheduler import IDLE_FACTOR, Limits, Scheduler
 from ds_ops.batching.sequence import Sequence
@@ -121,6 +122,7 @@ class Rig:
             "max_running": st.sampled_from([1, 3, 100]),
             "step_tokens": st.sampled_from([2, 7, 40, 300]),
             "costly_length": st.sampled_from([20, 10**6]),
+            "busy_running": st.sampled_from([1, 128]),
             "restart_length": st.sampled_from([None, None, 32, 45]),
         }
     ),
@@ -135,6 +137,7 @@ def test_every_page_is_accounted_for_every_read_is_right_and_every_sequence_ends
             prompt = draw.choice(stems)[: draw.randint(0, 60)] + [draw.randrange(3) for _ in range(draw.randint(1, 5))]
             scores = draw.random() < 0.2
             sequence = rig.add(prompt, draw.randint(1, 35), scores)
+            sequence.least_output = draw.choice([0, 35])
             scoring += [sequence] * scores
             stems.append(sequence.tokens.tolist())
         elif chance < 0.3 and rig.open:
@@ -195,6 +198,33 @@ def test_a_long_prompt_goes_in_chunks_that_shrink_and_every_decode_is_in_every_s
         assert plan.sequences == [*streams, long] and plan.tokens <= 600
         chunks.append(plan.counts[-1])
     assert chunks[0] == 595 and chunks[-2] == 256
+
+
+@pytest.mark.parametrize("known_by", ["settings", "earlier outputs", "nothing"])
+def test_a_busy_pool_takes_only_the_requests_that_it_can_hold_to_their_end(known_by):
+    rig = Rig(51, prefix_cache=False, step_tokens=300, busy_running=2)
+    if known_by == "earlier outputs":
+        served(rig, [0], 49)
+    for number in range(20):
+        rig.add([number] * 32, 49).least_output = 49 if known_by == "settings" else 0
+    assert len(rig.step().sequences) == (17 if known_by == "nothing" else 10)
+    rig.drain()
+    assert (rig.scheduler.preemptions > 0) == (known_by == "nothing")
+
+
+def test_a_pool_that_is_not_busy_takes_requests_that_may_outgrow_it():
+    rig = Rig(20)
+    for number in range(4):
+        rig.add([number], 300).least_output = 300
+    assert len(rig.step().sequences) == 4
+
+
+@given(st.lists(st.tuples(st.integers(1, 30), st.integers(1, 30)), min_size=1, max_size=8), st.integers(0, 200))
+def test_the_forecast_agrees_with_counting_pass_by_pass(lengths, free):
+    *running, joining = (Sequence(array("i", [0] * prompt), output) for prompt, output in lengths)
+    before = sum(prompt for prompt, _ in lengths[:-1])
+    held = [sum(prompt + step for prompt, output in lengths if step < output) for step in range(lengths[-1][1])]
+    assert Forecast(running, 30).has_room_for(joining, free) == (max(held) <= before + free)
 
 
 def test_a_step_does_not_look_at_the_requests_that_wait_behind_the_first():
