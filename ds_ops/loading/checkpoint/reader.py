@@ -6,8 +6,8 @@ Quantised layers pass it by, and take the place of plain ones at the end.
 """
 
 import copy
+import logging
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -86,9 +86,11 @@ def _check_loadable(model: nn.Module) -> None:
 
 def _description(model: Any, files: list[Path]) -> Description | None:
     """The checkpoint's own goes before the model's."""
-    config = None
-    with suppress(OSError, ValueError):  # plain weights need no config, and quantised ones are refused without one
-        config = read_json(files[0].with_name("config.json"))
+    config, path = None, files[0].with_name("config.json")
+    try:  # plain weights need no config, and quantised ones are refused without one
+        config = read_json(path) if path.exists() else None
+    except (OSError, ValueError) as error:
+        logging.getLogger("ds_ops").warning("the model's own config is used in place of the checkpoint's: %s", error)
     settings = (config.get("quantization_config") if isinstance(config, dict) else None) or stated(model.config)
     return read_description(settings) if settings else None
 

@@ -1,14 +1,14 @@
 """The module of a quantised linear layer."""
 
 import copy
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from ds_ops.fallback import quantized
 from ds_ops.fallback.quantized import Codes
+from ds_ops.loading.quantized.read_only import ReadOnly
 from ds_ops.loading.quantized.scheme import Scheme
 from ds_ops.loading.quantized.stored import StoredLayer, compressed_tensors, read_compressed
 from ds_ops.models.linear import Linear, Shard
@@ -47,7 +47,10 @@ class QuantizedLinear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """For code that asks a linear layer for it. Only a use of its values expands it."""
-        return _LazyWeight(self.quantized, self.like.dtype)
+        weight, dtype = self.quantized, self.like.dtype
+        return ReadOnly(
+            lambda: quantized.expand(weight, dtype).contiguous(), weight.shape, dtype=dtype, device=weight.device
+        )
 
     def plain(self) -> Codes:
         """The codes in the scheme's own blocks, of which `pack` may have repeated the scales."""
@@ -149,31 +152,3 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         of_bias = gradient.sum((0, 1)) if ctx.needs_input_grad[1] else None
         return gradient @ quantized.expand(ctx.weight, gradient.dtype), of_bias, None, None
-
-
-class _LazyWeight(Tensor):
-    """Many models read a layer's `weight` at every call, only for its dtype or its device."""
-
-    source: QuantizedWeight
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    def __new__(cls, source: QuantizedWeight, dtype: torch.dtype) -> Self:
-        weight = Tensor._make_wrapper_subclass(cls, source.shape, dtype=dtype, device=source.device)
-        weight.source = source
-        return weight
-
-    def _refuse_write(self, *_: Any) -> NoReturn:
-        raise RuntimeError("a quantised layer's weight cannot be written to: change the plain model, then round it")
-
-    # Either would change only a temporary tensor.
-    __setitem__ = _refuse_write
-    data = property(Tensor.detach, _refuse_write)  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if function is torch.ops.aten.detach.default:
-            return cls(args[0].source, args[0].dtype)
-        if function._schema.is_mutable and isinstance(args[0], cls):
-            args[0]._refuse_write()
-        args, kwargs = tree_map_only(cls, lambda lazy: quantized.expand(lazy.source, lazy.dtype), (args, kwargs or {}))
-        return function(*args, **kwargs)

@@ -124,6 +124,14 @@ def test_checkpoint_fills_a_model_by_the_description_of(device, tmp_path, source
     assert_same_model(inject(model, device, checkpoint=str(tmp_path / "model.safetensors")), untouched)
 
 
+def test_checkpoint_says_that_it_passes_over_a_damaged_config(tmp_path, caplog):
+    untouched = save_quantized(tmp_path, "awq")
+    model = on_meta(AutoConfig.from_pretrained(tmp_path))
+    (tmp_path / "config.json").write_text("{")
+    assert_same_model(inject(model, CPU, checkpoint=str(tmp_path)), untouched)
+    assert "config.json is not valid JSON" in caplog.text
+
+
 def _described(**changes):
     return lambda folder: edit_config(folder, lambda config: config["quantization_config"].update(changes))
 

@@ -5,6 +5,7 @@ import gc
 import itertools
 import pickle
 import weakref
+from functools import partial
 
 import peft
 import pytest
@@ -156,7 +157,19 @@ def test_an_assignment_to_a_rounded_weight_is_refused():
             weight[0] = 0
         with pytest.raises(RuntimeError, match="cannot be written to"):
             weight.data = torch.zeros(weight.shape)
-        assert torch.equal(weight[0], untouched.get_submodule(LAYER).weight[0])
+        for view in (weight, weight[:2], weight.t()[0], weight.view(-1), weight.chunk(2)[1].data):
+            for write in (view.zero_, partial(torch.neg, view, out=view), partial(torch._foreach_zero_, [view])):
+                with pytest.raises(RuntimeError, match="cannot be written to"):
+                    write()
+        plain = untouched.get_submodule(LAYER).weight.detach()
+        assert torch.equal(weight[0], plain[0]) and torch.equal(weight.t()[1:].reshape(-1), plain.t()[1:].reshape(-1))
+        assert (
+            weight[1].tolist() == weight.numpy()[1].tolist() == plain[1].tolist() and weight[1, 2].item() == plain[1, 2]
+        )
+        tokens = torch.ones(2, plain.shape[1], requires_grad=True)
+        torch.nn.functional.linear(tokens, weight).sum().backward()
+        torch.testing.assert_close(tokens.grad[0], plain.sum(0))
+        assert not weight[:2].clone().zero_().any()
 
 
 def test_the_original_forward_and_its_gradient_run_on_quantised_layers(device):

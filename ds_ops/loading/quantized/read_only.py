@@ -1,0 +1,52 @@
+"""The `weight` of a quantised layer. Many models read it at every call, only for its dtype or its device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_any_only, tree_map_only
+
+
+class ReadOnly(Tensor):
+    """Its values are made for each use. A write to it or to a view of it would be lost with them, and is refused."""
+
+    make: Callable[[], Tensor]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, make: Callable[[], Tensor], shape: Sequence[int], **layout: Any) -> Self:
+        tensor = Tensor._make_wrapper_subclass(cls, shape, **layout)
+        tensor.make = make
+        return tensor
+
+    @classmethod
+    def _like(cls, tensor: Tensor, make: Callable[[], Tensor] | None = None) -> Self:
+        layout = {"strides": tensor.stride(), "dtype": tensor.dtype, "device": tensor.device}
+        return cls(make or (lambda: tensor), tensor.shape, **layout)
+
+    def _refuse_write(*_: Any) -> NoReturn:
+        raise RuntimeError("a quantised layer's weight cannot be written to: change the plain model, then round it")
+
+    __setitem__ = _refuse_write
+    data = property(Tensor.detach, _refuse_write)  # type: ignore[assignment]
+
+    def tolist(self) -> Any:
+        return self.make().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.make().numpy(force=force)
+        array.setflags(write=False)
+        return array
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if function is torch.ops.aten.detach.default:
+            return cls._like(args[0], args[0].make)
+        kwargs, formals = kwargs or {}, function._schema.arguments
+        given = {formal.name: value for formal, value in zip(formals, args, strict=False)} | kwargs
+        written = [given.get(formal.name) for formal in formals if formal.alias_info and formal.alias_info.is_write]
+        if tree_any_only(cls, lambda _: True, written):
+            cls._refuse_write()
+        args, kwargs = tree_map_only(cls, lambda tensor: tensor.make(), (args, kwargs))
+        result = function(*args, **kwargs)
+        return tree_map_only(Tensor, cls._like, result) if function.is_view else result
