@@ -19,10 +19,10 @@ class ReadOnly(Tensor):
         tensor.make = make
         return tensor
 
-    @classmethod
-    def _like(cls, tensor: Tensor, make: Callable[[], Tensor] | None = None) -> Self:
+    def _view(self, tensor: Tensor, make: Callable[[], Tensor] | None = None) -> Self:
         layout = {"strides": tensor.stride(), "dtype": tensor.dtype, "device": tensor.device}
-        return cls(make or (lambda: tensor), tensor.shape, **layout)
+        with torch.inference_mode(self.is_inference()):  # a view shares its base's version counter, if there is one
+            return type(self)(make or (lambda: tensor), tensor.shape, **layout)
 
     def _refuse_write(*_: Any) -> NoReturn:
         raise RuntimeError("a quantised layer's weight cannot be written to: change the plain model, then round it")
@@ -41,12 +41,18 @@ class ReadOnly(Tensor):
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if function is torch.ops.aten.detach.default:
-            return cls._like(args[0], args[0].make)
+            return args[0]._view(args[0], args[0].make)
         kwargs, formals = kwargs or {}, function._schema.arguments
         given = {formal.name: value for formal, value in zip(formals, args, strict=False)} | kwargs
         written = [given.get(formal.name) for formal in formals if formal.alias_info and formal.alias_info.is_write]
         if tree_any_only(cls, lambda _: True, written):
             cls._refuse_write()
-        args, kwargs = tree_map_only(cls, lambda tensor: tensor.make(), (args, kwargs))
-        result = function(*args, **kwargs)
-        return tree_map_only(Tensor, cls._like, result) if function.is_view else result
+        plain_args, plain_kwargs = tree_map_only(cls, lambda tensor: tensor.make(), (args, kwargs))
+        result = function(*plain_args, **plain_kwargs)
+        if not function.is_view or not isinstance(args[0], cls):
+            return result
+        # Some such ops, as `to`, may copy after all.
+        storage = plain_args[0].untyped_storage()
+        return tree_map_only(
+            Tensor, lambda each: args[0]._view(each) if each.untyped_storage() is storage else each, result
+        )

@@ -170,6 +170,12 @@ def test_an_assignment_to_a_rounded_weight_is_refused():
         torch.nn.functional.linear(tokens, weight).sum().backward()
         torch.testing.assert_close(tokens.grad[0], plain.sum(0))
         assert not weight[:2].clone().zero_().any()
+        with torch.inference_mode():
+            for each in (weight, layer.weight):
+                assert torch.equal(each.double().mul_(2), 2 * plain.double())
+                assert torch.equal(each.t().contiguous().mul_(2), 2 * plain.t())
+                with pytest.raises(RuntimeError, match="cannot be written to"):
+                    each[1:3].zero_()
 
 
 def test_the_original_forward_and_its_gradient_run_on_quantised_layers(device):
