@@ -107,9 +107,10 @@ class Stream {
     for (int i = 0; i < kCopies; ++i) {
       const int source = kTransposed ? 0 : i / 2, rows = (kTransposed ? i : i % 2) * kWarp / Shape::kRowPieces;
       const bool wanted = output_ + (kTransposed ? 0 : rows) < ends_[source] && column_ < p_.inputs;
-      ptx::copy_async(wanted, piece_at(stage, lane(), i * kWarp),
-                      sources_[source] + (offset + int64_t(rows) * p_.stride),
-                      column_ + own_column() + (kTransposed ? rows : 0) < p_.inputs);
+      const bool exists = column_ + own_column() + (kTransposed ? rows : 0) < p_.inputs;
+      // Racecheck reads even where zeros are asked for, and a transposed row that does not exist lies far outside.
+      const int64_t own = kTransposed && !exists ? -offset_of(0, own_column()) : offset + int64_t(rows) * p_.stride;
+      ptx::copy_async(wanted, piece_at(stage, lane(), i * kWarp), sources_[source] + own, exists);
     }
     if constexpr (kGroup) copy_scales(reinterpret_cast<float*>(stage + kWeightLines));
   }
