@@ -136,12 +136,13 @@ def _comparisons() -> list[Comparison]:
 
 
 def _on_fp8_cache() -> list[Comparison]:
-    """The decode rows of 500 MB or more, and two prefills, contiguous and paged."""
-    rows = [row for row in GRIDS["decode"] if row.kv_bytes >= 500e6] + GRIDS["prefill"][1:3]
+    """The decode rows of 500 MB or more, and two prefills of stored keys and of new ones, contiguous and paged."""
+    prefills = GRIDS["prefill"][1:3]
+    rows = [row for row in GRIDS["decode"] if row.kv_bytes >= 500e6] + _decode((LLAMA_8B, 1024, 192)) + prefills
+    rows += [replace(row, new_tokens=row.keys) for row in prefills]
     rows += [replace(row, page_size=16 if row.new_tokens else 128) for row in rows]
-    return [
-        Comparison(f"{row.label}{', paged' * bool(row.page_size)}", replace(row, fp8_cache=True), row) for row in rows
-    ]
+    labels = (row.label + ", appended" * (row.new_tokens > 1) + ", paged" * bool(row.page_size) for row in rows)
+    return [Comparison(label, replace(row, fp8_cache=True), row) for label, row in zip(labels, rows, strict=True)]
 
 
 COMPARISONS = {

@@ -148,7 +148,11 @@ __global__ void __launch_bounds__(kThreads) append(const __grid_constant__ Param
     void* place = CachedHead(target, batch, first_head + i).at(p, page, slot) + channel;
     if (is_q) place = HeadVectors(target, batch, first_head + i)[row] + channel;
     if (kFp8Cache && !is_q) {
-      *static_cast<uint2*>(place) = to_codes(turned.channels, *cache_scale(p, is_v, first_head + i));
+      const uint2 codes = to_codes(turned.channels, *cache_scale(p, is_v, first_head + i));
+      *static_cast<uint2*>(place) = codes;
+      if (kIsFloat32 || !p.scratch) continue;
+      place = HeadVectors(expanded_tokens(p, is_v), batch, first_head + i)[row] + channel;
+      *static_cast<uint4*>(place) = elements_of_codes(codes);
     } else {
       octet_at(place) = turned;
     }

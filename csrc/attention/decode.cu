@@ -1,11 +1,15 @@
 // Decode: rotary, cache append, attention and the merge of splits, in one launch.
 //
-// One block runs on each SM and works through its segments (decode_schedule.cuh). The query heads of a KV head and
-// the new tokens together are the rows of the tensor-core tiles, so K and V are read once for up to kRows rows.
+// One block runs on each SM, as a team that works through its segments (decode_schedule.cuh). The query heads of a KV
+// head and the new tokens together are the rows of the tensor-core tiles, so K and V are read once for up to kRows
+// rows.
 //
 // Four loader warps fill two rings in shared memory (decode_loader.cuh, decode_plan.cuh). Four math warps rotate the
 // queries and the new keys, then divide each tile by rows and by keys. At a segment's end they pool their results in
-// the last tile's stage, and pass them on. At the run's end the whole block joins split items (decode_merge.cuh).
+// the last tile's stage, and pass them on. At the run's end the whole team joins split items (decode_merge.cuh).
+//
+// A segment's start and end are long chains of instructions, which no number of warps would shorten. So for a large
+// batch a block is four teams, of one loader and one math warp each, whose chains overlap.
 #include <algorithm>
 
 #include "attention/decode_loader.cuh"
@@ -18,6 +22,7 @@ namespace ds_ops {
 
 constexpr int kKeySplits = kRoleWarps * 16 / kRows;  // warps that share 16 rows
 constexpr int kWarpKeys = kKeys / kKeySplits;
+constexpr int kSlotsPerBlock = kTeams * kSlotsPerTeam;
 
 class MathWarp {
  public:
@@ -63,7 +68,7 @@ class MathWarp {
   }
 
  private:
-  __device__ static void meet() { ptx::sync(kMathBarrier, kRoleThreads); }
+  __device__ static void meet() { meet_role(false); }
 
   __device__ void release_tile() {
     shared_.tile_ring.empty[tile_at_.stage].arrive();
@@ -182,7 +187,7 @@ class MathWarp {
   __device__ void join_pooled(const Segment& segment) const {
     const SegmentMerge merge(p_, segment);
 #pragma unroll 1
-    for (unsigned cell = threadIdx.x; cell < segment.rows * kQuads; cell += kRoleThreads) {
+    for (unsigned cell = team_member(); cell < segment.rows * kQuads; cell += kRoleThreads) {
       Partial splits[kKeySplits], joined = Partial::of_no_keys();
 #pragma unroll
       for (int split = 0; split < kKeySplits; ++split) {
@@ -203,18 +208,18 @@ class MathWarp {
 __global__ void __launch_bounds__(kThreads, 1)
     decode(const __grid_constant__ Params p, int stages, unsigned* counters) {
   extern __shared__ __align__(128) char memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int own_warp = warp();
-  const bool is_loader = own_warp >= kRoleWarps;
+  Shared& shared = *reinterpret_cast<Shared*>(memory + bytes_before(own_warp % kTeams, stages));
+  const bool is_loader = own_warp >= kTeams * kRoleWarps;
   ptx::let_next_kernel_start();
-  if (threadIdx.x == kThreads - 1) {
+  if (team_member() == kTeamThreads - 1) {
     shared.header_ring.init(kRoleThreads, kRoleThreads);
     shared.tile_ring.init(kRoleThreads, kRoleThreads);
   }
 
   // The first segment is worked out while the kernel before this one ends, and again if that changed a length.
   // A ragged batch's lists hold anything until that kernel has ended.
-  Schedule schedule(p, shared);
+  Schedule schedule(p, *reinterpret_cast<Sequences*>(memory));
   Loader loader(p, shared, stages);
   Segment first;
   bool has_work;
@@ -241,7 +246,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     ptx::wait_for_copies();
   } else {
-    for (MathWarp math(p, shared, stages, own_warp);; last = schedule.next()) {
+    for (MathWarp math(p, shared, stages, kTeams > 1 ? 0 : own_warp);; last = schedule.next()) {
       math.compute(last);
       if (!schedule.has_next()) break;
     }
@@ -261,11 +266,10 @@ void launch_decode(const Params& p) {
                              std::to_string(tokens) + " x " + std::to_string(p.heads) + ": split the heads");
   }
   const int blocks = std::min(device_attribute<cudaDevAttrMultiProcessorCount>(p.device), kCounters / kSlotsPerBlock);
-  const int room = shared_room<decode>(p.device) - sizeof(Shared);
-  const int stages = std::min(room / kStageBytes, kMostStages);
-  launch<decode>(
-      {std::min<int64_t>(blocks, most_tiles), kThreads, int(sizeof(Shared)) + stages * kStageBytes, /*shares_sm=*/true},
-      p, stages, CounterPool::counters_for(p));
+  const int room = shared_room<decode>(p.device) - bytes_before(kTeams, 0);
+  const int stages = std::min(room / (kTeams * kStageBytes), kMostStages);
+  launch<decode>({std::min<int64_t>(blocks, most_tiles), kThreads, bytes_before(kTeams, stages), /*shares_sm=*/true}, p,
+                 stages, CounterPool::counters_for(p));
 }
 
 }  // namespace ds_ops

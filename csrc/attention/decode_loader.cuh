@@ -85,7 +85,7 @@ class Loader {
       return;
     }
     known_batch_ = batch, known_pages_ = {max(last + 1 - kRememberedPages, 0), last + 1};
-    ptx::sync(kLoadersBarrier, kRoleThreads);
+    meet_role(true);
     int pages[ceil_div(kRememberedPages, kRoleThreads)] = {};
 #pragma unroll
     for (int base = 0; base < kRememberedPages; base += kRoleThreads) {
@@ -96,7 +96,7 @@ class Loader {
     for (int base = 0; base < kRememberedPages; base += kRoleThreads) {
       shared_.pages[base + index()] = pages[base / kRoleThreads];
     }
-    ptx::sync(kLoadersBarrier, kRoleThreads);
+    meet_role(true);
   }
 
   __device__ static int index() { return threadIdx.x % kRoleThreads; }
@@ -127,7 +127,11 @@ class Loader {
       ptx::copy_value_async(index() < segment.new_tokens, shared_.new_pages[header_at_.stage] + index(),
                             table_entry(p_, sequence.batch, sequence.position(index())));
     }
-    ptx::copy_value_async(index() < p_.rotary.pairs, header.inv_freq + index(), p_.rotary.inv_freq + index());
+#pragma unroll
+    for (int base = 0; base < kHeadSize / 2; base += kRoleThreads) {
+      const int pair = base + index();
+      ptx::copy_value_async(pair < p_.rotary.pairs, header.inv_freq + pair, p_.rotary.inv_freq + pair);
+    }
   }
 
   __device__ void copy_row(bool wanted, Tile tile, int row, const Element* vector) const {

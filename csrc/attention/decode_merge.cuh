@@ -1,8 +1,8 @@
 // Joins the segments of a decode item within the launch that computed them.
 //
-// Each block writes its partial result to scratch memory and counts itself in. The last to arrive merges them all, in
-// the order of their keys: no block waits for another, and the bits do not depend on who came last. An item with many
-// segments merges in two rounds, so that no single block has to read them all.
+// Each team writes its partial result to scratch memory and counts itself in. The last to arrive merges them all, in
+// the order of their keys: no team waits for another, and the bits do not depend on who came last. An item with many
+// segments merges in two rounds, so that no single team has to read them all.
 #pragma once
 
 #include "attention/decode_schedule.cuh"
@@ -12,22 +12,22 @@ namespace ds_ops {
 
 constexpr int kQuads = kHeadSize / 4;  // a Partial holds four channels
 
-// Of a block's run only the first and the last segment can be part of an item, and there are two rounds.
-constexpr int kSlotsPerBlock = 4;
+// Of a team's run only the first and the last segment can be part of an item, and there are two rounds.
+constexpr int kSlotsPerTeam = 4;
 
 struct PartialSlot {
   float4 out[kRows * kQuads];
   float2 totals[kRows];  // reference and sum
 };
 
-// The blocks whose results one of them will merge.
+// The teams whose results one of them will merge.
 struct Meeting {
   int counter;  // negative where there is nothing to merge
-  int blocks;
+  int teams;
 
-  // One thread counts its block in, after a barrier behind the block's writes.
+  // One thread counts its team in, after a barrier behind the team's writes.
   __device__ bool is_last(unsigned* counters) const {
-    return counter >= 0 && ptx::arrives_last(counters + counter, blocks);
+    return counter >= 0 && ptx::arrives_last(counters + counter, teams);
   }
 };
 
@@ -35,20 +35,20 @@ struct Meeting {
 class SegmentMerge {
  public:
   __device__ SegmentMerge(const Params& p, const Segment& segment)
-      : p_(p), segment_(segment), cells_(segment.rows * kQuads), part_(blockIdx.x - segment.first_block) {
+      : p_(p), segment_(segment), cells_(segment.rows * kQuads), part_(own_team() - segment.first_team) {
     width_ = segment.parts <= kMergeWidth ? kMergeWidth : int(ceilf(segment.parts * rsqrtf(segment.parts)));
     group_ = small_quotient(part_, width_);
     count_ = min(width_, segment.parts - group_ * width_);
   }
 
-  // Takes this block's result for a cell.
+  // Takes this team's result for a cell.
   __device__ void put(int cell, const Partial& partial) const {
     deliver(segment_.parts == 1, slots() + slot(0, part_), cell, partial);
   }
 
   __device__ Meeting meeting() const { return {segment_.parts > 1 ? slot(0, group_ * width_) : -1, count_}; }
 
-  // Called by the whole block that came last to meeting().
+  // Called by the whole team that came last to meeting().
   __device__ void finish(unsigned* counters) const {
     int first = group_ * width_, count = count_;
 #pragma unroll 1
@@ -57,8 +57,9 @@ class SegmentMerge {
       merge(round, first, count, is_final);
       if (is_final) return;
       first = 0, count = small_quotient(segment_.parts + width_ - 1, width_);
-      __syncthreads();
-      if (!__syncthreads_or(threadIdx.x == 0 && Meeting{slot(1, 0), count}.is_last(counters))) return;
+      meet_team();
+      const bool is_last = team_member() == 0 && Meeting{slot(1, 0), count}.is_last(counters);
+      if (!ptx::sync_any(team_barrier(), kTeamThreads, is_last)) return;
     }
   }
 
@@ -70,12 +71,12 @@ class SegmentMerge {
   __device__ PartialSlot* slots() const { return static_cast<PartialSlot*>(p_.scratch); }
 
   __device__ int slot(int round, int part) const {
-    return (segment_.first_block + part) * kSlotsPerBlock + 2 * round + (part == 0 && segment_.starts_late);
+    return (segment_.first_team + part) * kSlotsPerTeam + 2 * round + (part == 0 && segment_.starts_late);
   }
 
   __device__ void merge(int round, int first, int count, bool is_final) const {
 #pragma unroll 1
-    for (unsigned base = threadIdx.x; base < cells_; base += kCellsAtOnce * kThreads) {
+    for (unsigned base = team_member(); base < cells_; base += kCellsAtOnce * kTeamThreads) {
       Partial merged[kCellsAtOnce];
 #pragma unroll
       for (Partial& partial : merged) partial = Partial::of_no_keys();
@@ -85,10 +86,10 @@ class SegmentMerge {
         Partial loaded[kCellsAtOnce][kPartsAtOnce];
 #pragma unroll
         for (int j = 0; j < kCellsAtOnce; ++j) {
-          const unsigned cell = base + j * kThreads;
+          const unsigned cell = base + j * kTeamThreads;
 #pragma unroll
           for (int i = 0; i < kPartsAtOnce; ++i) {
-            const PartialSlot* source = i == 0 ? head : tail + (i - 1) * kSlotsPerBlock;
+            const PartialSlot* source = i == 0 ? head : tail + (i - 1) * kSlotsPerTeam;
             const bool exists = done + i < count && (j == 0 || cell < cells_);
             Partial& partial = loaded[j][i];
             partial = Partial::of_no_keys();
@@ -101,7 +102,8 @@ class SegmentMerge {
       }
 #pragma unroll
       for (int j = 0; j < kCellsAtOnce; ++j) {
-        if (base + j * kThreads < cells_) deliver(is_final, slots() + slot(1, group_), base + j * kThreads, merged[j]);
+        const unsigned cell = base + j * kTeamThreads;
+        if (cell < cells_) deliver(is_final, slots() + slot(1, group_), cell, merged[j]);
       }
     }
   }
@@ -127,17 +129,17 @@ class SegmentMerge {
   int width_, group_, count_;  // in the first round: the size of the groups, this segment's, and its size
 };
 
-// The whole block calls this when its run is done.
+// The whole team calls this when its run is done.
 __device__ inline void merge_ends(const Params& p, Shared& shared, const Segment& first, const Segment& last,
                                   bool are_two, unsigned* counters) {
   if (last.parts == 1 && first.parts == 1) return;
   // Two loaders count the ends in, side by side. They have had the time to work out where.
   const SegmentMerge of_last(p, last), of_first(p, first);
-  const int end = threadIdx.x - kRoleThreads;
+  const int end = team_member() - kRoleThreads;
   const Meeting meeting = end == 0 ? of_last.meeting() : of_first.meeting();
-  __syncthreads();
+  meet_team();
   if (end == 0 || end == 1) shared.merges[end] = (end == 0 || are_two) && meeting.is_last(counters);
-  __syncthreads();
+  meet_team();
   if (shared.merges[0]) of_last.finish(counters);
   if (shared.merges[1]) of_first.finish(counters);
 }

@@ -1,8 +1,8 @@
-// Divides a decode step among the blocks, on the device, since only the device knows the lengths.
+// Divides a decode step among the teams, on the device, since only the device knows the lengths.
 //
 // An item is one KV head of one sequence, with up to kRows of its query rows. The key tiles of all items are laid end
-// to end, and each block takes an equal run of them. So a ragged batch is as balanced as an even one, and a large
-// cache costs nothing extra. The part of an item that falls to one block is a segment.
+// to end, and each team takes an equal run of them. So a ragged batch is as balanced as an even one, and a large
+// cache costs nothing extra. The part of an item that falls to one team is a segment.
 //
 // An item's tiles count back from its last key, so the first of them holds all the new tokens.
 //
@@ -17,9 +17,9 @@ namespace ds_ops {
 
 // Merging an item's segments takes about as long as this many tiles.
 constexpr int kMergeTiles = 3;
-// Even the shortest item takes as long as this many. Counted as one, a graph's dummy rows would hold up their blocks.
-constexpr int kFewestTiles = 2;
-// One block merges this many segments in one round of loads.
+// Even the shortest item takes as long as this many. Counted as one, a graph's dummy rows would hold up their teams.
+constexpr int kFewestTiles = kTeams > 1 ? 4 : 2;
+// One team merges this many segments in one round of loads.
 constexpr int kMergeWidth = 16;
 
 // A short call's time goes to chains of instructions, and an integer division is a long one. For a small dividend the
@@ -46,9 +46,9 @@ struct Segment {
   HeadVectors new_k, new_v;
   CachedHead k, v;
 
-  int first_block;   // the item's segments fall to this block and the next ones
+  int first_team;    // the item's segments fall to this team and the next ones
   int parts;         // how many segments the item has
-  bool starts_late;  // the item is not the first in first_block's run
+  bool starts_late;  // the item is not the first in first_team's run
 
   __device__ QueryRow query_row(const Params& p, int row) const {
     const int query = small_quotient(first_row + row, p.group);
@@ -75,9 +75,10 @@ class Schedule {
   __host__ __device__ static int most_tokens(const Params& p) { return kRagged ? p.partition.step_tokens : p.queries; }
   __host__ __device__ static int row_groups(const Params& p) { return ceil_div(p.group * most_tokens(p), kRows); }
 
-  __device__ Schedule(const Params& p, Shared& shared) : p_(p), shared_(shared), items_(p.kv_heads * row_groups(p)) {}
+  __device__ Schedule(const Params& p, Sequences& shared)
+      : p_(p), shared_(shared), items_(p.kv_heads * row_groups(p)) {}
 
-  // Reads the lengths, and finds this block's run. There must be a sequence.
+  // Reads the lengths, and finds this team's run. There must be a sequence.
   __device__ void start() {
     if constexpr (kRagged) steps_ = p_.partition.counts->steps;
     for_own_sequences([&](int batch) {
@@ -98,7 +99,7 @@ class Schedule {
     total = __reduce_add_sync(kAllLanes, total) * items_;
     longest = __reduce_max_sync(kAllLanes, longest);
     run_ = run_length(total, longest, total == longest * items_ * sequences());
-    next_ = blockIdx.x * run_;
+    next_ = own_team() * run_;
     end_ = min(next_ + run_, total);
     batch_ = sequence_start_ = 0;
     if (has_next() && sequences() > 1) find_first_sequence();
@@ -134,9 +135,9 @@ class Schedule {
     segment.v = {cached_values(p_), batch, kv_head};
     segment.new_k = HeadVectors(p_.new_k, batch, kv_head).from(first_query);
     segment.new_v = HeadVectors(p_.new_v, batch, kv_head).from(first_query);
-    segment.first_block = quotient(item_start, run_);
-    segment.parts = quotient(item_start + count - 1, run_) - segment.first_block + 1;
-    segment.starts_late = item_start != segment.first_block * run_;
+    segment.first_team = quotient(item_start, run_);
+    segment.parts = quotient(item_start + count - 1, run_) - segment.first_team + 1;
+    segment.starts_late = item_start != segment.first_team * run_;
 
     next_ += taken;
     if (next_ == sequence_start_ + count * items_) {
@@ -148,10 +149,10 @@ class Schedule {
 
  private:
   // An equal share, made longer where that spares a merge, or its second round, for less than the merge would cost.
-  // An eighth of the SMs may idle for that, since the rest still draw all that the memory gives. Only items that
+  // An eighth of the teams may idle for that, since the rest still draw all that the memory gives. Only items that
   // are equal can all end where runs do.
   __device__ static int run_length(int total, int longest, bool are_equal) {
-    const int share = quotient(total + gridDim.x - 1, gridDim.x);
+    const int share = quotient(total + kTeams * gridDim.x - 1, kTeams * gridDim.x);
     const int whole_items = quotient(share + longest - 1, longest) * longest;
     if (are_equal && whole_items <= share + share / 8 + kMergeTiles) return whole_items;
     const int one_round = ceil_div<unsigned>(longest, kMergeWidth);
@@ -200,7 +201,7 @@ class Schedule {
   }
 
   const Params& p_;
-  Shared& shared_;
+  Sequences& shared_;
   const int items_;             // of one sequence
   int steps_;                   // of a ragged batch
   int run_, next_, end_;        // in tiles

@@ -1,8 +1,6 @@
 // The codes of an FP8 cache. Every one of them is a half-precision number too, so reading them rounds nothing.
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include "attention/sequence.cuh"
 #include "ptx/math.cuh"
 
@@ -18,16 +16,10 @@ __device__ inline float quotient_of(float x, float scale, float reciprocal) {
   return fabsf(rough) < 512 ? fmaf(fmaf(-rough, scale, x), reciprocal, rough) : rough;
 }
 
-// Eight channels. A quotient that is too large saturates, and a NaN stays one.
+// Of eight channels.
 __device__ inline uint2 to_codes(const Element* channels, float scale) {
   const float reciprocal = __frcp_rn(scale);
-  uint32_t words[2] = {};
-#pragma unroll
-  for (int i = 0; i < 8; i += 2) {
-    const float2 pair{quotient_of(channels[i], scale, reciprocal), quotient_of(channels[i + 1], scale, reciprocal)};
-    words[i / 4] |= uint32_t(__nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3)) << i % 4 * 8;
-  }
-  return {words[0], words[1]};
+  return ptx::pack_fp8([&](int i) { return quotient_of(channels[i], scale, reciprocal); });
 }
 
 // The lower or the upper two of a word's codes.
@@ -39,6 +31,18 @@ __device__ inline uint32_t elements_of_codes(uint32_t codes, int pair) {
   if constexpr (std::is_same_v<Element, half>) return ptx::halves_of_fp8(codes >> 16 * pair);
   const float2 values = floats_of_codes(codes, pair);
   return ptx::pack<Element>(values.x, values.y);
+}
+
+__device__ inline uint4 elements_of_codes(uint2 codes) {
+  return {elements_of_codes(codes.x, 0), elements_of_codes(codes.x, 1), elements_of_codes(codes.y, 0),
+          elements_of_codes(codes.y, 1)};
+}
+
+// Every block of queries would turn the same codes into elements again. So where a call has scratch memory, append
+// leaves the new tokens' there for the Hopper prefill, as [2, B, S, Hkv, D].
+__host__ __device__ inline Vectors expanded_tokens(const Params& p, bool values) {
+  const int64_t token = p.kv_heads * p.head_size, row = p.queries * token;
+  return {static_cast<Element*>(p.scratch) + values * batch_rows(p) * row, kRagged ? 0 : row, p.head_size, token};
 }
 
 }  // namespace ds_ops

@@ -38,7 +38,7 @@ struct alignas(1024) Panels {
 
 // One tile of keys for one block of queries. The producer decides what comes, and the consumers only follow.
 struct alignas(16) Step {
-  enum Flags { kStartsBlock = 1, kAddsTerms = 2, kOnEdge = 4, kStop = 8 };
+  enum Flags { kStartsBlock = 1, kAddsTerms = 2, kOnEdge = 4, kStop = 8, kIsExpanded = 16 };
   int flags;
   int position;  // of the block's first row, counted from the tile's first key
   int keys;      // the sequence's end, counted likewise
@@ -76,11 +76,12 @@ struct Shared {
 
 struct Plan {
   CUtensorMap q, k, v;
-  int blocks;         // of queries, for each head; a ragged batch counts its own on the device
-  int all_heads;      // batch rows x H
-  int section_heads;  // how many heads are worked on together
-  int box_keys;       // the keys of one load, which lie in one page
-  unsigned* tickets;  // hands out the blocks after each SM's first
+  CUtensorMap expanded[2];  // of expanded_tokens()
+  int blocks;               // of queries, for each head; a ragged batch counts its own on the device
+  int all_heads;            // batch rows x H
+  int section_heads;        // how many heads are worked on together
+  int box_keys;             // the keys of one load, which lie in one page
+  unsigned* tickets;        // hands out the blocks after each SM's first
 };
 
 }  // namespace ds_ops

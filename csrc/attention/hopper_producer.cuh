@@ -33,6 +33,7 @@ class Producer {
  private:
   struct Place {
     int token, head, batch;
+    bool is_expanded = false;  // it counts in expanded_tokens(), and not in the cache
   };
 
   __device__ int blocks() const { return kRagged ? chunk_blocks<kRows>(p_) : plan_.blocks; }
@@ -78,14 +79,18 @@ class Producer {
       // TMA reads zeros from a page that the cache lacks.
       const bool lacks_page = kPaged && __any_sync(kAllLanes, has_box && !is_page(p_, place.batch));
       if (!is_page(p_, place.batch)) place.batch = kNoPage;
+      if (const int query = first - sequence.position(0); kFp8Cache && p_.scratch && query >= 0 && !sequence.broken) {
+        place = {sequence.first_query + query, kv_head, batch_row, true};
+      }
       if (lane() == 0) {
         if (lacks_page) shared_.outputs[(blocks_fed_ - 1) % kOutputs].broken = true;
         const bool on_edge = first < seen_by_all.begin || first + kKeys > seen_by_all.end;
-        const int flags = starts_block | (terms.changes_any ? Step::kAddsTerms : 0) | (on_edge ? Step::kOnEdge : 0);
+        const int flags = starts_block | (terms.changes_any ? Step::kAddsTerms : 0) | (on_edge ? Step::kOnEdge : 0) |
+                          (place.is_expanded ? Step::kIsExpanded : 0);
         shared_.steps[k_at_.stage] = {flags, position - first, sequence.keys - first, slope};
         if (kFp8Cache) shared_.key_scales[k_at_.stage] = key_scale;
       }
-      load_keys(shared_.k[k_at_.stage], plan_.k, shared_.k_loaded(k_at_.stage), place);
+      load_keys(shared_.k[k_at_.stage], false, shared_.k_loaded(k_at_.stage), place);
       k_at_.advance(kStages);
       if (starts_block) load_queries({sequence.first_query + block.first, head, batch_row});
       starts_block = 0;
@@ -93,7 +98,8 @@ class Producer {
       load_owed_values();
       owed_ = place;
       // Past the tensor's end TMA gives zeros. Before it lie unused slots or another sequence.
-      const bool has_strays = first + kKeys > sequence.keys && sequence.first_key + sequence.keys < p_.capacity;
+      const bool has_strays =
+          first + kKeys > sequence.keys && (place.is_expanded || sequence.first_key + sequence.keys < p_.capacity);
       owed_first_ = kPaged ? keys.begin - first : 0;
       owed_keys_ = has_strays || owed_first_ > 0 || terms.hides_any ? min(sequence.keys - first, kKeys) : kClean;
     }
@@ -134,7 +140,7 @@ class Producer {
     if (owed_keys_ == kNothing) return;
     shared_.v_ring.wait_until_empty(v_at_);
     ptx::Mbarrier& full = shared_.v_loaded(v_at_.stage);
-    load_keys(shared_.v[v_at_.stage], plan_.v, owed_keys_ == kClean ? full : shared_.v_landed, owed_);
+    load_keys(shared_.v[v_at_.stage], true, owed_keys_ == kClean ? full : shared_.v_landed, owed_);
     if (owed_keys_ != kClean) {
       shared_.v_landed.wait(landed_lap_);
       landed_lap_ ^= 1;
@@ -185,9 +191,11 @@ class Producer {
     }
   }
 
-  __device__ void load_keys(Panels<kKeys>& tile, const CUtensorMap& map, ptx::Mbarrier& barrier,
-                            const Place& at) const {
-    if constexpr (kPaged) {
+  __device__ void load_keys(Panels<kKeys>& tile, bool values, ptx::Mbarrier& barrier, const Place& at) const {
+    const CUtensorMap& map = values ? plan_.v : plan_.k;
+    if (kFp8Cache && at.is_expanded) {
+      if (lane() == 0) load<Element>(tile, plan_.expanded[values], barrier, at);
+    } else if constexpr (kPaged) {
       if (lane() == 0) expect<Stored>(tile, barrier);
       __syncwarp();
       if (const int row = lane() * plan_.box_keys; row < kKeys) load_boxes<Stored>(tile, row, map, barrier, at);

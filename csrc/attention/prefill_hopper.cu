@@ -234,9 +234,14 @@ void launch_prefill(const Params& p) {
   const int pages = kPaged ? p.pages.count : kRagged ? p.batch : batch_rows(p);
   const int page_size = kPaged ? p.pages.size : p.capacity;
   const int box_keys = kPaged ? std::gcd(page_size, kKeys) : kKeys;
+  const auto expanded = [&](bool values) {
+    if (!kFp8Cache || !p.scratch) return CUtensorMap{};
+    return tensor_map<Element>(p, expanded_tokens(p, values), p.queries, p.kv_heads, batch_rows(p), kKeys);
+  };
   const Plan plan = {tensor_map<Element>(p, p.q, p.queries, p.heads, batch_rows(p), kRows),
                      tensor_map<Stored>(p, p.k, page_size, p.kv_heads, pages, box_keys),
                      tensor_map<Stored>(p, p.v, page_size, p.kv_heads, pages, box_keys),
+                     {expanded(false), expanded(true)},
                      query_blocks<kRows>(p),
                      batch_rows(p) * p.heads,
                      section_heads(p),

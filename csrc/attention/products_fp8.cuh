@@ -61,8 +61,7 @@ class Fp8Products {
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
       const uint32_t* own = a + key / 4;
-      const uint32_t low = kHasTerms ? weighted_keys(own[0] | own[1]) : ~0u;
-      const uint32_t high = kHasTerms ? weighted_keys(own[2] | own[3]) : ~0u;
+      const uint32_t low = weighted_keys(own[0] | own[1]), high = weighted_keys(own[2] | own[3]);
 #pragma unroll
       for (int first = 0; first < kBlocks; first += 2) {
         uint32_t codes[4];  // each has two channels of one key, and then of the next
@@ -97,11 +96,7 @@ class Fp8Products {
     }
   }
 
-  __device__ static nv_bfloat162 pair_of(uint32_t bits) {
-    nv_bfloat162 pair;
-    memcpy(&pair, &bits, sizeof bits);
-    return pair;
-  }
+  __device__ static nv_bfloat162 pair_of(uint32_t bits) { return ptx::bit_cast<nv_bfloat162>(bits); }
 
   __device__ static uint32_t in_float16(uint32_t bits, nv_bfloat162 factor) {
     if constexpr (!kConverts) return bits;

@@ -16,8 +16,9 @@ __device__ T* operand(TileOf<T> tile, int row, int chunk, int odd) {
 // register of V: this gives the bits of V to keep, those of the keys that any row gives a weight.
 __device__ inline uint32_t weighted_keys(uint32_t weights) {
 #pragma unroll
-  for (int distance = 4; distance < kWarp; distance *= 2) weights |= __shfl_xor_sync(kAllLanes, weights, distance);
-  return (weights & 0xffff ? 0xffff : 0) | (weights >> 16 ? 0xffff0000 : 0);
+  for (int distance = 4; distance < kWarp && kHasTerms; distance *= 2)
+    weights |= __shfl_xor_sync(kAllLanes, weights, distance);
+  return kHasTerms ? (weights & 0xffff ? 0xffff : 0) | (weights >> 16 ? 0xffff0000 : 0) : ~0u;
 }
 
 struct TensorCoreProducts {
@@ -46,8 +47,7 @@ struct TensorCoreProducts {
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
       const uint32_t* own = a + key / 4;
-      const uint32_t low = kHasTerms ? weighted_keys(own[0] | own[1]) : ~0u;
-      const uint32_t high = kHasTerms ? weighted_keys(own[2] | own[3]) : ~0u;
+      const uint32_t low = weighted_keys(own[0] | own[1]), high = weighted_keys(own[2] | own[3]);
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; chunk += 2) {
         uint32_t b[4];

@@ -37,7 +37,7 @@ constexpr int kChunkElements = Tile::kChunkElements, kChunks = Tile::kChunks, kR
 template <int kRows, int kThreads>
 struct TileCopy {
   static constexpr int kRowsAtOnce = kThreads / 8;
-  static_assert(kRows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
+  static_assert(kRows % kRowsAtOnce == 0);
 
   __device__ static int first_row() { return threadIdx.x % kThreads / 8; }
 
@@ -47,17 +47,17 @@ struct TileCopy {
   __device__ static void start(TileOf<T> tile, int head_size, KeyRange present, int rows, Source vector_of) {
     constexpr int kChunkElements = TileOf<T>::kChunkElements, kChunks = TileOf<T>::kChunks;
     const int own_chunk = threadIdx.x % 8;
-    T* const target = tile.chunk(first_row(), own_chunk);
 #pragma unroll
     for (int base = 0; base < kRows; base += kRowsAtOnce) {
       const int row = base + first_row();
+      T* const target = tile.chunk(first_row() + base % 8, own_chunk) + base / 8 * 8 * tile.kRowBytes / sizeof(T);
       const T* vector = vector_of(base) + own_chunk * kChunkElements;
 #pragma unroll
       for (int group = 0; group < kChunks; group += 8) {
         const int chunk = group + own_chunk, channel = group * kChunkElements;
         const bool is_channel = (group + 8) * kChunkElements <= kHeadSize - 8 || chunk * kChunkElements < head_size;
-        ptx::copy_async(chunk < kChunks && row < rows, target + base * tile.kRowBytes / sizeof(T) + channel,
-                        vector + channel, is_channel && present.contains(row));
+        ptx::copy_async(chunk < kChunks && row < rows, target + channel, vector + channel,
+                        is_channel && present.contains(row));
       }
     }
   }

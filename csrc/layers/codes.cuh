@@ -68,20 +68,8 @@ class Decoder {
 
   __device__ static constexpr uint32_t power(int exponent) { return (kBias + exponent << kMantissa) * kBoth; }
 
-  __device__ static Pair pair_of(uint32_t bits) {
-    Pair pair;
-    memcpy(&pair, &bits, sizeof bits);
-    return pair;
-  }
-
-  __device__ static uint32_t bits_of(Pair pair) {
-    uint32_t bits;
-    memcpy(&bits, &pair, sizeof bits);
-    return bits;
-  }
-
   __device__ static uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
-    return bits_of(__hfma2(pair_of(a), pair_of(b), pair_of(c)));
+    return ptx::bit_cast<uint32_t>(__hfma2(ptx::bit_cast<Pair>(a), ptx::bit_cast<Pair>(b), ptx::bit_cast<Pair>(c)));
   }
 
   uint32_t word_;

@@ -7,8 +7,8 @@
 //
 // The two blocks of a cluster take tiles with the same weights or the same tokens. Each fetches half of those for both.
 //
-// With FP8 weights the tokens are FP8 too. The tensor cores sum those with too few bits, so each chunk's products are
-// added to true float32 sums, with their block's scale if they have one.
+// With FP8 weights the tokens are FP8 too. The tensor cores sum those with too few bits, so every few chunks' products
+// are added to true float32 sums, with their block's scale if they have one.
 #include <cuda_fp8.h>
 
 #include <algorithm>
@@ -16,6 +16,7 @@
 #include "layers/row.cuh"
 #include "layers/weight_boxes.cuh"
 #include "ptx/cluster.cuh"
+#include "ptx/copy.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 #include "runtime/pipeline.cuh"
@@ -39,7 +40,7 @@ constexpr int kScaleRows = 128;  // of a block of scales, in which each half of 
 constexpr RowChoices row_choices(bool is_gated) {
   if (!kQuantized) return {128, 256, 32};
   if (kGroup) return {is_gated ? kScaleRows : kScaleRows / 2, kScaleRows, kScaleRows / 2};
-  return is_gated ? RowChoices{128, 192, 32} : RowChoices{64, 176, 16};
+  return is_gated ? RowChoices{128, 192, 32} : RowChoices{64, 192, 16};
 }
 
 struct Plan {
@@ -179,7 +180,7 @@ class Block {
       if constexpr (kQuantized) {
         multiply_codes(tile_of(turn), group, at, sums);
       } else {
-        multiply(group, at, sums);
+        multiply(group, at, sums, chunks_);
       }
       const Tile tile = tile_of(turn);
       if constexpr (kQuantized) apply_scales(tile, sums);
@@ -212,10 +213,10 @@ class Block {
     ptx::commit_products();
   }
 
-  __device__ void multiply(int group, Cursor& at, float (&sums)[kRows / 2]) const {
+  __device__ void multiply(int group, Cursor& at, float (&sums)[kRows / 2], int chunks) const {
     int previous = 0;
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks_; ++chunk, previous = at.stage, at.advance(plan_.stages)) {
+    for (int chunk = 0; chunk < chunks; ++chunk, previous = at.stage, at.advance(plan_.stages)) {
       start_products(group, at, sums, chunk);
       ptx::wait_for_products<1>();
       if (chunk) release(previous);
@@ -225,28 +226,35 @@ class Block {
     release(previous);
   }
 
-  // While one warpgroup adds a chunk's products up, the other has the tensor cores.
+  // While one warpgroup adds its products up, the other has the tensor cores.
   __device__ void multiply_codes(const Tile& tile, int group, Cursor& at, float (&sums)[kRows / 2]) const {
+    // The chunks of FP8 whose sum the tensor cores keep well within the rounding of the result.
+    constexpr int kSummedChunks = kGroup || std::is_same_v<Element, half> ? 1 : 4;
+    prefetch_scales(tile);
 #pragma unroll
     for (float& sum : sums) sum = 0;
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks_; ++chunk, at.advance(plan_.stages)) {
-      float of_chunk[kRows / 2], scales[2];
+    for (int chunk = 0; chunk < chunks_; chunk += kSummedChunks) {
+      float of_chunks[kRows / 2], scales[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) scales[half] = kGroup ? scale_of(tile, half * kRows / 2, chunk) : 1;
-      start_products(group, at, of_chunk, false);
-      ptx::wait_for_products<0>();
-      ptx::pin(of_chunk);
-      release(at.stage);
+      multiply(group, at, of_chunks, min(kSummedChunks, chunks_ - chunk));
 #pragma unroll
-      for (int i = 0; i < kRows / 2; ++i) sums[i] = fmaf(of_chunk[i], scales[i / (kRows / 4)], sums[i]);
+      for (int i = 0; i < kRows / 2; ++i) sums[i] = fmaf(of_chunks[i], scales[i / (kRows / 4)], sums[i]);
     }
   }
 
   // Of a row of the tile. Rows past the part's last take that one's.
-  __device__ float scale_of(const Tile& tile, int row, int group) const {
+  __device__ const float* row_scale(const Tile& tile, int row, int group) const {
     const int output = min(tile.outputs.box() + row % kOutputs, tile.own.part.outputs - 1);
-    return __ldg(scale_at(p_, kGated ? row / kOutputs : tile.own.number, output, group));
+    return scale_at(p_, kGated ? row / kOutputs : tile.own.number, output, group);
+  }
+
+  __device__ float scale_of(const Tile& tile, int row, int group) const { return __ldg(row_scale(tile, row, group)); }
+
+  __device__ void prefetch_scales(const Tile& tile) const {
+    if (kHasRowScales && threadIdx.x < kRows) ptx::prefetch_to_l1(row_scale(tile, threadIdx.x, 0));
+    ptx::prefetch_to_l1(p_.token_scales + tile.tokens.box() + threadIdx.x / 2);
   }
 
   __device__ void apply_scales(const Tile& tile, float (&sums)[kRows / 2]) const {
@@ -311,20 +319,10 @@ class Block {
       trade(1, pairs[0], pairs[1]), trade(1, pairs[2], pairs[3]);
       trade(2, pairs[0], pairs[2]), trade(2, pairs[1], pairs[3]);
     }
-    uint4 residual[kOwnPieces] = {};  // all its loads are in flight together
-    if (kQuantized && p_.adds) for_own_pieces(tile, [&](int i, uint4* piece) { residual[i] = *piece; });
     for_own_pieces(tile, [&](int i, uint4* piece) {
-      if (kQuantized && p_.adds) add_residual(pieces[i], residual[i]);
+      if (kQuantized && p_.adds) return ptx::add_in_place<Element>(piece, pieces[i]);
       *piece = {pieces[i][0], pieces[i][1], pieces[i][2], pieces[i][3]};
     });
-  }
-
-  __device__ static void add_residual(uint32_t (&pairs)[4], const uint4& held) {
-    Element terms[2][kPiece];
-    memcpy(terms[0], pairs, sizeof held), memcpy(terms[1], &held, sizeof held);
-#pragma unroll
-    for (int i = 0; i < kPiece; ++i) terms[0][i] = __hadd(terms[0][i], terms[1][i]);
-    memcpy(pairs, terms[0], sizeof held);
   }
 
   // Of two lanes, the lower gives its `high` for the other's `low`.

@@ -1,9 +1,8 @@
 // Rounds tokens to FP8, after their norm, each with the scale that makes its largest value FP8's largest.
 // A block takes a token, and holds it in shared memory. A thread touches only its own pieces there.
-#include <cuda_fp8.h>
-
 #include "layers/row.cuh"
 #include "ptx/copy.cuh"
+#include "ptx/math.cuh"
 #include "runtime/launch.cuh"
 
 namespace ds_ops {
@@ -27,7 +26,8 @@ __device__ float peak_of(const Crew<true>& crew, const Element* row, int width) 
 __global__ void __launch_bounds__(kThreads) round_tokens(const __grid_constant__ RoundParams p) {
   extern __shared__ uint4 pieces[];
   Element* const row = reinterpret_cast<Element*>(pieces);
-  const Element* const x = static_cast<const Element*>(p.x) + int64_t(blockIdx.x) * p.width;
+  const int64_t token = gridDim.x - 1 - blockIdx.x;  // L2 still has the last ones, and the first are needed next
+  const Element* const x = static_cast<const Element*>(p.x) + token * p.width;
   const Crew<true> crew{kThreads, int(threadIdx.x)};
   ptx::let_next_kernel_start();
   ptx::wait_for_earlier_kernels();
@@ -39,16 +39,11 @@ __global__ void __launch_bounds__(kThreads) round_tokens(const __grid_constant__
   ptx::wait_for_copies();
   if (p.norm.exists) crew.normalize(p.norm, row, p.width);
   const float peak = peak_of(crew, row, p.width), factor = kLargestFp8 / peak;
-  if (threadIdx.x == 0) p.scales[blockIdx.x] = peak / kLargestFp8;
+  if (threadIdx.x == 0) p.scales[token] = peak / kLargestFp8;
   crew.for_own_pieces(p.stride, [&](int start) {
     const auto piece = RowPiece<true>::load(row, start, p.stride);
-    uint32_t words[2] = {};
-#pragma unroll
-    for (int i = 0; i < kPiece; i += 2) {
-      const float2 pair{piece.values[i] * factor, piece.values[i + 1] * factor};
-      words[i / 4] |= uint32_t(__nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3)) << i % 4 * 8;
-    }
-    *reinterpret_cast<uint2*>(p.codes + int64_t(blockIdx.x) * p.stride + start) = {words[0], words[1]};
+    const uint2 codes = ptx::pack_fp8([&](int i) { return piece.values[i] * factor; });
+    *reinterpret_cast<uint2*>(p.codes + token * p.stride + start) = codes;
   });
 }
 

@@ -4,6 +4,7 @@
 // again inside it.
 #pragma once
 
+#include "ptx/math.cuh"
 #include "ptx/sync.cuh"
 
 namespace ds_ops::ptx {
@@ -62,6 +63,27 @@ __device__ inline void store_if(bool wanted, void* global, uint32_t low, uint32_
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(int(wanted)),
                "l"(global), "r"(low), "r"(high)
                : "memory");
+}
+
+// Adds four pairs of T to 16 bytes where they lie, and waits for nothing. On Hopper and later.
+template <typename T>
+__device__ void add_in_place(uint4* global, const uint32_t (&pairs)[4]) {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+#define DS_OPS_ADD(type)                                                                                               \
+  asm volatile("red.global.add.noftz.v4." type " [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(pairs[0]), "r"(pairs[1]), \
+               "r"(pairs[2]), "r"(pairs[3])                                                                            \
+               : "memory")
+#else
+#define DS_OPS_ADD(type)      \
+  for (int i = 0; i < 4; ++i) \
+  asm volatile("red.global.add.noftz." type " [%0], %1;" ::"l"(&global->x + i), "r"(pairs[i]) : "memory")
+#endif
+  if constexpr (std::is_same_v<T, half>) {
+    DS_OPS_ADD("f16x2");
+  } else {
+    DS_OPS_ADD("bf16x2");
+  }
+#undef DS_OPS_ADD
 }
 
 __device__ inline void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }

@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cstdint>
 #include <type_traits>
@@ -36,6 +37,25 @@ __device__ inline uint32_t pack(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+// The e4m3 codes of value(0) to value(7). One that is too large saturates, and a NaN stays one.
+template <typename Source>
+__device__ uint2 pack_fp8(Source value) {
+  uint32_t words[2] = {};
+#pragma unroll
+  for (int i = 0; i < 8; i += 2) {
+    words[i / 4] |= uint32_t(__nv_cvt_float2_to_fp8x2({value(i), value(i + 1)}, __NV_SATFINITE, __NV_E4M3))
+                    << i % 4 * 8;
+  }
+  return {words[0], words[1]};
+}
+
+template <typename To, typename From>
+__device__ To bit_cast(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
 }
 
 __device__ inline float2 unpack_halves(uint32_t pair) {

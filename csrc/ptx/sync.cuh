@@ -51,6 +51,16 @@ __device__ inline void sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// Whether `holds` does for any of the threads that meet.
+__device__ inline bool sync_any(int barrier, int threads, bool holds) {
+  int any;
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.s32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(barrier), "r"(threads), "r"(int(holds))
+               : "memory");
+  return any;
+}
+
 __device__ inline void arrive(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

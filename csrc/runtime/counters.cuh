@@ -13,7 +13,7 @@
 
 namespace ds_ops {
 
-constexpr int kCounters = 2048;
+constexpr int kCounters = 4096;
 
 class CounterPool {
  public:

@@ -31,6 +31,7 @@ class Variant(NamedTuple):
     weights: str | None = None  # the format of a projection's quantised weights
     group: int = 0  # the inputs that share a scale of those; 0 for a whole row
     fp8_cache: bool = False
+    teams: bool = False  # decode only: each SM works on several sequences or heads at once
 
     @property
     def source(self) -> str:
@@ -53,6 +54,7 @@ class Variant(NamedTuple):
             self.tree and "tree",
             self.ragged and "ragged",
             self.fp8_cache and "fp8_cache",
+            self.teams and "teams",
             self.weights,
             self.group and f"g{self.group}",
         ]
@@ -73,6 +75,7 @@ class Variant(NamedTuple):
             "DS_OPS_TREE": int(self.tree),
             "DS_OPS_RAGGED": int(self.ragged),
             "DS_OPS_FP8_CACHE": int(self.fp8_cache),
+            "DS_OPS_TEAMS": int(self.teams),
             "DS_OPS_WEIGHTS": f"k{(self.weights or 'plain').title()}",
             "DS_OPS_GROUP": self.group,
         }
@@ -103,6 +106,11 @@ def fitting_rows(rows: int, head_size: int, has_tables: bool, fp8_cache: bool = 
     return next((tile for tile in tiles if tile >= rows), tiles[-1])
 
 
+def has_teams(arch: tuple[int, int], head_size: int, rows: int) -> bool:
+    """Whether paged decode has a variant with `teams`, each of which has one warp's rows and its own shared memory."""
+    return arch == HOPPER and head_size <= 128 and 0 < rows <= 16
+
+
 def model_variants(
     arch: tuple[int, int], dtype: str, head_size: int, softcap: bool = False, alibi: bool = False, is_fused: bool = True
 ) -> list[Variant]:
@@ -129,6 +137,7 @@ def batching_variants(
     attention = Variant(prefill, dtype, padded_head_size(head_size), 0, softcap, alibi, paged=True)
     chunks = [Variant("append", dtype, paged=True), attention]
     decode = [attention._replace(kernel="decode", rows=fitting_rows(group, head_size, True))] if is_half else []
+    decode += _in_teams(decode, arch)
     ragged = [variant._replace(ragged=True) for variant in chunks + decode]
     return [*(decode or chunks), *ragged, Variant("partition", "float32"), Variant("choose", "float32")]
 
@@ -173,6 +182,7 @@ def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, feature
     cached = [Variant("append", dtype), *attention]
     if "paged" in features:
         paged = [variant._replace(paged=True) for variant in cached]
+        paged += _in_teams(paged, arch)
         variants += paged
         cached += paged
     if "ragged" in features:
@@ -187,6 +197,10 @@ def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, feature
             each for group in _USUAL_GROUPS[weights] for each in quantized_variants(arch, dtype, weights, group)
         ]
     return variants
+
+
+def _in_teams(paged: list[Variant], arch: tuple[int, int]) -> list[Variant]:
+    return [variant._replace(teams=True) for variant in paged if has_teams(arch, variant.head_size, variant.rows)]
 
 
 def _prefill_kernel(arch: tuple[int, int], dtype: str) -> str:

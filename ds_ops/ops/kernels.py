@@ -20,6 +20,8 @@ from ds_ops.options import Operands, Options, Rotation
 
 MAX_DECODE_TOKENS = 16
 DECODE_ROW_LIMIT = 2**20  # of S x H
+MIN_TEAM_ITEMS = 512  # of B x Hkv: fewer would leave teams idle, or cost them merges
+_TEAM_KEY_LIMIT = 2**33  # of B x Hkv x capacity, since a launch counts the teams' smaller tiles in 30 bits
 
 launches: Counter[str] = Counter()  # by `Variant.kernel`, so that a test can prove which kernel ran
 
@@ -35,6 +37,12 @@ class _Kernel(NamedTuple):
     name: str
     binding: Any
     scratch_bytes: int
+
+
+class _Stage(NamedTuple):
+    kernel: _Kernel
+    operands: Operands
+    scratch: Tensor | None = None  # that it shares with another stage
 
 
 class FusedDecode(NamedTuple):
@@ -125,7 +133,7 @@ def attend(
         return attend_cached(Operands(q, k.transpose(1, 2), v.transpose(1, 2)), None, options)
     q, k, v = _aligned(q)[None], _aligned(k).transpose(0, 1)[None], _aligned(v).transpose(0, 1)[None]
     out, operands = q.new_empty(q.shape), Operands(q, k, v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    _launch(_prefill(operands, options), out, operands, None, options)
+    _launch(_Stage(_prefill(operands, options), operands), out, None, options)
     return out.squeeze_(0)
 
 
@@ -135,11 +143,11 @@ def attend_cached(operands: Operands, rotation: Rotation | None, options: Option
     out = empty(q, tuple(shape), (tokens * heads * size, heads * size, size, 1))
     if cu_seqlens_q is not None:
         launched = _launch_ragged(out, operands, len(cu_seqlens_q) - 1, rotation, options)
-    elif decode := _decode(q, tokens, k_cache.shape[1], options):
-        launched = _launch(decode, out, operands, rotation, options)
+    elif decode := _decode(q, tokens, k_cache.shape[1], k_cache.shape[2], options):
+        launched = _launch(_Stage(decode, operands), out, rotation, options)
     else:
         stages = _prefill_stages(out, operands, rotation, options)
-        launched = all(_launch(kernel, out, own, rotation, options) for kernel, own in stages)
+        launched = all(_launch(stage, out, rotation, options) for stage in stages)
     if launched:
         return out
 
@@ -169,7 +177,7 @@ def place_of(cache: Tensor) -> tuple[int, ...]:
 
 
 def fused_decode(q: Tensor, k: Tensor, rotation: Rotation | None, options: Options) -> FusedDecode | None:
-    kernel = _decode(q, q.shape[1], k.shape[2], options)
+    kernel = _decode(q, q.shape[1], k.shape[2], 0, options)
     if kernel is None or (queue := _current_queue()) is None or queue[0] != q.get_device():
         return None
     batch, tokens, heads, head_size = q.shape
@@ -219,41 +227,50 @@ def _current_queue() -> tuple[int, int] | None:
 
 def _launch_ragged(out: Tensor, operands: Operands, batch: int, rotation: Rotation | None, options: Options) -> bool:
     """Only the device knows which sequences decode and which bring a chunk, so the kernels of both are launched."""
-    q, kv_heads = operands.q, operands.k_cache.shape[1]
+    q, (_, kv_heads, page_size, _) = operands.q, operands.k_cache.shape
     # As many tokens as fit the smallest tile of rows: a larger tile would slow down the sequences that bring one.
     step_tokens = max(variants.decode_rows(q.shape[3])[0] // (q.shape[2] // kv_heads), 1)
     partitioner = load("partition", q.device, torch.float32)
-    stages = [(partitioner, operands)]
-    if decode := _decode(q, step_tokens, kv_heads, options, ragged=True):
-        stages.append((decode, operands))
+    stages = [_Stage(partitioner, operands)]
+    if decode := _decode(q, step_tokens, kv_heads, page_size, options, ragged=True):
+        stages.append(_Stage(decode, operands))
     else:
         step_tokens = 0
     if q.shape[1] > step_tokens:  # else there can be no chunk, and a grid cannot be empty
         stages += _prefill_stages(out, operands, rotation, options, ragged=True)
     partition = q.new_empty(partitioner.binding.partition_bytes(batch), dtype=torch.uint8), step_tokens
-    return all(_launch(kernel, out, own, rotation, options, partition) for kernel, own in stages)
+    return all(_launch(stage, out, rotation, options, partition) for stage in stages)
 
 
 def _prefill_stages(
     out: Tensor, operands: Operands, rotation: Rotation | None, options: Options, ragged: bool = False
-) -> list[tuple[_Kernel, Operands]]:
+) -> list[_Stage]:
     """The append kernel leaves the rotated queries in `out`, and the prefill works on them in place."""
     rotated = operands if rotation is None else Operands(out, *operands[1:])
-    prefill = _prefill(rotated, options, ragged), rotated
+    prefill = _prefill(rotated, options, ragged)
     if operands.k is None and rotation is None:
-        return [prefill]
+        return [_Stage(prefill, rotated)]
     paged, fp8_cache = options.block_table is not None, options.cache_scales is not None
     append = load("append", out.device, out.dtype, paged=paged, ragged=ragged, fp8_cache=fp8_cache)
-    return [(append, operands), prefill]
+    expanded = None  # `expanded_tokens` of csrc/attention/fp8.cuh
+    if fp8_cache and operands.k is not None and prefill.name == "prefill_hopper":
+        expanded = out.new_empty(2, *operands.k.shape)
+    return [_Stage(append, operands, expanded), _Stage(prefill, rotated, expanded)]
 
 
-def _decode(q: Tensor, tokens: int, kv_heads: int, options: Options, ragged: bool = False) -> _Kernel | None:
+def _decode(
+    q: Tensor, tokens: int, kv_heads: int, page_size: int, options: Options, ragged: bool = False
+) -> _Kernel | None:
     """The decode kernel, where it serves sequences that bring up to `tokens`."""
     _, _, heads, head_size = q.shape
     is_short = tokens <= MAX_DECODE_TOKENS or options.ancestors is not None
     if not is_short or q.dtype is torch.float32 or tokens * heads >= DECODE_ROW_LIMIT:
         return None
-    return _kernel("decode", q, head_size, heads // kv_heads * tokens, options, ragged)
+    rows, teams = heads // kv_heads * tokens, False
+    if (table := options.block_table) is not None and len(table) * kv_heads >= MIN_TEAM_ITEMS:
+        fits = table.numel() * kv_heads * page_size < _TEAM_KEY_LIMIT
+        teams = fits and options.ancestors is None and variants.has_teams(_arch(q.device), head_size, rows)
+    return _kernel("decode", q, head_size, rows, options, ragged, teams)
 
 
 def _prefill(operands: Operands, options: Options, ragged: bool = False) -> _Kernel:
@@ -278,21 +295,20 @@ def _prefill(operands: Operands, options: Options, ragged: bool = False) -> _Ker
 
 
 def _launch(
-    kernel: _Kernel,
-    out: Tensor,
-    operands: Operands,
-    rotation: Rotation | None,
-    options: Options,
-    partition: tuple[Tensor, int] | None = None,
+    stage: _Stage, out: Tensor, rotation: Rotation | None, options: Options, partition: tuple[Tensor, int] | None = None
 ) -> bool:
     """False, with nothing launched, if a tensor's head vectors are not dense and aligned."""
-    scratch = empty(out, (kernel.scratch_bytes // out.itemsize,), (1,)) if kernel.scratch_bytes else None
+    kernel, operands, scratch = stage
+    if kernel.scratch_bytes:
+        scratch = empty(out, (kernel.scratch_bytes // out.itemsize,), (1,))
     launched: bool = kernel.binding.attend(out, operands, rotation, options, scratch, partition)
     launches[kernel.name] += launched
     return launched
 
 
-def _kernel(name: str, like: Tensor, head_size: int, rows: int, options: Options, ragged: bool = False) -> _Kernel:
+def _kernel(
+    name: str, like: Tensor, head_size: int, rows: int, options: Options, ragged: bool = False, teams: bool = False
+) -> _Kernel:
     _, _, _, softcap, slopes, mask, key_bias, ancestors, block_table, cache_scales = options
     return load(
         name,
@@ -308,6 +324,7 @@ def _kernel(name: str, like: Tensor, head_size: int, rows: int, options: Options
         ancestors is not None,
         ragged,
         cache_scales is not None,
+        teams,
     )
 
 
@@ -326,13 +343,14 @@ def load(
     tree: bool = False,
     ragged: bool = False,
     fp8_cache: bool = False,
+    teams: bool = False,
     weights: str | None = None,
     group: int = 0,
 ) -> _Kernel:
     if rows:
         rows = variants.fitting_rows(rows, head_size, paged or tree or ragged, fp8_cache)
     mask_name, bias_name = (None if term is None else _name(term) for term in (mask, key_bias))
-    features = softcap, alibi, mask_name, bias_name, paged, tree, ragged, weights, group, fp8_cache
+    features = softcap, alibi, mask_name, bias_name, paged, tree, ragged, weights, group, fp8_cache, teams
     variant = jit.Variant(name, _name(dtype), variants.padded_head_size(head_size), rows, *features)
     extension = jit.extension()
     (library,) = jit.libraries([variant], _arch(device))

@@ -95,6 +95,7 @@ def test_a_batcher_compiles_at_its_start_all_that_it_needs_and_a_build_has_that(
     asked, monkeypatch, family, dtype, arch
 ):
     monkeypatch.setattr(kernels, "_arch", lambda _: arch)
+    monkeypatch.setattr(kernels, "MIN_TEAM_ITEMS", 20)
     with Batcher(inject(random_model(family), CPU, getattr(torch, dtype)), cache_tokens=128) as batcher:
         at_start = set(asked)
         batcher.generate([[1], [2] * 40], Sampling(max_new_tokens=3, presence_penalty=1))

@@ -108,6 +108,9 @@ def results():
     yield ragged([1] * 300 + [40], [5] * 301)  # more steps than the decode kernel remembers
     yield on_fp8_cache(6, [1500, 0], size=128)  # more new tokens than the loaders bring
     yield on_fp8_cache([1, 150, 2], [300, 400, 0], 16, size=128)
+    yield on_fp8_cache(
+        [1] * 63 + [2], [3000] + [40] * 63, 16, size=128, heads=16, kv_heads=8
+    )  # teams, and their merges
     yield tree(41)
     yield moved_in_place(target.randn(2, 2, 2, 2, 9, 64), target.ints([7, 3]), target.ints([2, 3]))
     yield ops.rotate(target.randn(2, 5, 3, 64), target.randn(1, 5, 12, dtype=FP32))

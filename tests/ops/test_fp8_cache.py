@@ -48,6 +48,17 @@ def test_a_ragged_batch(target, block_size, dtype, size):
     call.check(target.rotation(size), causal=True)
 
 
+@both_layouts
+@pytest.mark.parametrize("window", [None, 200])
+@pytest.mark.parametrize("tokens", [400, [400, 1, 270, 300]], ids=["even", "ragged"])
+def test_tiles_of_new_tokens_alone_follow_those_with_stored_ones(target, tokens, window, block_size):
+    """The Hopper prefill reads the first kind from a copy, in which the next sequence's NaN must stay hidden."""
+    call = Fp8Call(target, tokens, [0, 128, 77, 300], block_size)
+    call.check(target.rotation(64), causal=True, window=window)
+    call.k[:, call.bounds[1] :] = call.v[:, call.bounds[1] :] = torch.nan
+    assert call.attend(causal=True, window=window)[:, :400].isfinite().all()
+
+
 @both_phases
 @pytest.mark.parametrize("feature", ["window", "softcap", "alibi", "padding", "bias", "not causal"])
 def test_the_options_of_a_score(target, tokens, feature):
