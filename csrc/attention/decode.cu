@@ -8,8 +8,9 @@
 // queries and the new keys, then divide each tile by rows and by keys. At a segment's end they pool their results in
 // the last tile's stage, and pass them on. At the run's end the whole team joins split items (decode_merge.cuh).
 //
-// A segment's start and end are long chains of instructions, which no number of warps would shorten. So for a large
-// batch a block is four teams, of one loader and one math warp each, whose chains overlap.
+// A segment's start and end are long chains of instructions, which no number of warps would shorten. The tiles of an
+// FP8 cache arrive too soon to hide them. So for a large batch on one, a block is four teams of one loader and one math
+// warp each.
 #include <algorithm>
 
 #include "attention/decode_loader.cuh"

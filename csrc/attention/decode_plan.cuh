@@ -12,13 +12,14 @@ constexpr int kRoleWarps = 4 / kTeams;        // of a team's math warps, and aga
 constexpr int kRoleThreads = kRoleWarps * kWarp, kTeamThreads = 2 * kRoleThreads, kThreads = kTeams * kTeamThreads;
 
 constexpr int kKeys = kRoleWarps * (kHeadSize <= 64 || kFp8Cache ? 32 : 16);  // 8 KB a warp at the usual head sizes
-constexpr int kMostStages = kTeams > 1 ? 5 : 3;  // more in flight only lengthens the queues; small devices get fewer
+constexpr int kMostStages = 3;  // more in flight only lengthens the queues; small devices get fewer
 constexpr int kStageBytes = 2 * kKeys * CacheTile::kRowBytes;
 constexpr int kMostTokens = kTree ? 64 : 16;  // MAX_TREE_TOKENS and MAX_DECODE_TOKENS in ds_ops
 
 // Any further length costs each of its segments a load that waits for the tiles in flight. Large batches come on pages.
 // More of a ragged batch's entries would cost the smallest Ampere parts a stage.
-constexpr int kRememberedLengths = kPaged && !kTree && kHeadSize <= 128 ? (kRagged ? 2 : 4) * kThreads : kThreads;
+constexpr int kRememberedLengths =
+    kPaged && !kTree && kHeadSize <= 128 ? (kRagged && kTeams == 1 ? 2 : 4) * kThreads : kThreads;
 constexpr int kRememberedPages = kPaged ? 4 * kRoleThreads : 1;
 
 // Queries and new tokens are shared out so that each row stays within a warp, with eight channels to a lane.

@@ -174,6 +174,7 @@ class Block {
 
   __device__ void compute(int group) const {
     Cursor at;
+    if (group) pass_lead(group);
     ptx::wait_for_earlier_kernels();
     for_own_turns([&](int turn) {
       float sums[kRows / 2];
@@ -193,6 +194,16 @@ class Block {
       }
       store(tile, sums);
     });
+    if (!group) wait_for_lead(group);  // leaves no barrier half arrived
+  }
+
+  // With FP8 the warpgroups lead in turn at the tensor cores. Left alone they fall into step, and add up together.
+  __device__ void wait_for_lead(int group) const {
+    if (kQuantized) ptx::sync(1 + group, kGroups * kGroupWarps * kWarp);
+  }
+
+  __device__ void pass_lead(int group) const {
+    if (kQuantized) ptx::arrive(1 + !group, kGroups * kGroupWarps * kWarp);
   }
 
   __device__ void release(int stage) const {
@@ -215,9 +226,11 @@ class Block {
 
   __device__ void multiply(int group, Cursor& at, float (&sums)[kRows / 2], int chunks) const {
     int previous = 0;
+    wait_for_lead(group);
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk, previous = at.stage, at.advance(plan_.stages)) {
       start_products(group, at, sums, chunk);
+      if (chunk == chunks - 1) pass_lead(group);
       ptx::wait_for_products<1>();
       if (chunk) release(previous);
     }
@@ -228,8 +241,8 @@ class Block {
 
   // While one warpgroup adds its products up, the other has the tensor cores.
   __device__ void multiply_codes(const Tile& tile, int group, Cursor& at, float (&sums)[kRows / 2]) const {
-    // The chunks of FP8 whose sum the tensor cores keep well within the rounding of the result.
-    constexpr int kSummedChunks = kGroup || std::is_same_v<Element, half> ? 1 : 4;
+    // The chunks of FP8 whose sum the tensor cores keep within the rounding of the result, even if all have one sign.
+    constexpr int kSummedChunks = kGroup || std::is_same_v<Element, half> ? 1 : 2;
     prefetch_scales(tile);
 #pragma unroll
     for (float& sum : sums) sum = 0;

@@ -29,13 +29,13 @@ __global__ void __launch_bounds__(kThreads) round_tokens(const __grid_constant__
   const int64_t token = gridDim.x - 1 - blockIdx.x;  // L2 still has the last ones, and the first are needed next
   const Element* const x = static_cast<const Element*>(p.x) + token * p.width;
   const Crew<true> crew{kThreads, int(threadIdx.x)};
+  if (const auto* weight = static_cast<const Element*>(p.norm.weight)) {  // or it would queue behind the next weights
+    crew.for_own_pieces(p.width, [&](int start) { ptx::prefetch_to_l2(weight + start); });
+  }
   ptx::let_next_kernel_start();
   ptx::wait_for_earlier_kernels();
   crew.for_own_pieces(
       p.stride, [&](int start) { ptx::copy_async(true, row + start, x + start * (start < p.width), start < p.width); });
-  if (const auto* weight = static_cast<const Element*>(p.norm.weight)) {
-    crew.for_own_pieces(p.width, [&](int start) { ptx::prefetch_to_l1(weight + start); });
-  }
   ptx::wait_for_copies();
   if (p.norm.exists) crew.normalize(p.norm, row, p.width);
   const float peak = peak_of(crew, row, p.width), factor = kLargestFp8 / peak;

@@ -107,7 +107,7 @@ def fitting_rows(rows: int, head_size: int, has_tables: bool, fp8_cache: bool = 
 
 
 def has_teams(arch: tuple[int, int], head_size: int, rows: int) -> bool:
-    """Whether paged decode has a variant with `teams`, each of which has one warp's rows and its own shared memory."""
+    """Whether decode on FP8 pages has a variant with `teams`, each with one warp's rows and its own shared memory."""
     return arch == HOPPER and head_size <= 128 and 0 < rows <= 16
 
 
@@ -137,12 +137,11 @@ def batching_variants(
     attention = Variant(prefill, dtype, padded_head_size(head_size), 0, softcap, alibi, paged=True)
     chunks = [Variant("append", dtype, paged=True), attention]
     decode = [attention._replace(kernel="decode", rows=fitting_rows(group, head_size, True))] if is_half else []
-    decode += _in_teams(decode, arch)
     ragged = [variant._replace(ragged=True) for variant in chunks + decode]
     return [*(decode or chunks), *ragged, Variant("partition", "float32"), Variant("choose", "float32")]
 
 
-def for_cache(plain: Iterable[Variant], is_fp8: bool) -> list[Variant]:
+def for_cache(plain: Iterable[Variant], arch: tuple[int, int], is_fp8: bool) -> list[Variant]:
     """The variants that do the work of these on a cache that may be FP8."""
 
     def twin(variant: Variant) -> Variant:
@@ -151,7 +150,11 @@ def for_cache(plain: Iterable[Variant], is_fp8: bool) -> list[Variant]:
         rows = variant.rows and fitting_rows(variant.rows, variant.head_size, False, True)
         return variant._replace(rows=rows, fp8_cache=bool(variant.head_size) or variant.kernel == "append")
 
-    return list(dict.fromkeys(map(twin, plain) if is_fp8 else plain))
+    if not is_fp8:
+        return list(dict.fromkeys(plain))
+    twins = list(dict.fromkeys(map(twin, plain)))
+    paged = (variant for variant in twins if variant.paged)
+    return twins + [each._replace(teams=True) for each in paged if has_teams(arch, each.head_size, each.rows)]
 
 
 def quantized_variants(arch: tuple[int, int], dtype: str, weights: str, group: int) -> list[Variant]:
@@ -182,7 +185,6 @@ def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, feature
     cached = [Variant("append", dtype), *attention]
     if "paged" in features:
         paged = [variant._replace(paged=True) for variant in cached]
-        paged += _in_teams(paged, arch)
         variants += paged
         cached += paged
     if "ragged" in features:
@@ -191,16 +193,12 @@ def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, feature
             variants.append(Variant("choose", "float32"))
         variants += [variant._replace(ragged=True) for variant in cached]
     if "fp8_cache" in features:
-        variants += [variant for variant in for_cache(variants, True) if variant.fp8_cache]
+        variants += [variant for variant in for_cache(variants, arch, True) if variant.fp8_cache]
     for weights in filter(features.__contains__, _USUAL_GROUPS):
         variants += [
             each for group in _USUAL_GROUPS[weights] for each in quantized_variants(arch, dtype, weights, group)
         ]
     return variants
-
-
-def _in_teams(paged: list[Variant], arch: tuple[int, int]) -> list[Variant]:
-    return [variant._replace(teams=True) for variant in paged if has_teams(arch, variant.head_size, variant.rows)]
 
 
 def _prefill_kernel(arch: tuple[int, int], dtype: str) -> str:

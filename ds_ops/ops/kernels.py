@@ -107,7 +107,7 @@ def prepare(
     jit.extension()
     arch = _arch(device)
     needed = variants.model_variants(arch, _name(dtype), head_size, softcap, alibi, is_fused)
-    jit.libraries(variants.for_cache(needed, fp8_cache), arch)
+    jit.libraries(variants.for_cache(needed, arch, fp8_cache), arch)
 
 
 def prepare_batching(
@@ -116,7 +116,7 @@ def prepare_batching(
     jit.extension()
     arch = _arch(device)
     needed = variants.batching_variants(arch, _name(dtype), head_size, group, softcap, alibi)
-    jit.libraries(variants.for_cache(needed, fp8_cache), arch)
+    jit.libraries(variants.for_cache(needed, arch, fp8_cache), arch)
 
 
 def prepare_quantized(device: torch.device, dtype: torch.dtype, kinds: Iterable[tuple[str, int]]) -> None:
@@ -266,8 +266,8 @@ def _decode(
     is_short = tokens <= MAX_DECODE_TOKENS or options.ancestors is not None
     if not is_short or q.dtype is torch.float32 or tokens * heads >= DECODE_ROW_LIMIT:
         return None
-    rows, teams = heads // kv_heads * tokens, False
-    if (table := options.block_table) is not None and len(table) * kv_heads >= MIN_TEAM_ITEMS:
+    rows, table, teams = heads // kv_heads * tokens, options.block_table, False
+    if table is not None and options.cache_scales is not None and len(table) * kv_heads >= MIN_TEAM_ITEMS:
         fits = table.numel() * kv_heads * page_size < _TEAM_KEY_LIMIT
         teams = fits and options.ancestors is None and variants.has_teams(_arch(q.device), head_size, rows)
     return _kernel("decode", q, head_size, rows, options, ragged, teams)

@@ -95,11 +95,23 @@ def test_a_batcher_compiles_at_its_start_all_that_it_needs_and_a_build_has_that(
     asked, monkeypatch, family, dtype, arch
 ):
     monkeypatch.setattr(kernels, "_arch", lambda _: arch)
-    monkeypatch.setattr(kernels, "MIN_TEAM_ITEMS", 20)
     with Batcher(inject(random_model(family), CPU, getattr(torch, dtype)), cache_tokens=128) as batcher:
         at_start = set(asked)
         batcher.generate([[1], [2] * 40], Sampling(max_new_tokens=3, presence_penalty=1))
     assert asked == at_start <= set(prebuilt_variants(arch, dtype, 64, [*FEATURES.get(family, []), "paged", "ragged"]))
+
+
+@pytest.mark.parametrize("arch", [AMPERE, HOPPER], ids=str)
+def test_a_large_batch_on_fp8_pages_gets_teams_on_hopper_and_they_are_compiled_ahead(asked, monkeypatch, arch):
+    monkeypatch.setattr(kernels, "_arch", lambda _: arch)
+    ops.prepare_batching(CPU, torch.bfloat16, 64, 4, softcap=False, alibi=False, fp8_cache=True)
+    prepared, pages = set(asked), torch.zeros(2, 64, 8, 16, 64).to(torch.float8_e4m3fn)
+    for batch in (63, 64):
+        asked.clear()
+        q, state = torch.zeros(batch, 1, 32, 64).bfloat16(), {"cache_lengths": torch.ones(batch).int()}
+        attention_with_cache(q, *pages, block_table=torch.arange(batch).int()[:, None], **state)
+        assert any(variant.teams for variant in asked) == (batch == 64 and arch == HOPPER)
+        assert asked <= prepared <= set(prebuilt_variants(arch, "bfloat16", 64, ["paged", "ragged", "fp8_cache"]))
 
 
 def test_a_glide_drafter_needs_no_further_kernel(asked, monkeypatch):

@@ -135,7 +135,7 @@ def test_every_value_gets_the_code_of_its_quotient(target, dtype, scales):
 @pytest.mark.parametrize("is_ragged", [False, True])
 @pytest.mark.parametrize("batch", [700, 1100])
 def test_many_sequences_on_pages_keep_their_own_lengths(target, batch, is_ragged):
-    """The decode kernel remembers only the first 1,024, or 512 of a ragged batch."""
+    """The decode kernel remembers only the first 1,024, or without teams 512 of a ragged batch."""
     lengths = torch.randint(150, (batch if target.prefill else 20,)).tolist()
     Fp8Call(target, [1] * len(lengths) if is_ragged else 1, lengths, 16).check(causal=True)
 

@@ -232,3 +232,14 @@ def test_tokens_are_rounded_after_their_norm_and_only_where_fp8_products_follow(
     assert (result - exact).norm() / exact.norm() < 2**-4 / math.sqrt(3)  # errors spread evenly over half a step
     in_fp8 = {"round_tokens", "project_tiles_hopper"}
     assert set(kernels.launches - before) == (in_fp8 if outputs % 8 == 0 else {"normalize", "project_hopper"})
+
+
+@needs_hopper
+def test_fp8_products_that_share_a_sign_keep_their_sum(gpu):
+    """The tensor cores cut each addend towards zero, so here their errors pile up."""
+    (part,) = random_parts("fp8 channel", [512], 4096, gpu, rounds_tokens=True)
+    part = part._replace(codes=(LARGEST_FP8 / 4 * torch.rand(512, 4096, device=gpu)).to(part.codes.dtype))
+    x, before = torch.rand(256, 1, 4096, device=gpu).to(BF16), kernels.launches["project_tiles_hopper"]
+    result = ops.project(x, Projection((quantized.pack(part),), (None,)))
+    assert kernels.launches["project_tiles_hopper"] == before + 1
+    assert_accurate(result, lambda dtype: in_fp8(x).to(dtype) @ values_of(part).to(dtype).T)

@@ -1,4 +1,4 @@
-"""The decode kernel's variant for large paged batches, in which a block is four teams."""
+"""The decode kernel's variant for large batches on FP8 pages, in which a block is four teams."""
 
 import pytest
 import torch
@@ -7,11 +7,10 @@ from hypothesis import strategies as st
 
 import ds_ops
 from ds_ops.ops import kernels
+from ds_ops.options import FP8
 from tests.ops.fp8_cache import Fp8Call
-from tests.ops.harness import BF16, FP16, Target, frequencies, same_bits
-from tests.ops.paging import check_paged, scatter
-from tests.ops.ragged import RaggedBatch
-from tests.ops.scores import make_peaks, make_shifts
+from tests.ops.harness import BF16, FP16, Target, same_bits
+from tests.ops.paging import scatter
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
@@ -37,55 +36,45 @@ def teams(monkeypatch, default_backend):
     assert ran == {True}
 
 
-@pytest.mark.parametrize(("size", "dtype"), [(24, BF16), (64, BF16), (80, FP16), (128, BF16)], ids=str)
+@pytest.mark.parametrize(("size", "dtype"), [(32, BF16), (64, BF16), (96, FP16), (128, BF16)], ids=str)
 def test_any_call_agrees_with_float64(teams, size, dtype):
-    @settings(max_examples=20)
+    @settings(max_examples=25)
     @given(
         st.sampled_from([(1, 1), (1, 7), (1, 16), (4, 4), (5, 3), (16, 1)]),
-        st.lists(st.integers(0, 700), min_size=1, max_size=6),
+        st.lists(st.integers(1, 700), min_size=1, max_size=6),
         st.sampled_from([1, 5, 16, 128]),
         st.none() | st.integers(1, 300),
-        st.booleans(),
     )
-    def check(rows, lengths, block_size, window, appends):
+    def check(rows, lengths, block_size, window):
         tokens, group = rows
-        q, *caches, k, v = teams.step(tokens, lengths, heads=2 * group, size=size, dtype=dtype)
-        new = (k, v) if appends else (None, None)
-        check_paged(teams, q * 4, *caches, *new, lengths, block_size, teams.rotation(size), causal=True, window=window)
+        call = Fp8Call(teams, tokens, lengths, block_size, heads=2 * group, size=size, dtype=dtype)
+        call.q *= 4
+        call.check(teams.rotation(size), causal=True, window=window)
 
     check()
 
 
-@pytest.mark.parametrize(("size", "dtype"), [(64, BF16), (96, FP16), (128, BF16)], ids=str)
-@pytest.mark.parametrize(("tokens", "heads"), [(1, 8), (3, 10), (16, 2)])
-def test_an_fp8_cache(teams, size, dtype, tokens, heads):
-    call = Fp8Call(teams, tokens, [2500, 0, 31, 32, 150], 16, heads=heads, size=size, dtype=dtype)
-    call.q *= 4
-    call.check(teams.rotation(size), causal=True)
-
-
-@pytest.mark.parametrize("lengths", [[40_000, 3], [3000] + [70] * 60, [45] * 300], ids=["long", "uneven", "even"])
-def test_peaked_and_shifted_scores_are_merged_across_teams(teams, lengths):
-    q, k_cache, v_cache, k, v = teams.step(1, lengths, heads=8, kv_heads=4, size=128)
-    make_peaks(k_cache, lengths[0])
-    shifts = make_shifts(q, k_cache, k)
-    check_paged(teams, q, k_cache, v_cache, k, v, lengths, 64, shifts=shifts, causal=True)
+@pytest.mark.parametrize("lengths", [[40_000, 0], [3000] + [70] * 60, [45] * 300], ids=["long", "uneven", "even"])
+def test_peaked_scores_are_merged_across_teams(teams, lengths):
+    call = Fp8Call(teams, 1, lengths, 64, heads=8, kv_heads=4, size=128)
+    call.q *= 12
+    call.check(causal=True)
 
 
 def test_every_term_of_a_score(teams):
     terms = {"mask": teams.keep(3, 1, 2, 402), "alibi_slopes": teams.slopes(3, 4), "softcap": 2.0}
-    check_paged(teams, *teams.step(2, [400, 0, 90]), [400, 0, 90], 16, causal=True, **terms)
+    Fp8Call(teams, 2, [400, 0, 90], 16).check(causal=True, **terms)
 
 
 def test_a_ragged_batch(teams):
-    batch = RaggedBatch(teams, [1, 8, 150, 0, 3] + [1] * 40, [900, 20, 30, 5, 0, *range(0, 400, 10)], 16)
-    batch.check(rotary=ds_ops.Rotary(frequencies(64)))
+    call = Fp8Call(teams, [1, 8, 150, 0, 3] + [1] * 40, [900, 20, 30, 5, 0, *range(0, 400, 10)], 16)
+    call.check(teams.rotation(64), causal=True)
 
 
 def test_a_dummy_row_and_a_page_that_the_cache_lacks_spoil_only_their_own_results(teams):
     lengths = [300, 200, 100, 50]
     q, *caches, k, v = teams.step(1, lengths)
-    table, pools = scatter(caches, [length + 1 for length in lengths], 16)
+    table, pools = scatter([cache.to(FP8) for cache in caches], [length + 1 for length in lengths], 16)
     table[2, 1], lengths[1] = 10**6, -1
     first, second = (
         ds_ops.attention_with_cache(q, *pools, k, v, cache_lengths=teams.ints(lengths), block_table=table)

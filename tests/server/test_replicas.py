@@ -1,5 +1,6 @@
 """The example's two replicas on Ray Serve, on a CPU."""
 
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -62,8 +63,10 @@ def engines(server):
 
 
 def serving_replicas(server):
-    """By the start of each one's engine, which its metrics show."""
-    return {server.metric("engine_process_start_time_seconds") for _ in range(30)} - {0}
+    """By the starts of each one's two processes, which its metrics show. Two engines may start in one clock tick."""
+    pages = (server.fetch("/metrics")[1] for _ in range(30))
+    starts = {tuple(re.findall(r"(?m)^\w*process_start_time_seconds (.+)$", page)) for page in pages}
+    return {both for both in starts if len(both) == 2}
 
 
 @pytest.mark.parametrize("victim", ["replica", "engine"])
