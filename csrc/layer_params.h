@@ -67,6 +67,8 @@ struct ProjectParams : Queue {
   Scales scales[kMostWeightParts];  // of each part, or of a gate and of what it scales
   int scale_row_bits;               // 2 to this power of adjacent outputs share a scale
   const float* token_scales;        // if not null, x holds FP8 codes, in rows as long as the weights'
+  const char* following;            // what is read next: only a hint
+  int64_t following_bytes;
 };
 
 struct RoundParams : Queue {

@@ -132,6 +132,7 @@ class Projection(NamedTuple, Generic[_Weight]):
     # DeepSpeed's forms of a single weight. The kernels read them as they are, since views would cost the host too much.
     by_input: bool = False  # it is [inputs, outputs]
     gate_last: bool = False  # the second half is the one that is activated
+    following: Tensor | None = None  # weights or codes that are read next, on which a kernel may start as it ends
 
     @property
     def is_quantized(self) -> bool:
@@ -139,13 +140,13 @@ class Projection(NamedTuple, Generic[_Weight]):
 
     def in_plain_form(self: "Projection[Tensor]") -> "Projection[Tensor]":
         """The same without those two."""
-        weights, biases, activation, gated, is_output, by_input, gate_last = self
+        weights, biases, activation, gated, is_output, by_input, gate_last, following = self
         if not (by_input or gate_last):
             return self
         weights = (weights[0].t(),) if by_input else weights
         if gate_last:
             weights, biases = weights[0].chunk(2)[::-1], (None, None) if biases[0] is None else biases[0].chunk(2)[::-1]
-        return Projection(weights, biases, activation, gated, is_output)
+        return Projection(weights, biases, activation, gated, is_output, following=following)
 
 
 class Choice(NamedTuple):

@@ -29,7 +29,7 @@ struct QuantizedWeightField {
 };
 
 struct ProjectionField {
-  enum { kWeights, kBiases, kActivation, kGated, kIsOutput, kByInput, kGateLast };
+  enum { kWeights, kBiases, kActivation, kGated, kIsOutput, kByInput, kGateLast, kFollowing };
 };
 
 struct ProgressField {

@@ -137,6 +137,12 @@ inline ProjectParams read_project_params(const Tensor& x, const py::tuple& proje
   p.inputs = x.size(2);
   p.gated = projection[ProjectionField::kGated].cast<bool>();
   p.is_output = projection[ProjectionField::kIsOutput].cast<bool>();
+  const Tensor following(projection[ProjectionField::kFollowing]);
+  p.following = static_cast<const char*>(following.data());
+  const bool is_dense = following.stride(0) == following.size(1) && following.stride(1) == 1;
+  if (is_dense && following.is_beside(x) && reinterpret_cast<uintptr_t>(p.following) % 16 == 0) {
+    p.following_bytes = following.size(0) * following.size(1) * following.element_bytes();
+  }
   return p;
 }
 

@@ -27,11 +27,12 @@ constexpr int kGroupWarps = 4, kGroupRows = 64, kPairWarps = 2 * kGroupWarps, kM
 constexpr int kMostTokens = kGroup ? 64 : 128;  // of a block: the sums for more would not fit the registers
 constexpr int kMostSplits = 4;
 constexpr int kEarlyBytes = 48 << 10;  // in flight while the ring first fills: tokens and norms would queue behind more
-constexpr int kRowUnit = 8;            // the rows that TMA swizzles together
-constexpr int kMostStages = 24;        // what the smallest stages need to keep the memory busy
-constexpr int kSumPadding = 4;         // floats after a token's sums, against bank conflicts
-constexpr int kLightThreads = 768;     // as many as would have 80 registers each
-constexpr int kNormBytes = 2048;       // of shared memory, for a block of the norm
+constexpr int kFollowingBytes = 80 << 10;  // of a block: the memory gives that much between two kernels
+constexpr int kRowUnit = 8;                // the rows that TMA swizzles together
+constexpr int kMostStages = 24;            // what the smallest stages need to keep the memory busy
+constexpr int kSumPadding = 4;             // floats after a token's sums, against bank conflicts
+constexpr int kLightThreads = 768;         // as many as would have 80 registers each
+constexpr int kNormBytes = 2048;           // of shared memory, for a block of the norm
 
 // Where weights are decoded for many tokens. The five warpgroups start with 96 each.
 constexpr int kMultiplierRegisters = kGroup ? 104 : 112, kFetcherRegisters = 5 * 96 - 4 * kMultiplierRegisters;
@@ -158,6 +159,18 @@ class Block {
         load(matrix(at.stage, i), plan_.weights[own_.number + i], ring_.full[at.stage], (first_chunk_ + chunk) * kChunk,
              outputs_.box());
       }
+    }
+    if (p_.following_bytes) prefetch_following(max(chunks_ - 1, 0));
+  }
+
+  // The memory would idle from a chunk's landing until the next kernel's first load.
+  __device__ void prefetch_following(int chunk) const {
+    constexpr int kBytesAtOnce = 8 << 10;
+    ring_.full[chunk % plan_.stages].wait(chunk / plan_.stages % 2);
+#pragma unroll 1
+    for (int piece = 0; piece < kFollowingBytes / kBytesAtOnce; ++piece) {
+      const int64_t start = (int64_t(piece) * gridDim.x + blockIdx.x) * kBytesAtOnce;
+      if (start + kBytesAtOnce <= p_.following_bytes) ptx::prefetch_to_l2(p_.following + start, kBytesAtOnce);
     }
   }
 

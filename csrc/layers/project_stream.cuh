@@ -108,7 +108,7 @@ class Stream {
       const int source = kTransposed ? 0 : i / 2, rows = (kTransposed ? i : i % 2) * kWarp / Shape::kRowPieces;
       const bool wanted = output_ + (kTransposed ? 0 : rows) < ends_[source] && column_ < p_.inputs;
       const bool exists = column_ + own_column() + (kTransposed ? rows : 0) < p_.inputs;
-      // Racecheck reads even where zeros are asked for, and a transposed row that does not exist lies far outside.
+      // The address of a transposed row that does not exist would lie far outside the matrix.
       const int64_t own = kTransposed && !exists ? -offset_of(0, own_column()) : offset + int64_t(rows) * p_.stride;
       ptx::copy_async(wanted, piece_at(stage, lane(), i * kWarp), sources_[source] + own, exists);
     }

@@ -30,7 +30,7 @@ def read_decoder(body: Any, family: Family) -> Decoder:
     return Decoder(
         name=family.name,
         embedding=embedding,
-        layers=layers,
+        layers=tuple(map(Layer.before, layers, (*layers[1:], None))),
         final_norm=read_norm(part(body, family.final_norm), family),
         output_projection=_optional_linear(part(body, family.output_projection)),
         ropes={kind: rope for kind, rope in ropes.items() if rope is not None},

@@ -47,6 +47,17 @@ class Layer(NamedTuple):
     is_parallel: bool = False  # the MLP reads the layer's input, not the mixer's result
     cross: tuple[CrossAttention, Branch] | None = None
 
+    def before(self, other: "Layer | None") -> "Layer":
+        """The same, with each projection told of the one that directly follows it."""
+        if self.is_parallel or self.cross is not None:
+            return self
+        mixer, mlp = self.mixer_branch, self.mlp
+        last = mlp.output if other is None else mlp.output.before(other.mixer_branch.input)
+        return self._replace(
+            mixer_branch=mixer._replace(output=mixer.output.before(mlp.input)),
+            mlp=mlp._replace(input=mlp.input.before(mlp.output), output=last),
+        )
+
     def __call__(self, hidden: Tensor, batch: Batch, store: Store, is_last: bool) -> Tensor:
         """Takes the residual stream [B, S, width] through the layer, and overwrites it on the way.
 

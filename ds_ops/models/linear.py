@@ -39,6 +39,12 @@ class Linear(NamedTuple):
     def outputs(self) -> int:
         return sum(weight.shape[0] for weight in self.projection.weights) >> self.projection.gated
 
+    def before(self, other: "Linear") -> "Linear":
+        """The same, told that the other comes next."""
+        weight = other.projection.weights[0]
+        following = weight if isinstance(weight, Tensor) else weight.codes
+        return self._replace(projection=self.projection._replace(following=following))
+
     def __call__(self, x: Tensor, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
         """As `ops.project`, and summed over the ranks."""
         projection, shard = self

@@ -127,7 +127,7 @@ def _project(
     normed: Tensor | None = None,
 ) -> Tensor | None:
     """None, with nothing launched, if the kernel cannot take these weights or this many tokens."""
-    weights, _, activation, gated, _, by_input, _ = projection
+    weights, _, activation, gated, _, by_input, *_ = projection
     binding, rows = _binding(kernel, x), weights[0].shape[1] if by_input else _row_count(weights)
     out = result_for(x, rows >> gated) if add_to is None else add_to
     if not binding.project(out, add_to is not None, x, norm, normed, projection, ACTIVATIONS.index(activation)):

@@ -75,3 +75,12 @@ def test_in_half_precision_a_ragged_pass_errs_at_most_twice_as_much_as_transform
 def test_the_decoder_and_its_runner_import_nothing_of_transformers_or_deepspeed():
     script = "import sys, ds_ops.runtime.runner; assert not {'transformers', 'deepspeed'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_projection_knows_the_weights_that_are_read_right_after_its_own():
+    body = (model := random_model("llama")).model
+    first, *_, last = read_decoder(body, family_of(model)).layers
+    linears = first.mixer_branch.output, first.mlp.input, first.mlp.output
+    modules = body.layers[0].mlp.gate_proj, body.layers[0].mlp.down_proj, body.layers[1].self_attn.q_proj
+    assert [each.projection.following.data_ptr() for each in linears] == [each.weight.data_ptr() for each in modules]
+    assert first.mixer_branch.input.projection.following is last.mlp.output.projection.following is None
