@@ -87,9 +87,11 @@ class Problem:
         if whole_op and inputs.new_k is not None and inputs.new_v is not None:
             new = self.workload.new_tokens
             positions = torch.arange(keys - new, keys)[None]
-            q = oracle.rotate(q, positions, self.inv_freq)
+            q = oracle.rotate(q, positions[:, -CHECKED_QUERIES:], self.inv_freq)
             k[:, -new:] = oracle.rotate(inputs.new_k[row, None].double(), positions, self.inv_freq)
             v[:, -new:] = inputs.new_v[row]
+            if self.workload.fp8_cache:
+                k, v = (x.to(inputs.q.dtype).to(FP8).double() for x in (k, v))
         options = dict(self.options)
         if "mask" in options:
             options["mask"] = options["mask"][row, None, None, None]
