@@ -5,7 +5,7 @@ import torch
 import ds_ops
 from ds_ops import ops
 from ds_ops.fallback import quantized
-from ds_ops.ops import kernels
+from ds_ops.ops import kernels, quantized_kernels
 from ds_ops.options import Choice, Norm, Operands, Options, Projection
 from tests.ops.fp8_cache import Fp8Call
 from tests.ops.harness import BF16, FP32, Target, frequencies
@@ -136,15 +136,19 @@ def results():
         yield project_codes(scheme, 3, 1096, [200, 200], gated=True)
         yield project_codes(scheme, 5, 3080, [301], normed=False)  # the tokens stream
         yield project_codes(scheme, 20, 2056, [200, 101])  # a cluster splits the inputs
-        yield project_codes(scheme, 520, 200, [192])  # FP8 products where there are any, or else expanded weights
+    yield project_codes("fp8 block", 520, 200, [192])  # FP8 products where there are any
     yield normalize_heads()
     yield ops.embed(torch.ones(5, 75, device="cuda", dtype=torch.float16), torch.tensor([[4, 0, 3]], device="cuda"))
     yield project(9, 75, 75, gated=True)  # the norm and the activation by themselves, on rows that are not aligned
     yield choose(97)
     yield choose(20001)  # a cluster
     yield choose(500_001)  # too many scores for shared memory
+    yield quantized_kernels.expand((quantized.pack(random_codes("int4 g32 zeros", 192, 200, "cuda")),), BF16)
+    yield project_codes("int4 g32 zeros", 520, 200, [192])  # cuBLAS reads those while they are fresh
 
 
 if __name__ == "__main__":
-    assert all(result.cpu().isfinite().all() for result in results())
+    for result in (cases := results()):
+        print("line", cases.gi_frame.f_lineno, end=" ", flush=True)  # so that a fault names its case
+        assert result.cpu().isfinite().all()
     print("launched:", *sorted(kernels.launches))
