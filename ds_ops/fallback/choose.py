@@ -8,8 +8,10 @@ from torch import Tensor
 from ds_ops.options import ENDS, NO_TOKEN, SEEN, Choice, Progress
 
 
-def choose(logits: Tensor, progress: Progress) -> None:
+def choose(logits: Tensor, progress: Progress, vocabulary: Tensor | None = None) -> None:
     settings, tokens, positions, lengths, finished, marks, log, streams = progress
+    if vocabulary is not None:
+        logits = logits.new_full(marks.shape, -torch.inf).index_copy_(1, vocabulary.long(), logits)
     choices = [Choice(*fields) for fields in torch.atleast_2d(settings).tolist()]
     rows = torch.arange(len(logits), device=logits.device)
     lengths += 1

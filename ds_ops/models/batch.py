@@ -16,6 +16,19 @@ class Source(NamedTuple):
 
     store: Store
     lengths: Tensor | int
+    is_past: bool = False  # of a drafter's: all its tokens come before the queries, which so see them all
+
+
+class Taps(NamedTuple):
+    """Asks a decoder for the inputs of some of its layers."""
+
+    layers: tuple[int, ...]
+    states: Tensor  # [B, S, layers x width]: it gets them side by side, for all S tokens
+
+    def offer(self, layer: int, hidden: Tensor) -> None:
+        for place, wanted in enumerate(self.layers):
+            if wanted == layer:
+                self.states.narrow(2, place * hidden.shape[2], hidden.shape[2]).copy_(hidden)
 
 
 class Batch(NamedTuple):
@@ -32,6 +45,8 @@ class Batch(NamedTuple):
     pages: Tensor | None = None  # int32 [groups of layers, B, pages]: each sequence's pages of a paged store
     logit_rows: slice | Tensor | None = None  # which of the S tokens need a result; None for all
     source: Source | None = None
+    taps: Taps | None = None
+    states: Tensor | None = None  # [B, S, width]: what an EAGLE drafter reads beside each token
 
     @property
     def total_length(self) -> int:

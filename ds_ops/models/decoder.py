@@ -54,7 +54,9 @@ class Decoder:
     def __call__(self, batch: Batch, store: Store) -> Tensor:
         """The last hidden states of the batch's `logit_rows`, [B, rows, width]. All its tokens join the store."""
         hidden = self.embedding(batch)
-        for layer in self.layers:
+        for number, layer in enumerate(self.layers):
+            if batch.taps is not None:
+                batch.taps.offer(number, hidden)
             hidden = layer(hidden, batch, store, layer is self.layers[-1])
         if self.output_projection is not None:
             return self.output_projection(hidden, self.final_norm)

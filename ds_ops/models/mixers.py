@@ -56,6 +56,7 @@ class CrossAttention(NamedTuple):
         """From [B, S, H x D] to the same."""
         assert batch.source is not None
         rotation = self.rotation and self.rotation._replace(positions=batch.positions[:, -queries.shape[1] :])
-        options = Options(self.scale, self.is_same_text, mask=batch.mask if self.is_same_text else None)
+        is_causal = self.is_same_text and not batch.source.is_past
+        options = Options(self.scale, is_causal, mask=batch.mask if self.is_same_text else None)
         new = NewTokens(queries.unflatten(2, (-1, self.head_size)), None, None, batch.source.lengths)
         return batch.source.store.attend(self.layer, new, rotation, options).flatten(2)

@@ -83,7 +83,7 @@ def project_with_norm(x: Tensor, projection: Projection, norm: Norm) -> tuple[Te
     return project(normed, projection, None, None), normed
 
 
-def choose(logits: Tensor, progress: Progress) -> None:
+def choose(logits: Tensor, progress: Progress, vocabulary: Tensor | None) -> None:
     binding, logits = _binding("choose", logits), logits.contiguous()
     if not binding.choose(logits, None, progress):  # the scores do not fit in shared memory
         batch, vocabulary = logits.shape

@@ -42,10 +42,13 @@ def project_with_norm(x: Tensor, projection: Projection, norm: Norm) -> tuple[Te
     return _run(layer_kernels.project_with_norm, fallback.project_with_norm, x, projection, norm)
 
 
-def choose(logits: Tensor, progress: Progress) -> None:
-    """Chooses each sequence's next token from its logits [B, V], and moves `progress` on by it."""
+def choose(logits: Tensor, progress: Progress, vocabulary: Tensor | None = None) -> None:
+    """Chooses each sequence's next token from its logits [B, V], and moves `progress` on by it.
+
+    With `vocabulary`, int32 and rising, the logits are those of these tokens alone. Each keeps its own noise.
+    """
     checks.check_choices(progress.choice, logits)
-    _run(layer_kernels.choose, fallback.choose, logits, progress)
+    _run(layer_kernels.choose, fallback.choose, logits, progress, vocabulary)
 
 
 def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor) -> None:

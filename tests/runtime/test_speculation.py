@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from transformers import DynamicCache, GenerationConfig
 
 import ds_ops
-from ds_ops.inject.fused import drafting as reading
+from ds_ops.inject import drafters as reading
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.ops import kernels
 from ds_ops.runtime.speculation.tree import Layout

@@ -4,7 +4,6 @@ A proposal can only make generation faster or slower. The target decides every t
 """
 
 import weakref
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +12,7 @@ from torch.nn.functional import pad
 from ds_ops import ops
 from ds_ops.cache.growing import GrowingWorkspace
 from ds_ops.models.batch import LAST_TOKEN, Batch, Source
-from ds_ops.models.decoder import Decoder
-from ds_ops.models.linear import Head
+from ds_ops.models.drafter import Drafter
 from ds_ops.runtime.graph_store import GraphStore
 from ds_ops.runtime.prefill import prefill
 from ds_ops.runtime.sampling import branched
@@ -22,17 +20,11 @@ from ds_ops.runtime.speculation.tree import Layout, Tree
 from ds_ops.runtime.token_step import TokenStep
 
 
-class Drafter(NamedTuple):
-    decoder: Decoder
-    head: Head
-    shifts_positions: bool = False  # ColossalAI's were made to stand further on, by the number of drafts
-
-
 class ModelProposer:
     """Drafts with the target's own settings and noise, so a drafter that is like the target samples as it does."""
 
     def __init__(self, drafter: Drafter, target: TokenStep, layout: Layout, is_penalised: bool) -> None:
-        self._decoder, self._head, shifts_positions = drafter
+        self._decoder, self._head, _, _, shifts_positions = drafter
         self._target: TokenStep = weakref.proxy(target)  # or a dropped round would wait for the collector
         self._layout, self._is_penalised = layout, is_penalised
         self._progress = branched(target.progress, 1)

@@ -14,9 +14,10 @@ from torch import Tensor
 from ds_ops import ops
 from ds_ops.cache.growing import GrowingWorkspace
 from ds_ops.models.decoder import Decoder
+from ds_ops.models.drafter import Drafter
 from ds_ops.options import SEEN
 from ds_ops.runtime import sampling
-from ds_ops.runtime.speculation.proposers import Drafter, LookupProposer, ModelProposer
+from ds_ops.runtime.speculation.proposers import LookupProposer, ModelProposer
 from ds_ops.runtime.speculation.tree import Layout
 from ds_ops.runtime.step import Shape, graph_obstacle
 from ds_ops.runtime.token_step import Request, TokenStep
