@@ -14,6 +14,7 @@ from ds_ops.models.glide import check_fit, describe_glimpse
 from tests.models.twins import VOCABULARY, assert_same_logits, token_ids
 
 FORMAT_1 = json.loads((Path(__file__).parent / "drafter_format_1.json").read_text())
+FORMAT_2 = json.loads((Path(__file__).parent / "drafter_format_2.json").read_text())
 LLAMA = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
@@ -146,6 +147,60 @@ def test_a_stored_checkpoint_of_format_1_keeps_its_meaning_and_its_fields(device
     assert_matches_reference(drafter, device, 2, (torch.tensor([1, 0.25, 0.0625]), True, 1.25), 0.2)
 
 
+def write_format_2(folder, tokens=FORMAT_2["draft_vocabulary"]):
+    torch.manual_seed(0)
+    weights = {name: 0.1 * torch.randn(shape) + (len(shape) == 1) for name, shape in FORMAT_2["weights"].items()}
+    weights["draft_vocabulary"] = torch.tensor(tokens)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(FORMAT_2["config"]))
+    return weights
+
+
+def test_a_stored_checkpoint_of_format_2_gives_its_rows_to_the_targets_tokens(device, tmp_path):
+    weights, tokens = write_format_2(tmp_path), FORMAT_2["draft_vocabulary"]
+    drafter = AutoModelForCausalLM.from_pretrained(tmp_path)
+    drafter.save_pretrained(tmp_path / "again")
+    torch.testing.assert_close(load_file(tmp_path / "again" / "model.safetensors"), weights, rtol=0, atol=0)
+    saved = json.loads((tmp_path / "again" / "config.json").read_text())
+    assert saved | FORMAT_2["config"] == saved | {"transformers_version": "5.17.0"}
+
+    (cached,), glide_input = target_cache([37], 2, device)
+    ids = token_ids(1, 7, device)
+    logits = prompt_then_steps(drafter.to(device), ids, glide_input)[0]
+    assert_same_logits(
+        logits[:, tokens], reference(weights, ids[0], cached, (torch.tensor([1, 0.25, 0.0625]), True, 1.25), 0.2)
+    )
+    assert logits.shape == (7, VOCABULARY) and logits.isneginf().sum() == 7 * (VOCABULARY - len(tokens))
+    assert GlideLlamaForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16).draft_vocabulary.tolist() == tokens
+
+
+@pytest.mark.parametrize("tokens", [[0, 2, 2, 40, 77, 96], [0, 2, 3, 40, 77, 97], [-1, 2, 3, 40, 77, 96]])
+def test_a_stored_vocabulary_that_is_not_of_the_targets_tokens_is_refused(tmp_path, tokens):
+    write_format_2(tmp_path, tokens)
+    with pytest.raises(ValueError, match="6 rising int64 ids below 97"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_only_a_small_head_needs_format_2():
+    whole, small = new_drafter(), new_drafter(draft_vocab_size=40)
+    assert (whole.config.format_version, whole.draft_vocabulary) == (1, None)
+    assert (small.config.format_version, small.draft_vocabulary.tolist()) == (2, list(range(40)))
+
+
+def test_a_small_head_takes_labels_as_the_targets_tokens():
+    drafter = new_drafter(draft_vocab_size=40)
+    drafter.draft_vocabulary += 50
+    ids = token_ids(2, 6, "cpu") % 40 + 50
+    loss, logits, *_ = drafter(ids, labels=ids, return_dict=False)
+    torch.testing.assert_close(loss, torch.nn.functional.cross_entropy(logits[:, :-1, 50:90].mT, ids[:, 1:] - 50))
+
+
+def test_transformers_own_assisted_loop_takes_a_small_head(device):
+    drafter, target = new_drafter(draft_vocab_size=40).to(device), LlamaForCausalLM(LlamaConfig(**LLAMA)).to(device)
+    ids, options = token_ids(1, 5, device), {"max_new_tokens": 8, "do_sample": False}
+    assert torch.equal(target.generate(ids, assistant_model=drafter, **options), target.generate(ids, **options))
+
+
 @pytest.mark.parametrize("way", ["stored config", "new config", "saved again"])
 def test_a_checkpoint_without_a_version_runs_as_in_colossalai(device, tmp_path, way):
     stored = {name: value for name, value in LLAMA.items() if name != "rope_parameters"}
@@ -160,9 +215,9 @@ def test_a_checkpoint_without_a_version_runs_as_in_colossalai(device, tmp_path, 
 
 
 def test_a_newer_format_is_refused_whatever_its_fields_hold(tmp_path):
-    write_checkpoint(tmp_path, FORMAT_1["config"] | {"format_version": 2, "glimpse": "twice"})
+    write_checkpoint(tmp_path, FORMAT_1["config"] | {"format_version": 3, "glimpse": "twice"})
     for load in (AutoModelForCausalLM.from_pretrained, GlideLlamaForCausalLM.from_pretrained):
-        with pytest.raises(ValueError, match="format version 2, and this ds_ops reads up to 1"):
+        with pytest.raises(ValueError, match="format version 3, and this ds_ops reads up to 2"):
             load(tmp_path)
 
 
@@ -232,8 +287,12 @@ def test_a_cache_that_does_not_fit_is_refused_before_the_drafters_own_grows(opti
         ({"large_attention_scale": 0}, "positive"),
         ({"large_rope_inv_freq": [1.0] * 33}, "33 frequencies"),
         ({"format_version": 0}, "from 1"),
+        ({"draft_vocab_size": 0}, "from 1 to vocab_size"),
+        ({"draft_vocab_size": 9, "vocab_size": 8}, "vocab_size, 8, not 9"),
+        ({"draft_vocab_size": 9, "tie_word_embeddings": True}, "tie_word_embeddings=False"),
+        ({"draft_vocab_size": 9, "format_version": None}, "ColossalAI's format"),
     ],
 )
-def test_a_config_that_describes_no_attention_is_refused(options, message):
+def test_a_config_that_describes_no_drafter_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         GlideLlamaConfig(**TARGET | options)

@@ -3,7 +3,7 @@
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from ds_ops.models.glide.config import GlideLlamaConfig, Glimpse, check_fit, describe_glimpse
-from ds_ops.models.glide.model import GlideInput, GlideLlamaForCausalLM, GlideLlamaModel
+from ds_ops.models.glide.model import GlideInput, GlideLlamaForCausalLM, GlideLlamaModel, check_draft_vocabulary
 
 __all__ = [
     "GlideInput",
@@ -11,6 +11,7 @@ __all__ = [
     "GlideLlamaForCausalLM",
     "GlideLlamaModel",
     "Glimpse",
+    "check_draft_vocabulary",
     "check_fit",
     "describe_glimpse",
 ]

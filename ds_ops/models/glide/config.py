@@ -17,7 +17,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from ds_ops.ops import Rotary
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @strict
@@ -25,7 +25,8 @@ class GlideLlamaConfig(LlamaConfig):
     """Llama's config, and in the `large_` fields the last attention layer of the target.
 
     Args:
-        format_version: None for a checkpoint of ColossalAI's, which stores only the next two fields.
+        format_version: None for a checkpoint of ColossalAI's, which stores only the next two fields. It becomes 2
+            with `draft_vocab_size`, and otherwise stays 1, which earlier releases read too.
         large_hidden_size: the target's hidden size.
         large_num_attention_heads: its query heads, and the glimpse's.
         large_num_key_value_heads: None accepts any count that divides the heads.
@@ -34,11 +35,12 @@ class GlideLlamaConfig(LlamaConfig):
         large_rope_inv_freq: the float32 frequencies, and none for a target without rotary. By default those of the
             drafter's own rope over the target's head size. With the next two, as in `Rotary`.
         glimpse: False for a drafter without cross-attention.
+        draft_vocab_size: the rows of a head that has only some of the target's tokens. None gives it all `vocab_size`.
     """
 
     model_type = "glide_llama"
 
-    format_version: int | None = FORMAT_VERSION
+    format_version: int | None = 1
     large_hidden_size: int = 4096
     large_num_attention_heads: int = 32
     large_num_key_value_heads: int | None = None
@@ -48,11 +50,15 @@ class GlideLlamaConfig(LlamaConfig):
     large_rope_interleaved: bool = False
     large_rope_scale: float | int | None = None
     glimpse: bool = True
+    draft_vocab_size: int | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         kwargs.pop("model_type", None)  # ColossalAI's says "llama", and would hide the class's
         super().__post_init__(**kwargs)
         glimpse = _resolve(self)
+        if self.draft_vocab_size is not None:
+            _check_small_head(self, self.draft_vocab_size)
+            self.format_version = 2
         if not glimpse.colossal:
             self.large_head_dim, self.large_attention_scale = glimpse.head_size, glimpse.scale
             self.large_rope_inv_freq = glimpse.rotary.inv_freq.tolist() if glimpse.rotary else []
@@ -119,6 +125,15 @@ def check_fit(config: LlamaConfig, *, vocabulary: int, heads: int, kv_heads: int
                 f"the drafter is for a target with {phrase.format(wanted)}, and this one has {phrase.format(found)}: "
                 "use a drafter that was trained for it (python -m ds_ops train-drafter)"
             )
+
+
+def _check_small_head(config: GlideLlamaConfig, rows: int) -> None:
+    if not 1 <= rows <= config.vocab_size:
+        raise ValueError(f"draft_vocab_size must be from 1 to vocab_size, {config.vocab_size}, not {rows}")
+    if config.tie_word_embeddings:
+        raise ValueError("a head of draft_vocab_size rows cannot be the embedding: set tie_word_embeddings=False")
+    if config.format_version is None:
+        raise ValueError("ColossalAI's format has no draft_vocab_size: leave out that, or format_version=None")
 
 
 def _resolve(config: GlideLlamaConfig) -> Glimpse:

@@ -16,7 +16,7 @@ from transformers.models.llama.modeling_llama import (
     LlamaPreTrainedModel,
 )
 
-from ds_ops.models.compat import given_cache
+from ds_ops.models.compat import CACHE_NAME, given_cache
 from ds_ops.models.glide.config import GlideLlamaConfig, Glimpse, describe_glimpse, stored_version
 from ds_ops.ops import attention_with_cache
 
@@ -115,6 +115,7 @@ class GlideLlamaForCausalLM(LlamaForCausalLM):
     """A Llama whose `forward` also takes `glide_input=`, and then attends to its target's cache in each layer."""
 
     config: GlideLlamaConfig
+    draft_vocabulary: Tensor | None  # int64, rising: the target's token for each row of a small head
     _no_split_modules = GlideLlamaModel._no_split_modules
 
     def __init__(self, config: GlideLlamaConfig) -> None:
@@ -123,8 +124,37 @@ class GlideLlamaForCausalLM(LlamaForCausalLM):
         LlamaPreTrainedModel.__init__(self, config)  # Llama's own would first build a model to throw away
         self.model = GlideLlamaModel(config)
         self.vocab_size = config.vocab_size
-        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        rows = config.draft_vocab_size
+        self.lm_head = nn.Linear(config.hidden_size, rows or config.vocab_size, bias=False)
+        self.register_buffer("draft_vocabulary", None if rows is None else torch.arange(rows))
         self.post_init()
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Any = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        **kwargs: Any,
+    ) -> Any:
+        """Llama's. The logits are as wide as the target's, with -inf for the tokens that a small head lacks."""
+        inputs = dict(input_ids=input_ids, attention_mask=attention_mask, position_ids=position_ids, **kwargs)
+        inputs |= {"inputs_embeds": inputs_embeds, "use_cache": use_cache, "logits_to_keep": logits_to_keep}
+        if past_key_values is not None:
+            inputs[CACHE_NAME] = past_key_values
+        if self.draft_vocabulary is None:
+            return super().forward(**inputs, labels=labels)
+        return_dict = inputs.pop("return_dict", None)
+        output = super().forward(**inputs, return_dict=True)
+        logits = output.logits.new_full((*output.logits.shape[:-1], self.config.vocab_size), -torch.inf)
+        logits = logits.index_copy_(-1, self.draft_vocabulary.to(logits.device), output.logits)
+        loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
+        output = type(output)(**{**output, "loss": loss, "logits": logits})
+        return output if (self.config.return_dict if return_dict is None else return_dict) else output.to_tuple()
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -136,7 +166,22 @@ class GlideLlamaForCausalLM(LlamaForCausalLM):
             if stored:
                 kwargs["config"] = copy.deepcopy(config)
                 kwargs["config"].format_version = stored_version(stored)
-        return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        loaded: Any = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        check_draft_vocabulary(loaded[0] if kwargs.get("output_loading_info") else loaded)
+        return loaded
+
+
+def check_draft_vocabulary(drafter: GlideLlamaForCausalLM) -> None:
+    """Refuses a small head whose rows are not different tokens of the target. It waits for the GPU."""
+    tokens, size = drafter.draft_vocabulary, drafter.config.vocab_size
+    if tokens is None or tokens.is_meta:
+        return
+    is_list = tokens.shape == (drafter.lm_head.out_features,) and tokens.dtype is torch.int64
+    if not is_list or tokens[0] < 0 or tokens[-1] >= size or (tokens.diff() <= 0).any():
+        raise ValueError(
+            f"the drafter's draft_vocabulary must be {drafter.lm_head.out_features} rising int64 ids below {size}, "
+            "one for each row of its head: restore it, or train the drafter again"
+        )
 
 
 def _positions(position_ids: Tensor | None, tokens: Tensor, arguments: dict[str, Any]) -> Tensor:
