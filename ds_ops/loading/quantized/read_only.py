@@ -30,6 +30,12 @@ class ReadOnly(Tensor):
     __setitem__ = _refuse_write
     data = property(Tensor.detach, _refuse_write)  # type: ignore[assignment]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
     def tolist(self) -> Any:
         return self.make().tolist()
 

@@ -243,3 +243,11 @@ def test_quantize_names_a_mistake_and_rounds_only_once():
         with pytest.raises(ValueError, match=message):
             ds_ops.quantize(target, weights=weights)
     assert quantized_layers(engine.module) == layers
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda tensor: pickle.loads(pickle.dumps(tensor))])
+def test_a_copy_or_a_pickle_of_a_rounded_weight_is_an_ordinary_tensor(duplicate):
+    engine, untouched = quantized_twins("int8", CPU)
+    weight, plain = (model.get_submodule(LAYER).weight.detach() for model in (engine.module, untouched))
+    for ours, theirs in ((weight, plain), (weight.t()[1:3], plain.t()[1:3])):
+        assert torch.equal(duplicate(ours).mul_(2), 2 * theirs) and torch.equal(ours, theirs)
