@@ -25,7 +25,7 @@ from benchmarks.traces import Trace  # noqa: E402
 MODEL = "llama8b"
 PARTS = ("projections", "steps", "prompt", "serving", "loading")
 # Each size at which a kernel or a graph changes, and the one after it, which wastes the most.
-BATCHES = {"bf16": (9, 16, 17, 32, 33, 48, 64, 128, 256), "fp8": (1, 16), "int8": (1,), "int4": (1, 16)}
+BATCHES = {"bf16": (9, 16, 17, 25, 32, 33, 41, 48, 49, 57, 64, 128, 256), "fp8": (1, 16), "int8": (1,), "int4": (1, 16)}
 # With the output tokens a second that TensorRT-LLM publishes for FP8.
 TRACES = {Trace(4096, 128, 128): 28_312, Trace(768, 1000, 1000): 15_220, Trace(512, 2048, 128): 3_450}
 

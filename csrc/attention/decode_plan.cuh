@@ -16,10 +16,10 @@ constexpr int kMostStages = 3;  // more in flight only lengthens the queues; sma
 constexpr int kStageBytes = 2 * kKeys * CacheTile::kRowBytes;
 constexpr int kMostTokens = kTree ? 64 : 16;  // MAX_TREE_TOKENS and MAX_DECODE_TOKENS in ds_ops
 
-// Any further length costs each of its segments a load that waits for the tiles in flight. Large batches come on pages.
-// More of a ragged batch's entries would cost the smallest Ampere parts a stage.
+// Any further length costs each of its segments a load that waits for the tiles in flight. Large batches come on pages,
+// or go to teams. More of a ragged batch's entries would cost the smallest Ampere parts a stage.
 constexpr int kRememberedLengths =
-    kPaged && !kTree && kHeadSize <= 128 ? (kRagged && kTeams == 1 ? 2 : 4) * kThreads : kThreads;
+    (kPaged || kTeams > 1) && !kTree && kHeadSize <= 128 ? (kRagged && kTeams == 1 ? 2 : 4) * kThreads : kThreads;
 constexpr int kRememberedPages = kPaged ? 4 * kRoleThreads : 1;
 
 // Queries and new tokens are shared out so that each row stays within a warp, with eight channels to a lane.

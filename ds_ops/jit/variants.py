@@ -107,7 +107,7 @@ def fitting_rows(rows: int, head_size: int, has_tables: bool, fp8_cache: bool = 
 
 
 def has_teams(arch: tuple[int, int], head_size: int, rows: int) -> bool:
-    """Whether decode on FP8 pages has a variant with `teams`, each with one warp's rows and its own shared memory."""
+    """Whether decode on an FP8 cache has a variant with `teams`, each with one warp's rows and its own shared memory."""
     return arch == HOPPER and head_size <= 128 and 0 < rows <= 16
 
 
@@ -153,8 +153,8 @@ def for_cache(plain: Iterable[Variant], arch: tuple[int, int], is_fp8: bool) -> 
     if not is_fp8:
         return list(dict.fromkeys(plain))
     twins = list(dict.fromkeys(map(twin, plain)))
-    paged = (variant for variant in twins if variant.paged)
-    return twins + [each._replace(teams=True) for each in paged if has_teams(arch, each.head_size, each.rows)]
+    chains = (variant for variant in twins if not variant.tree)
+    return twins + [each._replace(teams=True) for each in chains if has_teams(arch, each.head_size, each.rows)]
 
 
 def quantized_variants(arch: tuple[int, int], dtype: str, weights: str, group: int) -> list[Variant]:

@@ -143,7 +143,7 @@ def attend_cached(operands: Operands, rotation: Rotation | None, options: Option
     out = empty(q, tuple(shape), (tokens * heads * size, heads * size, size, 1))
     if cu_seqlens_q is not None:
         launched = _launch_ragged(out, operands, len(cu_seqlens_q) - 1, rotation, options)
-    elif decode := _decode(q, tokens, k_cache.shape[1], k_cache.shape[2], options):
+    elif decode := _decode(q, tokens, k_cache.shape, options):
         launched = _launch(_Stage(decode, operands), out, rotation, options)
     else:
         stages = _prefill_stages(out, operands, rotation, options)
@@ -177,7 +177,7 @@ def place_of(cache: Tensor) -> tuple[int, ...]:
 
 
 def fused_decode(q: Tensor, k: Tensor, rotation: Rotation | None, options: Options) -> FusedDecode | None:
-    kernel = _decode(q, q.shape[1], k.shape[2], 0, options)
+    kernel = _decode(q, q.shape[1], k.transpose(1, 2).shape, options)
     if kernel is None or (queue := _current_queue()) is None or queue[0] != q.get_device():
         return None
     batch, tokens, heads, head_size = q.shape
@@ -227,12 +227,12 @@ def _current_queue() -> tuple[int, int] | None:
 
 def _launch_ragged(out: Tensor, operands: Operands, batch: int, rotation: Rotation | None, options: Options) -> bool:
     """Only the device knows which sequences decode and which bring a chunk, so the kernels of both are launched."""
-    q, (_, kv_heads, page_size, _) = operands.q, operands.k_cache.shape
+    q, kv_heads = operands.q, operands.k_cache.shape[1]
     # As many tokens as fit the smallest tile of rows: a larger tile would slow down the sequences that bring one.
     step_tokens = max(variants.decode_rows(q.shape[3])[0] // (q.shape[2] // kv_heads), 1)
     partitioner = load("partition", q.device, torch.float32)
     stages = [_Stage(partitioner, operands)]
-    if decode := _decode(q, step_tokens, kv_heads, page_size, options, ragged=True):
+    if decode := _decode(q, step_tokens, operands.k_cache.shape, options, ragged=True):
         stages.append(_Stage(decode, operands))
     else:
         step_tokens = 0
@@ -258,18 +258,17 @@ def _prefill_stages(
     return [_Stage(append, operands, expanded), _Stage(prefill, rotated, expanded)]
 
 
-def _decode(
-    q: Tensor, tokens: int, kv_heads: int, page_size: int, options: Options, ragged: bool = False
-) -> _Kernel | None:
+def _decode(q: Tensor, tokens: int, cache: torch.Size, options: Options, ragged: bool = False) -> _Kernel | None:
     """The decode kernel, where it serves sequences that bring up to `tokens`."""
     _, _, heads, head_size = q.shape
     is_short = tokens <= MAX_DECODE_TOKENS or options.ancestors is not None
     if not is_short or q.dtype is torch.float32 or tokens * heads >= DECODE_ROW_LIMIT:
         return None
-    rows, table, teams = heads // kv_heads * tokens, options.block_table, False
-    if table is not None and options.cache_scales is not None and len(table) * kv_heads >= MIN_TEAM_ITEMS:
-        fits = table.numel() * kv_heads * page_size < _TEAM_KEY_LIMIT
-        teams = fits and options.ancestors is None and variants.has_teams(_arch(q.device), head_size, rows)
+    rows, teams = heads // cache[1] * tokens, False
+    if options.cache_scales is not None and options.ancestors is None:
+        batch, pages = (cache[0], 1) if options.block_table is None else options.block_table.shape
+        is_large = batch * cache[1] >= MIN_TEAM_ITEMS and batch * cache[1] * pages * cache[2] < _TEAM_KEY_LIMIT
+        teams = is_large and variants.has_teams(_arch(q.device), head_size, rows)
     return _kernel("decode", q, head_size, rows, options, ragged, teams)
 
 

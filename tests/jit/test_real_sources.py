@@ -61,6 +61,7 @@ VARIANTS = {
         Variant("decode", "bfloat16", 128, 16, paged=True, ragged=True),
         Variant("decode", "bfloat16", 256, decode_rows(256)[-1]),
         Variant("decode", "bfloat16", 128, 16, paged=True, ragged=True, fp8_cache=True, teams=True),
+        Variant("decode", "bfloat16", 128, 16, fp8_cache=True, teams=True),
         Variant("prefill_hopper", "float16", 64),
         Variant("prefill_hopper", "bfloat16", 128),
         Variant("prefill_hopper", "bfloat16", 128, mask="bool", paged=True),

@@ -102,7 +102,7 @@ def test_a_batcher_compiles_at_its_start_all_that_it_needs_and_a_build_has_that(
 
 
 @pytest.mark.parametrize("arch", [AMPERE, HOPPER], ids=str)
-def test_a_large_batch_on_fp8_pages_gets_teams_on_hopper_and_they_are_compiled_ahead(asked, monkeypatch, arch):
+def test_a_large_batch_on_an_fp8_cache_gets_teams_on_hopper_and_they_are_compiled_ahead(asked, monkeypatch, arch):
     monkeypatch.setattr(kernels, "_arch", lambda _: arch)
     ops.prepare_batching(CPU, torch.bfloat16, 64, 4, softcap=False, alibi=False, fp8_cache=True)
     prepared, pages = set(asked), torch.zeros(2, 64, 8, 16, 64).to(torch.float8_e4m3fn)
@@ -112,6 +112,10 @@ def test_a_large_batch_on_fp8_pages_gets_teams_on_hopper_and_they_are_compiled_a
         attention_with_cache(q, *pages, block_table=torch.arange(batch).int()[:, None], **state)
         assert any(variant.teams for variant in asked) == (batch == 64 and arch == HOPPER)
         assert asked <= prepared <= set(prebuilt_variants(arch, "bfloat16", 64, ["paged", "ragged", "fp8_cache"]))
+        asked.clear()
+        attention_with_cache(q, *pages[:, :batch], **state)
+        assert any(variant.teams for variant in asked) == (batch == 64 and arch == HOPPER)
+        assert asked <= set(prebuilt_variants(arch, "bfloat16", 64, ["fp8_cache"]))
 
 
 def test_a_glide_drafter_needs_no_further_kernel(asked, monkeypatch):

@@ -1,4 +1,4 @@
-"""The decode kernel's variant for large batches on FP8 pages, in which a block is four teams."""
+"""The decode kernel's variant for large batches on an FP8 cache, in which a block is four teams."""
 
 import pytest
 import torch
@@ -42,7 +42,7 @@ def test_any_call_agrees_with_float64(teams, size, dtype):
     @given(
         st.sampled_from([(1, 1), (1, 7), (1, 16), (4, 4), (5, 3), (16, 1)]),
         st.lists(st.integers(1, 700), min_size=1, max_size=6),
-        st.sampled_from([1, 5, 16, 128]),
+        st.sampled_from([None, None, 1, 5, 16, 128]),
         st.none() | st.integers(1, 300),
     )
     def check(rows, lengths, block_size, window):
@@ -54,20 +54,23 @@ def test_any_call_agrees_with_float64(teams, size, dtype):
     check()
 
 
+@pytest.mark.parametrize("block_size", [None, 64])
 @pytest.mark.parametrize("lengths", [[40_000, 0], [3000] + [70] * 60, [45] * 300], ids=["long", "uneven", "even"])
-def test_peaked_scores_are_merged_across_teams(teams, lengths):
-    call = Fp8Call(teams, 1, lengths, 64, heads=8, kv_heads=4, size=128)
+def test_peaked_scores_are_merged_across_teams(teams, lengths, block_size):
+    call = Fp8Call(teams, 1, lengths, block_size, heads=8, kv_heads=4, size=128)
     call.q *= 12
     call.check(causal=True)
 
 
-def test_every_term_of_a_score(teams):
+@pytest.mark.parametrize("block_size", [None, 16])
+def test_every_term_of_a_score(teams, block_size):
     terms = {"mask": teams.keep(3, 1, 2, 402), "alibi_slopes": teams.slopes(3, 4), "softcap": 2.0}
-    Fp8Call(teams, 2, [400, 0, 90], 16).check(causal=True, **terms)
+    Fp8Call(teams, 2, [400, 0, 90], block_size).check(causal=True, **terms)
 
 
-def test_a_ragged_batch(teams):
-    call = Fp8Call(teams, [1, 8, 150, 0, 3] + [1] * 40, [900, 20, 30, 5, 0, *range(0, 400, 10)], 16)
+@pytest.mark.parametrize("block_size", [None, 16])
+def test_a_ragged_batch(teams, block_size):
+    call = Fp8Call(teams, [1, 8, 150, 0, 3] + [1] * 40, [900, 20, 30, 5, 0, *range(0, 400, 10)], block_size)
     call.check(teams.rotation(64), causal=True)
 
 
