@@ -11,7 +11,7 @@ import transformers
 
 from ds_ops import inject
 from ds_ops.batching.text.prompts import PromptReader
-from ds_ops.inject.named_model import causal_model, causal_model_dtype, drafter_model, injected
+from ds_ops.inject.named_model import causal_model, causal_model_dtype, check_drafter, drafter_model, injected
 from ds_ops.loading import pretrained
 from ds_ops.loading.quantized.description import stated
 from ds_ops.models.embedding import check_token_ids
@@ -21,6 +21,8 @@ _TIMED_ROUNDS = 2
 
 def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any]) -> None:
     dtype = causal_model_dtype(arguments.model, arguments.dtype)
+    if arguments.drafter is not None:
+        check_drafter(arguments.drafter)
     tokenizer = pretrained.tokenizer(arguments.model)
     inputs = _encode(tokenizer, prompt, as_chat=not arguments.no_chat_template)
     if not inputs["input_ids"].numel():
@@ -33,7 +35,9 @@ def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any])
     engine = injected(model, dtype)
 
     request = {**inputs.to(engine.device), **sampling, "max_new_tokens": arguments.max_new_tokens, "max_length": None}
-    drafting = {} if drafter is None else {"assistant_model": drafter.to(engine.device)}
+    if isinstance(drafter, torch.nn.Module):  # not a name, so that transformers' loop can take it too
+        drafter = drafter.to(engine.device)
+    drafting = {} if drafter is None else {"assistant_model": drafter}
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)
     streamer = transformers.TextStreamer(

@@ -23,7 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help='- reads stdin (default: "%(default)s")',
     )
     options.add_answer_options(parser)
-    add("--drafter", metavar="MODEL", help="the name or folder of a GLIDE drafter or a small model, for speculation")
+    add(
+        "--drafter",
+        metavar="MODEL",
+        help="an EAGLE-3 or GLIDE drafter or a small model to speculate with, by name or folder",
+    )
     add("--report", action="store_true", help="say afterwards what was replaced, which path ran, and why")
     add("--compare", action="store_true", help="time it beside the untouched model, which takes as much memory again")
     add("--c", dest="compare", action="store_true", help=argparse.SUPPRESS)  # an abbreviation that --cache would spoil

@@ -1,6 +1,7 @@
 """What is read from the arguments of `generate`, and refused, before transformers prepares the call."""
 
 import copy
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from transformers import GenerationConfig
 from transformers.generation import GenerationMode
 
 from ds_ops.inject.rollback import cache_restored_on_error
+from ds_ops.loading.eagle.checkpoint import is_speculator
 
 PLAIN_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 _DEFAULTS = GenerationConfig._get_default_generation_params()
@@ -53,6 +55,7 @@ class _Settings:
 def generate(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Wraps `generate` on the attention tier. Its signatures differ there, but the input always comes first."""
     check_call(model, {"inputs": args[0]} | kwargs if args else kwargs)
+    check_stock_drafter(kwargs, "the model is not on the fused tier")
     with cache_restored_on_error(kwargs):
         return stock(*args, **kwargs)
 
@@ -72,6 +75,18 @@ def check_call(model: Any, arguments: dict[str, Any]) -> None:
             "stop_strings cannot be used with assistant_model, since transformers gives a drafter no tokenizer: "
             "leave out one of them, or end on eos_token_id"
         )
+
+
+def check_stock_drafter(arguments: dict[str, Any], reason: str) -> None:
+    """Refuses the drafters that transformers' loop cannot take. `reason` says why ours does not run."""
+    assistant = arguments.get("assistant_model")
+    if isinstance(assistant, str | os.PathLike):
+        what, cure = "a drafter that is given by name", "leave it out, or pass a small model that is already loaded"
+    elif is_speculator(assistant):
+        what, cure = "an EAGLE drafter", "or leave out assistant_model"
+    else:
+        return
+    raise ValueError(f"{what} needs ds_ops' loop, which cannot run because {reason}: change that, {cure}")
 
 
 def check_prompt(arguments: dict[str, Any]) -> None:

@@ -15,6 +15,8 @@ from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from ds_ops import inject
 from ds_ops.inject.engine import placement
 from ds_ops.loading import pretrained
+from ds_ops.loading.eagle.checkpoint import holds_eagle
+from ds_ops.loading.eagle.config import is_eagle, read_config
 from ds_ops.loading.quantized.description import METHODS, method_of, read_description, stated
 from ds_ops.loading.quantized.layers import set_cache
 from ds_ops.loading.quantized.pretrained import open_model
@@ -60,7 +62,20 @@ def causal_model(
     return model
 
 
+def check_drafter(name: str) -> None:
+    """Refuses what its config alone shows to be no drafter, so that nobody waits for the target to load first."""
+    stored = pretrained.stored_config(name)
+    if is_eagle(name, stored):
+        read_config(name, stored)
+    else:
+        causal_model_dtype(name, None)
+
+
 def drafter_model(name: str, dtype: torch.dtype) -> Any:
+    """An `assistant_model`. For an EAGLE drafter that is the name itself, since it is built for its target."""
+    check_drafter(name)
+    if holds_eagle(name):
+        return name
     return causal_model(name, dtype) if stated(pretrained.config(name)) else pretrained.drafter(name, dtype)
 
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,22 @@ _JSON_FILES = {
 
 def config(name: str) -> Any:
     return _load(transformers.AutoConfig, "configuration", name)
+
+
+def stored_config(name: str) -> dict[str, Any]:
+    """The config.json as it is written, which need not be of a model that transformers knows."""
+    with explained("configuration", name) as place:
+        stored = json.loads(Path(str(cached_file(place, "config.json"))).read_text(encoding="utf-8"))
+        if not isinstance(stored, dict):
+            raise TypeError("config.json holds no JSON object")
+        return stored
+
+
+def file(name: str, file_name: str) -> Path | None:
+    """A file of the checkpoint's weights, fetched if need be. None if it has no such file."""
+    with explained("weights", name) as place:
+        path = cached_file(place, file_name, _raise_exceptions_for_missing_entries=False)
+    return Path(path) if path else None
 
 
 def generation_config(name: str) -> Any:
@@ -73,6 +91,13 @@ def model(name: str, dtype: torch.dtype, model_class: Any = transformers.AutoMod
 
 
 def _load(auto_class: Any, part: str, name: str, **options: Any) -> Any:
+    with explained(part, name) as place:
+        return auto_class.from_pretrained(place, trust_remote_code=False, **options)
+
+
+@contextmanager
+def explained(part: str, name: str) -> Iterator[str]:
+    """For work that reads a part of the checkpoint. It gives the name with its `~` expanded."""
     name, cure = os.path.expanduser(name), "give the name or the folder of a causal language model"
     is_folder = os.path.isdir(name)
     if not is_folder and (not name or name.startswith((".", "/")) or name.endswith("/") or os.path.exists(name)):
@@ -82,7 +107,7 @@ def _load(auto_class: Any, part: str, name: str, **options: Any) -> Any:
     for file in _JSON_FILES[part] if is_folder else ():
         _check_json(Path(name, file))
     try:
-        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+        yield name
     except Exception as error:  # the hub, the tokenizers and the weight formats each have errors of their own
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         remote = "check the name and the network, run `hf auth login` for a gated model, or give a folder"

@@ -22,7 +22,7 @@ class Source(NamedTuple):
 class Taps(NamedTuple):
     """Asks a decoder for the inputs of some of its layers."""
 
-    layers: tuple[int, ...]
+    layers: tuple[int, ...]  # the number of layers stands for the last one's result
     states: Tensor  # [B, S, layers x width]: it gets them side by side, for all S tokens
 
     def offer(self, layer: int, hidden: Tensor) -> None:

@@ -54,10 +54,14 @@ class Decoder:
     def __call__(self, batch: Batch, store: Store) -> Tensor:
         """The last hidden states of the batch's `logit_rows`, [B, rows, width]. All its tokens join the store."""
         hidden = self.embedding(batch)
+        taps_result = batch.taps is not None and len(self.layers) in batch.taps.layers  # which needs all its rows
         for number, layer in enumerate(self.layers):
             if batch.taps is not None:
                 batch.taps.offer(number, hidden)
-            hidden = layer(hidden, batch, store, layer is self.layers[-1])
+            hidden = layer(hidden, batch, store, layer is self.layers[-1] and not taps_result)
+        if batch.taps is not None and taps_result:
+            batch.taps.offer(len(self.layers), hidden)
+            hidden = batch.select(hidden)
         if self.output_projection is not None:
             return self.output_projection(hidden, self.final_norm)
         return hidden if self.final_norm is None else ops.normalize(hidden, self.final_norm)

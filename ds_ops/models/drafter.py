@@ -27,7 +27,9 @@ class Drafter(NamedTuple):
         """From the decoder's result [B, S, width]."""
         if self.head_norm is None:
             return self.head(hidden)
-        return ops.project(hidden, self.head.linear.projection, norm=self.head_norm)
+        if self.head.linear.shard is not None:  # a rank has only some of the inputs, and the norm needs all
+            return self.head(ops.normalize(hidden, self.head_norm))
+        return self.head.linear(hidden, self.head_norm)
 
     def identity(self) -> Hashable:
         """All that a graph has recorded of it."""

@@ -9,7 +9,7 @@ from ds_ops.inject.fused.drafting import DraftingReader, asks_for_drafts, withou
 from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.own_loop import LastCall, OwnLoop
 from ds_ops.inject.fused.stopping import with_stop_strings_as_criterion
-from ds_ops.inject.generate_arguments import PLAIN_MODES, check_call, check_prompt, mode_of, stated
+from ds_ops.inject.generate_arguments import PLAIN_MODES, check_call, check_prompt, check_stock_drafter, mode_of, stated
 from ds_ops.inject.parallel.tensor_parallel import share_random_state
 from ds_ops.inject.rollback import cache_restored_on_error
 from ds_ops.inject.tally import Tally
@@ -76,6 +76,7 @@ class FusedGenerate(StandIn):
                 f"cape needs ds_ops' loop, which cannot run because {reason}: change that, or leave it out"
             )
         if speculates:
+            check_stock_drafter(arguments, reason)
             self._slow_drafts.count(reason)
         self.last_call = LastCall(f"transformers, because {reason}")
         with cache_restored_on_error(arguments):

@@ -1,0 +1,41 @@
+"""Fits a GLIDE drafter's glimpse to a target that is split over ranks, each of which has only its own KV heads."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from ds_ops.loading.reader import Unserved
+from ds_ops.models.decoder import Decoder
+from ds_ops.models.layer import Layer
+from ds_ops.models.linear import Linear, Shard
+
+
+def last_heads(target: Decoder) -> dict[str, int]:
+    """The heads, KV heads and head size of the target's last layer, over all ranks."""
+    mixer, shard = target.layers[-1].mixer, target.layers[-1].mixer_branch.output.shard
+    kv_heads, head_size, _ = mixer.keeps
+    heads = mixer.heads if shard is None else sum(shard.widths) // head_size
+    # A rank's share may be smaller than another's, but it is of whole groups of heads.
+    return {"heads": heads, "kv_heads": heads * kv_heads // mixer.heads, "head_size": head_size}
+
+
+def with_split_glimpse(drafter: Decoder, target: Decoder) -> Decoder:
+    """The drafter itself, unless it has a glimpse and the target is split. Its output weights are then copies."""
+    shard = target.layers[-1].mixer_branch.output.shard
+    if shard is None or all(layer.cross is None for layer in drafter.layers):
+        return drafter
+    return replace(drafter, layers=tuple(_split(layer, shard) for layer in drafter.layers))
+
+
+def _split(layer: Layer, shard: Shard) -> Layer:
+    if layer.cross is None:
+        return layer
+    attention, branch = layer.cross
+    queries, output = branch.input.projection, branch.output.projection
+    [query_weight], [query_bias], [output_weight] = queries.weights, queries.biases, output.weights
+    if not isinstance(query_weight, Tensor) or not isinstance(output_weight, Tensor):
+        raise Unserved("a quantised glimpse cannot be split over ranks")
+    own = shard.inputs
+    queries = queries._replace(weights=(query_weight[own],), biases=(None if query_bias is None else query_bias[own],))
+    output = output._replace(weights=(output_weight[:, own].contiguous(),))
+    return layer._replace(cross=(attention, branch._replace(input=Linear(queries), output=Linear(output, shard))))
