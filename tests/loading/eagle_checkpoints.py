@@ -41,8 +41,8 @@ class Eagle:
         rows = torch.arange(len(self.weights["lm_head.weight"]))
         return rows + self.weights.get("d2t", 0)
 
-    def double(self):
-        cast = {key: each.double() if each.is_floating_point() else each for key, each in self.weights.items()}
+    def to(self, dtype):
+        cast = {key: each.to(dtype) if each.is_floating_point() else each for key, each in self.weights.items()}
         return replace(self, weights=cast)
 
     def merge(self, tapped):
@@ -76,7 +76,7 @@ class Eagle:
 
     def drafts(self, target, sequence, count):
         """The greedy drafts that follow a list of tokens, the last of which the target has not read yet."""
-        eagle, ids = self.double(), torch.tensor([sequence])
+        eagle, ids = self.to(torch.float64), torch.tensor([sequence])
         states, tokens = eagle.merge(tapped_states(target, ids[:, :-1], self.taps).double()), ids[:, 1:]
         for _ in range(count):
             following, logits = eagle(states, tokens)
@@ -96,10 +96,10 @@ class Eagle:
 
     def _rotate(self, x, positions):
         pairs = int(HEAD_SIZE * self.rotated) // 2
-        frequencies = self.theta ** -(torch.arange(pairs, dtype=x.dtype) / pairs) / self.slowdown
+        frequencies = self.theta ** -(torch.arange(pairs, dtype=torch.float64) / pairs) / self.slowdown
         angles = positions[:, None, None] * frequencies
         first, second, rest = x.split([pairs, pairs, HEAD_SIZE - 2 * pairs], -1)
-        cos, sin = angles.cos(), angles.sin()
+        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
     def _norm(self, stem, x):
