@@ -1,9 +1,9 @@
-"""The thread that runs all requests. It stays one pass ahead of the tokens that it has read."""
+"""The thread that runs all requests. Without drafts, it stays one pass ahead of the tokens that it has read."""
 
 import math
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import islice
 from queue import SimpleQueue
@@ -13,12 +13,12 @@ import torch
 
 from ds_ops.batching import inputs
 from ds_ops.batching.job import Job
-from ds_ops.batching.request import TopLogprobs
+from ds_ops.batching.logprobs import Scored, cut, rows_of
 from ds_ops.batching.scheduler import Plan, Scheduler
+from ds_ops.batching.speculation.rounds import Rounds
 from ds_ops.batching.text.grammar import Grammars
 from ds_ops.batching.worker import Worker
 from ds_ops.runtime.paged.runner import Outcome
-from ds_ops.runtime.paged.scores import LogProbabilities
 
 _NO_TOKEN_POSSIBLE = (
     "no token can be chosen, because the scores hold NaN or infinity, or the settings forbid every token: check the "
@@ -36,8 +36,10 @@ class _Flight(NamedTuple):
 class Loop:
     """Other threads reach it through its inbox alone."""
 
-    def __init__(self, scheduler: Scheduler[Job], worker: Worker, grammars: Grammars | None) -> None:
-        self.scheduler = scheduler
+    def __init__(
+        self, scheduler: Scheduler[Job], worker: Worker, grammars: Grammars | None, rounds: Rounds | None
+    ) -> None:
+        self.scheduler, self.rounds = scheduler, rounds
         self.after_step: Callable[[], None] | None = None  # called in the loop's thread, with the step's tokens out
         self.weights_may_change = True  # only who owns the model can rule that out, and spare the checks
         self._worker, self._grammars = worker, grammars
@@ -116,18 +118,39 @@ class Loop:
             self._worker.close()
 
     def _step(self) -> None:
-        scheduler, worker = self.scheduler, self._worker
+        scheduler, worker, rounds = self.scheduler, self._worker, self.rounds
         if not scheduler.has_work and self._flight is None:
             self._inbox.get()()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
         if scheduler.may_admit and self.weights_may_change:
             self._follow_weights()
-        if (plan := scheduler.plan()) is not None:
+        plan = scheduler.plan()
+        if rounds is not None and (drafts := rounds.begin(plan)):
+            assert plan is not None
+            self._run_round(rounds, plan, drafts)
+            return
+        if plan is not None:
             worker.forward(inputs.pass_inputs(plan), inputs.prompt_scoring(plan))
         self._land()
         if plan is not None:
             self._flight = _Flight(plan, worker.choose(inputs.draw(plan.drawing, worker.vocabulary, self._grammars)))
+        if rounds is not None:
+            rounds.note_plain_step()
+        if self.after_step is not None:
+            self.after_step()
+
+    def _run_round(self, rounds: Rounds, plan: Plan[Job], drafts: int) -> None:
+        """Drafts follow from a sequence's last token, so a round cannot run ahead."""
+        if self._flight is not None:
+            self._land()
+            if self.after_step is not None:
+                self.after_step()
+        if jobs := [job for job in plan.sequences if job.output.is_open]:
+            rounds.run(jobs, drafts, plan.is_long, self._deliver)
+        for job in plan.sequences:
+            if not job.output.is_open:
+                self._drop(job)
         if self.after_step is not None:
             self.after_step()
 
@@ -150,21 +173,21 @@ class Loop:
             return
         (plan, outcome), self._flight = self._flight, None
         outcome.wait()
-        scored = _rows_of(outcome.prompt_logprobs)
+        scored = rows_of(outcome.prompt_logprobs)
         for job, positions, _ in plan.scoring:
-            own = [_cut(row, job.settings.prompt_logprobs) for row in islice(scored, len(positions))]
+            own = [cut(row, job.settings.prompt_logprobs) for row in islice(scored, len(positions))]
             job.output.add_prompt_logprobs(own)
         if outcome.tokens is None or outcome.scores is None:
             return
-        scored = _rows_of(outcome.logprobs)
+        scored = rows_of(outcome.logprobs)
         for job, token, score in zip(plan.drawing, outcome.tokens.tolist(), outcome.scores.tolist(), strict=True):
-            logprobs = None if job.settings.logprobs is None else _cut(next(scored), job.settings.logprobs)
+            logprobs = None if job.settings.logprobs is None else cut(next(scored), job.settings.logprobs)
             if job.output.is_open:
                 self._deliver(job, token if math.isfinite(score) else -1, logprobs)
             if not job.output.is_open:  # also one that was just cancelled, since it now lacks this token
                 self._drop(job)
 
-    def _deliver(self, job: Job, token: int, logprobs: tuple[float, TopLogprobs] | None) -> None:
+    def _deliver(self, job: Job, token: int, logprobs: Scored | None) -> None:
         try:
             if token < 0:
                 raise RuntimeError(_NO_TOKEN_POSSIBLE)
@@ -186,16 +209,3 @@ class _Stop(Exception):
 
 def _stop() -> None:
     raise _Stop
-
-
-_Row = tuple[float, list[int], list[float]]
-
-
-def _rows_of(parts: list[LogProbabilities]) -> Iterator[_Row]:
-    for own, top_tokens, top in parts:
-        yield from zip(own[:, 0].tolist(), top_tokens.tolist(), top.tolist(), strict=True)
-
-
-def _cut(row: _Row, top: int | None) -> tuple[float, TopLogprobs]:
-    own, tokens, logprobs = row
-    return own, dict(zip(tokens[: top or 0], logprobs, strict=False))

@@ -1,6 +1,7 @@
 """Gives sequences their pages: new ones, or those of a prefix that is cached."""
 
 from array import array
+from collections.abc import Iterable
 from hashlib import sha256
 
 from ds_ops.batching.sequence import Sequence
@@ -16,6 +17,7 @@ class PageTables:
 
     def __init__(self, pages: int, windows: tuple[int | None, ...], prefix_cache: bool) -> None:
         self.pool, self.windows = PagePool(pages), windows
+        self.drafter_pages: set[int] = set()  # those that a drafter has filled too
         self._prefix_cache = prefix_cache
         self._sliding = [(group, window) for group, window in enumerate(windows) if window is not None]
         self._unproven: dict[bytes, Sequence] = {}  # by a page's digest, the sequence that published it
@@ -63,7 +65,20 @@ class PageTables:
         pages = min(pages_for(tokens - room), self.pool.available // len(tables))
         for table in tables:
             table.extend([self.pool.take() for _ in range(pages)])
+            if self.drafter_pages and pages:
+                self.drafter_pages.difference_update(table[-pages:])
         return min(tokens, room + pages * PAGE_SIZE)
+
+    def extend_all(self, sequences: Iterable[Sequence], tokens: int) -> bool:
+        """Makes room for that many more tokens in each, or if the pool lacks it, in none."""
+        lacking = {
+            each: pages for each in sequences if (pages := pages_for(each.stored + tokens) - len(each.tables[0])) > 0
+        }
+        if sum(lacking.values()) * len(self.windows) > self.pool.available:
+            return False
+        for sequence in lacking:
+            self.extend(sequence, tokens)
+        return True
 
     def settle(self, sequence: Sequence) -> None:
         """Comes between two passes, since neither a published page nor a freed one may be written by the same pass."""
@@ -76,7 +91,7 @@ class PageTables:
                 index -= 1
 
     def prove(self, sequence: Sequence) -> None:
-        """Comes when it has drawn a sound token. From then on it brings one token at a time."""
+        """Comes when it has drawn a sound token. From then on it keeps no token without a sound one after it."""
         self._take_unproven(sequence)
         sequence.is_proven = True
 
@@ -91,7 +106,7 @@ class PageTables:
             for page in pages:
                 if page != NO_PAGE:
                     self.pool.release(page)
-        sequence.tables, sequence.stored, sequence.published = [], 0, 0
+        sequence.tables, sequence.stored, sequence.published, sequence.drafter_stored = [], 0, 0, 0
 
     def _publish(self, sequence: Sequence) -> None:
         full = min(sequence.stored, len(sequence.tokens)) // PAGE_SIZE

@@ -39,6 +39,11 @@ class Plan(Generic[_Sequence]):
         self.scoring: list[tuple[_Sequence, range, int]] = []
         self.tokens = 0
 
+    @property
+    def is_decode(self) -> bool:
+        """Whether each sequence brings one token, and draws the next."""
+        return len(self.drawing) == self.tokens
+
     def add(self, sequence: _Sequence, count: int) -> None:
         """Also moves the sequence on, as if the pass had run."""
         start = sequence.stored
@@ -110,6 +115,32 @@ class Scheduler(Generic[_Sequence]):
                 self._last_was_long = is_long
                 return plan
         return None
+
+    def make_round(self, plan: Plan[_Sequence], drafts: int) -> bool:
+        """Takes a plan of decodes back, and makes room for that many drafts after each. False leaves it as it was.
+
+        The sequences then stand before their last tokens until they `advance`, so no draft can be published.
+        """
+        runs = zip(plan.sequences, plan.starts, strict=True)
+        # One whose token is still on the device is proven when that is read.
+        if not all(sequence.is_proven or start == len(sequence.tokens) for sequence, start in runs):
+            return False
+        if not self.tables.extend_all(plan.sequences, drafts):
+            return False
+        for sequence in plan.sequences:
+            self.advance(sequence, -1)
+        return True
+
+    def usable_drafts(self, sequence: _Sequence) -> int:
+        """How many a round can accept before the sequence reaches its limit, or another rope."""
+        restart = None if sequence.is_long else self.limits.restart_length
+        return min(sequence.limit - 1, restart or sequence.limit) - sequence.length
+
+    @staticmethod
+    def advance(sequence: _Sequence, tokens: int) -> None:
+        """By the tokens that a round has given it."""
+        sequence.stored += tokens
+        sequence.length += tokens
 
     def _plan(self, is_long: bool) -> Plan[_Sequence]:
         plan, running = Plan[_Sequence](is_long), self.running

@@ -19,6 +19,7 @@ class Sequence:
 
         self.stored = 0  # the tokens whose K and V are in its pages
         self.shared = 0  # those of them that it found in the prefix cache
+        self.drafter_stored = 0  # those for which a drafter is known to have its own
         self.tables: list[array[int]] = []
         self.salt = salt and sha256(salt).digest()  # of one length, so that it cannot pass for a page's digest
         self.digests: list[bytes] = []  # by which its full pages are cached

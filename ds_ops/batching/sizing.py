@@ -7,6 +7,9 @@ from ds_ops.batching.scheduler import IDLE_FACTOR, Limits
 from ds_ops.cache import memory
 from ds_ops.cache.pages import PAGE_SIZE, pages_for
 from ds_ops.models.decoder import Decoder
+from ds_ops.models.drafter import Drafter
+from ds_ops.runtime.paged import drafting
+from ds_ops.runtime.paged.passes import ROUND_TOKENS
 from ds_ops.runtime.paged.scores import SCORED_ROWS
 
 _UNSTATED_CONTEXT = 2**17  # of a model that names none, as BLOOM
@@ -41,28 +44,46 @@ def costly_length(decoder: Decoder) -> int:
     return max(weights // (2 * layer.mixer_branch.output.inputs), 1)
 
 
-def page_bytes(decoder: Decoder) -> int:
-    return decoder.keeps.groups().size * decoder.keeps.token_bytes()[0] * PAGE_SIZE
+def page_bytes(decoder: Decoder, drafter: Drafter | None = None) -> int:
+    drafters = 0 if drafter is None else drafting.token_bytes(drafter)
+    return (decoder.keeps.groups().size * decoder.keeps.token_bytes()[0] + drafters) * PAGE_SIZE
 
 
-def default_pages(decoder: Decoder, vocabulary: int, limits: Limits, context: int) -> int:
+def default_pages(
+    decoder: Decoder,
+    vocabulary: int,
+    limits: Limits,
+    context: int,
+    drafter: Drafter | None = None,
+    has_rounds: bool = False,
+) -> int:
     """Most of a GPU's free memory, a little of a CPU's, and no more than the running sequences could fill."""
     free, groups = memory.free_bytes(decoder.device), len(decoder.keeps.groups().windows)
-    one_sequence = pages_for(context) * groups
+    one_sequence, page = pages_for(context) * groups, page_bytes(decoder, drafter)
     if decoder.device.type == "cuda":
-        room = max(free * _GPU_SHARE - _working_bytes(decoder, vocabulary, limits), free * _CPU_SHARE)
+        rows = max(limits.max_running, ROUND_TOKENS if has_rounds else 0)
+        working = _working_bytes(decoder, vocabulary, limits, rows) + _drafting_bytes(drafter, vocabulary, limits)
+        room = max(free * _GPU_SHARE - working, free * _CPU_SHARE)
     else:
-        room = min(free * _CPU_SHARE, max(_USUAL_CPU_BYTES, one_sequence * page_bytes(decoder)))
+        room = min(free * _CPU_SHARE, max(_USUAL_CPU_BYTES, one_sequence * page))
     most = min(limits.max_running * one_sequence, pages_for(_MOST_TOKENS) * groups)
-    return max(min(int(room) // page_bytes(decoder), most), groups)
+    return max(min(int(room) // page, most), groups)
 
 
-def _working_bytes(decoder: Decoder, vocabulary: int, limits: Limits) -> int:
+def _working_bytes(decoder: Decoder, vocabulary: int, limits: Limits, rows: int) -> int:
     """Roughly the most that a step needs beside the pool: a pass's temporaries, eager and captured, and the scores."""
     layer = decoder.layers[0]
     token = 3 * (layer.mlp.output.inputs + layer.mixer_branch.input.outputs) * decoder.dtype.itemsize
-    scores = vocabulary * (16 * limits.max_running + 8 * SCORED_ROWS)
+    scores = vocabulary * (16 * rows + 8 * SCORED_ROWS)
     return token * limits.step_tokens * (IDLE_FACTOR + 2) + 2 * _expanded_bytes(decoder) + scores
+
+
+def _drafting_bytes(drafter: Drafter | None, vocabulary: int, limits: Limits) -> int:
+    """What a drafter holds throughout: the scores in its graphs, and the states that it taps from a pass."""
+    if drafter is None:
+        return 0
+    tapped = drafter.eagle.merger.inputs * drafter.decoder.dtype.itemsize if drafter.eagle else 0
+    return 8 * vocabulary * min(limits.max_running, ROUND_TOKENS // 2) + tapped * limits.step_tokens * IDLE_FACTOR
 
 
 def _expanded_bytes(decoder: Decoder) -> int:

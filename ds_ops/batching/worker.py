@@ -11,11 +11,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ds_ops.models.decoder import Decoder
+from ds_ops.models.drafter import Drafter
 from ds_ops.models.linear import Head
+from ds_ops.runtime.paged.drafting import DraftInputs, Entries
 from ds_ops.runtime.paged.passes import PassInputs, PassLimits
-from ds_ops.runtime.paged.runner import Draw, Outcome, PagedRunner, PromptScoring
+from ds_ops.runtime.paged.runner import Drafts, Draw, Outcome, PagedRunner, PromptScoring
 
 ModelReading = Callable[[], tuple[Decoder, Head]]  # gives the model as it is now
+DrafterReading = Callable[[Decoder], Drafter | None]  # gives the drafter for that target
 
 _PATIENCE = timedelta(days=3650)  # of a rank that waits for the next request; one that dies is noticed at once
 _host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -24,17 +27,32 @@ _host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 class Worker:
     """Owns the runner, and follows the model's weights."""
 
-    def __init__(self, model: nn.Module, read: ModelReading, pages: int, limits: PassLimits, group: Any) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        read: ModelReading,
+        read_drafter: DrafterReading,
+        pages: int,
+        limits: PassLimits,
+        group: Any,
+    ) -> None:
         """`group` is that of the ranks that share the model."""
         decoder, head = read()
         self._model, self._read, self._keeps = model, read, decoder.keeps
         self.device, self.vocabulary = decoder.device, head.vocabulary
+        self._read_drafter, drafter = read_drafter, read_drafter(decoder)
+        self._drafter_keeps = drafter and drafter.decoder.keeps
         self._note_weights(decoder, head)
         with torch.inference_mode(False):  # the caller's mode does not reach the loop's thread
-            self._runner = PagedRunner(decoder, head, pages, limits)
+            self._runner = PagedRunner(decoder, head, drafter, pages, limits)
         self._group = group and _host_group(group)
         self.is_first = group is None or dist.get_rank(group) == 0
         self._is_in_step = True  # with the other ranks: no call has failed half way
+
+    @property
+    def graph_misses(self) -> int:
+        """It rises with each pass that is slower than later ones of its shape will be."""
+        return self._runner.graph_misses
 
     def has_new_weights(self, reads_values: bool) -> bool:
         """Since they were last taken. Only by reading the values does it see a write through `.data`."""
@@ -48,8 +66,19 @@ class Worker:
                 raise ValueError(
                     "the model's layers, vocabulary, cache, dtype or device have changed: make a new Batcher"
                 )
+            drafter = self._read_drafter(decoder)  # which may share weights with its target
+            if (drafter and drafter.decoder.keeps) != self._drafter_keeps:
+                raise ValueError("the drafter's layers or cache have changed: make a new Batcher")
             self._note_weights(decoder, head)
-            self._runner.change_weights(decoder, head)
+            self._runner.change_weights(decoder, head, drafter)
+
+    def catch_up(self, entries: Entries) -> None:
+        with self._on_all_ranks("catch_up", entries):
+            self._runner.catch_up(entries)
+
+    def draft(self, inputs: DraftInputs) -> Drafts:
+        with self._on_all_ranks("draft", inputs):
+            return self._runner.draft(inputs)
 
     def forward(self, inputs: PassInputs, scoring: PromptScoring | None) -> None:
         with self._on_all_ranks("forward", inputs, scoring):
@@ -88,7 +117,7 @@ class Worker:
             if self.device.type == "cuda":
                 torch.cuda.current_stream(self.device).synchronize()
         self._is_in_step = False
-        for name in ("_runner", "_model", "_parameters", "_identity", "_read"):
+        for name in ("_runner", "_model", "_parameters", "_identity", "_read", "_read_drafter"):
             vars(self).pop(name, None)
 
     def _note_weights(self, decoder: Decoder, head: Head) -> None:

@@ -17,6 +17,7 @@ class Source(NamedTuple):
     store: Store
     lengths: Tensor | int
     is_past: bool = False  # of a drafter's: all its tokens come before the queries, which so see them all
+    pages: Tensor | None = None  # of a paged store, as in `Batch`
 
 
 class Taps(NamedTuple):

@@ -57,6 +57,7 @@ class CrossAttention(NamedTuple):
         assert batch.source is not None
         rotation = self.rotation and self.rotation._replace(positions=batch.positions[:, -queries.shape[1] :])
         is_causal = self.is_same_text and not batch.source.is_past
-        options = Options(self.scale, is_causal, mask=batch.mask if self.is_same_text else None)
-        new = NewTokens(queries.unflatten(2, (-1, self.head_size)), None, None, batch.source.lengths)
+        mask = batch.mask if self.is_same_text else None
+        options = Options(self.scale, is_causal, mask=mask, block_table=batch.source.pages)
+        new = NewTokens(queries.unflatten(2, (-1, self.head_size)), None, None, batch.source.lengths, batch.cu_seqlens)
         return batch.source.store.attend(self.layer, new, rotation, options).flatten(2)

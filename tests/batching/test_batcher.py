@@ -403,7 +403,7 @@ def test_a_soak_leaves_memory_flat(device):
             assert [len(each.tokens) for each in results] == [each.max_new_tokens for each in settings]
             assert_pool_is_idle(batcher)
             # A shape that first comes late brings a graph, which holds its result.
-            graphs = batcher._worker._runner._pass._graphs.values()
+            graphs = batcher._worker._runner._pass.graphs._graphs.values()
             held.append(held_bytes(device) - sum(graph.result.untyped_storage().nbytes() for graph in graphs))
             assert not batcher._loop._open
     assert held[-1] <= held[1]

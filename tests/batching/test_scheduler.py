@@ -46,9 +46,14 @@ class Rig:
         self.scheduler.forget()
         self.weights += 1
 
-    def step(self):
+    def step(self, drafts=0, draw=None):
         plan = self.scheduler.plan()
         assert plan or self.flight or not self.open, "the loop would spin"
+        if drafts and plan and plan.is_decode and self.scheduler.make_round(plan, drafts):
+            self.land()
+            self.run_round(plan, drafts, draw)
+            self.check_pages()
+            return plan
         tokens = plan and self.run(plan)
         self.land()
         self.flight = plan and (plan, tokens)
@@ -89,6 +94,30 @@ class Rig:
             self.scored[sequence] += positions
         return [next_token(texts[place]) for place in plan.drawing_places]
 
+    def run_round(self, plan, drafts, draw):
+        """The drafts are random, so a third of them are right. A sequence may end at any token, or gain none."""
+        scheduler = self.scheduler
+        for sequence in [each for each in plan.sequences if each in self.open]:
+            start, text = sequence.stored, [*sequence.tokens, *(draw.randrange(3) for _ in range(drafts))]
+            assert start + 1 == sequence.length == len(sequence.tokens) and sequence.is_proven
+            for group, (window, table) in enumerate(zip(scheduler.tables.windows, sequence.tables, strict=True)):
+                for position in range(max(start - (window or 10**9) + 1, 0), len(text)):
+                    slot = table[position // PAGE_SIZE], position % PAGE_SIZE
+                    content = self.weights, plan.is_long, group, hash(tuple(text[: position + 1]))
+                    if position >= start:
+                        assert scheduler.tables.pool._users[slot[0]] == 1 and slot[0] not in scheduler.tables.pool._keys
+                        self.slots[slot] = content
+                    assert self.slots[slot] == content
+            for _ in range(0 if draw.random() < 0.1 else scheduler.usable_drafts(sequence) + 1):
+                assert plan.is_long == (len(sequence.tokens) > (scheduler.limits.restart_length or 10**9))
+                sequence.tokens.append(next_token(sequence.tokens))
+                if text[: len(sequence.tokens)] != sequence.tokens.tolist():
+                    break
+            scheduler.advance(sequence, len(sequence.tokens) - start - 1)
+            assert len(sequence.tokens) <= sequence.limit
+            if len(sequence.tokens) == sequence.limit or draw.random() < 0.05:
+                self.remove(sequence)
+
     def land(self):
         (plan, tokens), self.flight = self.flight or (None, ()), None
         for sequence, token in zip(plan.drawing if plan else (), tokens, strict=True):
@@ -126,8 +155,11 @@ class Rig:
             "restart_length": st.sampled_from([None, None, 32, 45]),
         }
     ),
+    st.sampled_from([(0,), (0, 1, 3, 20), (7,)]),
 )
-def test_every_page_is_accounted_for_every_read_is_right_and_every_sequence_ends(seed, windows, spare, cached, limits):
+def test_every_page_is_accounted_for_every_read_is_right_and_every_sequence_ends(
+    seed, windows, spare, cached, limits, drafts
+):
     draw = random.Random(seed)
     rig = Rig(PageTables(1, windows, False).needed_for(99) + spare, windows, cached, **limits)
     stems, scoring = [[draw.randrange(3) for _ in range(60)] for _ in range(2)], []
@@ -145,12 +177,23 @@ def test_every_page_is_accounted_for_every_read_is_right_and_every_sequence_ends
         elif chance < 0.32:
             rig.change_weights()
         else:
-            rig.step()
+            rig.step(draw.choice(drafts), draw)
     rig.drain()
     assert rig.scheduler.tables.pool.available == rig.scheduler.tables.pool.size
     for sequence, positions in rig.scored.items():
         if len(sequence.tokens) > sequence.prompt_length:
             assert positions == (list(range(sequence.prompt_length - 1)) if sequence in scoring else [])
+
+
+@pytest.mark.parametrize("length", range(13, 18))
+def test_a_sequence_that_ends_before_its_round_publishes_no_page_that_the_round_would_have_filled(length):
+    rig = Rig(10)
+    first = rig.add([0] * length, 9)
+    rig.step()
+    assert rig.scheduler.make_round(rig.scheduler.plan(), 3)
+    rig.land()
+    rig.remove(first)
+    assert served(rig, [*first.tokens, 1, 1]).cached_tokens == length // PAGE_SIZE * PAGE_SIZE
 
 
 def served(rig, prompt, most=1):

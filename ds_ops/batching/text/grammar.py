@@ -56,6 +56,16 @@ class Grammar:
             raise RuntimeError(f"the grammar fails at token {token}: {self._matcher.get_error().strip()}")
         self._accepted.append(matched)
 
+    def _fork(self) -> "Grammar":
+        """A copy for trying tokens. It never starts over, so its errors leave this one as it is."""
+        fork = Grammar(self._compiler, self._source, self._matcher.deep_copy(), self._lane)
+        fork._shares_lexer = False
+        return fork
+
+    def _try(self, token: int) -> bool:
+        """Moves a fork past a token that its mask allows. False if nothing can follow."""
+        return self._consume(self._compiler.matcher_tokens.get(token, token)) and not self._matcher.is_stopped()
+
     def _consume(self, token: int) -> bool:
         return self._matcher.consume_token(token) and not self._matcher.is_error()  # in error, an end token passes
 
@@ -102,6 +112,25 @@ class Grammars:
         for row, grammar in enumerate(grammars):
             if grammar._matcher.is_error() and grammar._recover():
                 masks[row] = compiler.masks([(grammar._matcher, 0)])[0]
+        return masks
+
+    def masks_along(self, grammars: Sequence[Grammar], chains: Sequence[list[int]]) -> list[list[NDArray[np.int32]]]:
+        """For each grammar its mask, and the one after each token of its chain for as long as it can go on.
+
+        The grammars stay where they are.
+        """
+        masks, forks = [[mask] for mask in self.masks(grammars)], dict[int, Grammar]()
+        following = list(range(len(grammars)))
+        for place in range(max(map(len, chains), default=0)):
+            following = [row for row in following if place < len(chains[row])]
+            following = [row for row in following if _allows(masks[row][-1], chains[row][place])]
+            forks = {row: forks.get(row) or grammars[row]._fork() for row in following}
+            forks = {row: fork for row, fork in forks.items() if fork._try(chains[row][place])}
+            after = zip(forks, self.masks(list(forks.values())), strict=True)
+            sound = {row: mask for row, mask in after if not forks[row]._matcher.is_error()}
+            following = list(sound)
+            for row, mask in sound.items():
+                masks[row].append(mask)
         return masks
 
     def _get_compiler(self) -> "_Compiler":
@@ -231,6 +260,10 @@ def _with_special_token(backend: Tokenizer) -> tuple[Tokenizer, int]:
     extended = Tokenizer.from_str(backend.to_str())
     extended.add_special_tokens(["<|end of grammar|>"])
     return _with_special_token(extended)
+
+
+def _allows(mask: NDArray[np.int32], token: int) -> bool:
+    return bool(int(mask[token // 32]) >> token % 32 & 1)
 
 
 def _words(tokens: int) -> int:

@@ -21,9 +21,13 @@ from ds_ops.batching.request import Request, Result
 from ds_ops.batching.sampling import Sampling
 from ds_ops.batching.scheduler import IDLE_FACTOR, Limits, Scheduler
 from ds_ops.batching.settings import lacking_settings
+from ds_ops.batching.speculation.entries import DrafterEntries
+from ds_ops.batching.speculation.rounds import Rounds
+from ds_ops.batching.speculation.settings import DraftCounts, read_drafting
 from ds_ops.batching.text.stream import check_tokenizer
 from ds_ops.batching.worker import Worker
 from ds_ops.cache.pages import PAGE_SIZE, pages_for
+from ds_ops.inject.drafters import DrafterReader
 from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.generate import check_model
 from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
@@ -31,7 +35,9 @@ from ds_ops.loading.family import part
 from ds_ops.loading.reader import Unserved
 from ds_ops.loading.weights import read_head
 from ds_ops.models.decoder import Decoder
+from ds_ops.models.drafter import Drafter
 from ds_ops.models.linear import Head
+from ds_ops.runtime.paged.drafting import page_group
 from ds_ops.runtime.paged.passes import PassLimits
 from ds_ops.runtime.step import least_on_any_rank
 
@@ -50,10 +56,20 @@ class Batcher:
         prefix_cache: bool = True,
         max_running: int = 1024,
         step_tokens: int = 2048,
+        drafter: Any = None,
+        num_assistant_tokens: int | None = None,
+        prompt_lookup_num_tokens: int | None = None,
     ) -> None:
-        """The pool holds `cache_tokens` in every layer. A step has up to `step_tokens` while any request streams."""
+        """The pool holds `cache_tokens` in every layer. A step has up to `step_tokens` while any request streams.
+
+        A `drafter` drafts `num_assistant_tokens` in a round, or else as many as pay. Prompt lookup drafts as many as
+        pay, up to `prompt_lookup_num_tokens`.
+        """
         _check_counts(cache_tokens=1 if cache_tokens is None else cache_tokens)
         _check_counts(max_running=max_running, step_tokens=step_tokens)
+        drafting = read_drafting(drafter is not None, num_assistant_tokens, prompt_lookup_num_tokens)
+        if drafting and step_tokens < (least := 2 if drafting.is_paced else drafting.most + 1):
+            raise ValueError(f"step_tokens is {step_tokens}, and a round of one request needs {least}: raise it")
         if tokenizer is not None:
             check_tokenizer(tokenizer)
         model, forward = _fused_model(engine)
@@ -62,6 +78,12 @@ class Batcher:
                 decoder, head = read_model(model, forward)
         except Unserved as unserved:
             raise ValueError(_not_fused(model, str(unserved))) from None
+        read_drafter = partial(_read_drafter, DrafterReader(), drafter, model)
+        try:
+            with forward.served_by_all_ranks():
+                own_drafter = read_drafter(decoder)
+        except Unserved as unserved:
+            raise ValueError(f"a Batcher cannot run this drafter, because {unserved}: give another, or none") from None
         if lacking := lacking_settings(model.generation_config):
             _logger.warning("a Batcher does not apply these of the generation config: %s", ", ".join(lacking))
 
@@ -69,30 +91,43 @@ class Batcher:
         limits = Limits(int(max_running), int(step_tokens), sizing.costly_length(decoder), restart_length)
         windows = decoder.keeps.groups().windows
         if cache_tokens is None:
-            pages = sizing.default_pages(decoder, head.vocabulary, limits, context)
+            pages = sizing.default_pages(decoder, head.vocabulary, limits, context, own_drafter, bool(drafting))
         else:
             pages = pages_for(int(cache_tokens)) * len(windows)
         if forward.group is not None:
             [pages] = least_on_any_rank(forward.group, decoder.device, pages)
-        _prepare_kernels(decoder)
-        pass_limits = PassLimits(max_running, step_tokens * IDLE_FACTOR, step_tokens, context, restart_length)
+        drafts = drafting.most if drafting else 0
+        _prepare_kernels(decoder, drafts)
+        if own_drafter is not None:
+            _prepare_kernels(own_drafter.decoder, drafts if own_drafter.eagle else 1)
+        pass_limits = PassLimits(max_running, step_tokens * IDLE_FACTOR, step_tokens, context, restart_length, drafts)
         try:
-            worker = Worker(model, partial(read_model, model, forward), pages, pass_limits, forward.group)
+            worker = Worker(model, partial(read_model, model, forward), read_drafter, pages, pass_limits, forward.group)
         except (RuntimeError, MemoryError) as error:
-            needed = pages * sizing.page_bytes(decoder)
+            needed = pages * sizing.page_bytes(decoder, own_drafter)
             error.add_note(f"The Batcher's pool takes {needed:,} bytes. If memory is short, lower cache_tokens.")
             raise
         tables = PageTables(pages, windows, prefix_cache)
         self._cache_tokens = pages // len(windows) * PAGE_SIZE
         self._intake = Intake(model, tokenizer, head.vocabulary, context, tables)
         self._worker, self._has_ranks = worker, forward.group is not None
-        self._loop = Loop(Scheduler(tables, limits), worker, self._intake.grammars) if worker.is_first else None
+        scheduler, grammars, entries = Scheduler[Job](tables, limits), self._intake.grammars, None
+        if own_drafter is not None:
+            is_eagle = own_drafter.eagle is not None
+            entries = DrafterEntries(tables, page_group(own_drafter, decoder), is_eagle, pass_limits.tokens)
+        self._rounds = drafting and Rounds(drafting, entries, scheduler, worker, grammars)
+        self._loop = Loop(scheduler, worker, grammars, self._rounds) if worker.is_first else None
         self._close = weakref.finalize(self, self._loop.close if self._loop else partial(_follow_to_end, worker))
 
     @property
     def cache_tokens(self) -> int:
         """The size of the pool."""
         return self._cache_tokens
+
+    @property
+    def draft_counts(self) -> DraftCounts:
+        """The `rounds` of all requests so far, and their `drafted` and `accepted` tokens. The first rank counts."""
+        return DraftCounts() if self._rounds is None else self._rounds.counts
 
     def submit(self, prompt: Any, sampling: Sampling | None = None) -> Request:
         """Starts a request, from text, a list of ids or a list of chat messages. Any thread may call it."""
@@ -187,12 +222,24 @@ def read_model(model: Any, forward: FusedForward) -> tuple[Decoder, Head]:
     return decoder, read_head(model, forward.family)
 
 
-def _prepare_kernels(decoder: Decoder) -> None:
+def _read_drafter(reader: DrafterReader, given: Any, model: Any, target: Decoder) -> Drafter | None:
+    if given is None:
+        return None
+    drafter = reader.read(given, model, target)
+    if target.keeps.groups().windows[page_group(drafter, target)] == 1:
+        raise Unserved("the target's sliding window of one token leaves it no text to read")
+    return drafter
+
+
+def _prepare_kernels(decoder: Decoder, drafts: int) -> None:
+    """To the decode kernel, a sequence with drafts is one with more query heads. Its tiles are powers of two."""
     mixer = decoder.layers[0].mixer
     kv_heads, head_size, _ = mixer.keeps
     features = {"softcap": mixer.softcap is not None, "alibi": mixer.alibi_slopes is not None}
     features["fp8_cache"] = decoder.keeps.scales is not None
-    ops.prepare_batching(decoder.device, decoder.dtype, head_size, mixer.heads // kv_heads, **features)
+    rows = [mixer.heads // kv_heads * tokens for tokens in range(drafts + 1, 0, -1)]
+    for group in {(count - 1).bit_length(): count for count in rows}.values():
+        ops.prepare_batching(decoder.device, decoder.dtype, head_size, group, **features)
 
 
 def _digest(jobs: list[Job]) -> list[bytes]:

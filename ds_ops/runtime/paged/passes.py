@@ -1,7 +1,5 @@
 """Takes flat batches through a decoder on a pool of pages, with a graph for each of a few shapes."""
 
-from collections import Counter
-from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -11,12 +9,13 @@ from torch import Tensor
 
 from ds_ops.cache.pages import pages_for
 from ds_ops.cache.store import PagedStore
-from ds_ops.models.batch import Batch
+from ds_ops.models.batch import Batch, Taps
 from ds_ops.models.decoder import Decoder
 from ds_ops.runtime import step as steps
-from ds_ops.runtime.graphs import Graph
+from ds_ops.runtime.paged.shape_graphs import ShapeGraphs
 from ds_ops.runtime.paged.transfer import staged
 
+ROUND_TOKENS = 1024  # the most in a pass with drafts, since each gets a row of scores
 _MOST_PADDING = 64  # more dummy tokens would cost the device more than a graph saves the host
 _LEAST_RAGGED_ROWS = 32  # a ragged batch's dummy sequences cost next to nothing, so few sizes are enough
 
@@ -30,8 +29,9 @@ class PassInputs(NamedTuple):
     counts: np.ndarray  # [B]: the new ones
     pages: np.ndarray  # int32 [groups, B, the most that any has]
     results: np.ndarray  # the places whose hidden states are needed
-    is_decode: bool  # each sequence brings one token, and needs its result
+    is_decode: bool  # each sequence brings one token and its drafts, and needs all their results
     is_long: bool  # the rope is that of sequences beyond the restart length
+    drafts: int = 0
 
 
 class PassLimits(NamedTuple):
@@ -40,6 +40,7 @@ class PassLimits(NamedTuple):
     graph_tokens: int  # a larger pass takes so long that it hides the host's launches
     length: int  # of a sequence
     restart_length: int | None
+    drafts: int = 0  # of a sequence. They may stand past its `length`
 
 
 class _Shape(NamedTuple):
@@ -51,6 +52,7 @@ class _Shape(NamedTuple):
     width: int  # of the page tables
     is_decode: bool
     is_long: bool
+    drafts: int = 0
 
     def sections(self) -> list[slice]:
         """Where tokens, sources, positions, results, and the int32 lengths and bounds lie among the inputs."""
@@ -61,44 +63,42 @@ class _Shape(NamedTuple):
 class PagedPass:
     """`_forward` reads all that varies from two tensors, so it is both the eager pass and the captured one."""
 
-    def __init__(self, decoder: Decoder, store: PagedStore, limits: PassLimits) -> None:
-        self._decoder, self._store, self._limits = decoder, store, limits
+    def __init__(self, decoder: Decoder, store: PagedStore, limits: PassLimits, taps: tuple[int, ...] = ()) -> None:
+        """Each pass leaves the inputs of the layers `taps` in `tapped`."""
+        self._decoder, self._store, self._limits, self._taps = decoder, store, limits, taps
         device, groups = decoder.device, len(decoder.keeps.groups().windows)
-        rows, tokens = _ragged_rows(limits.sequences), limits.tokens + _MOST_PADDING
-        size = _Shape(tokens, rows, tokens + rows, 0, False, False).sections()[-1].stop
-        # The last pass's tokens lie right before the inputs, so that one lookup finds a token in either.
-        self._memory = torch.zeros(rows + size, dtype=torch.int64, device=device)
-        self.chosen, self._inputs = self._memory[:rows], self._memory[rows:]
-        self._pages = torch.empty(groups, rows, pages_for(limits.length), dtype=torch.int32, device=device)
+        rows, round_tokens = _ragged_rows(limits.sequences), ROUND_TOKENS if limits.drafts else 0
+        tokens = max(limits.tokens + _MOST_PADDING, 2 * round_tokens)  # dummy rows never double a round
+        size, chosen = _Shape(tokens, rows, tokens + rows, 0, False, False).sections()[-1].stop, max(rows, round_tokens)
+        # The last pass's tokens, or the drafts, lie right before the inputs, so one lookup finds a token in either.
+        self._memory = torch.zeros(chosen + size, dtype=torch.int64, device=device)
+        self.chosen, self._inputs = self._memory[:chosen], self._memory[chosen:]
+        width = pages_for(limits.length + limits.drafts)
+        self._pages = torch.empty(groups, rows, width, dtype=torch.int32, device=device)
+        tapped_width = len(taps) * decoder.layers[0].mixer_branch.input.inputs
+        self.tapped = torch.empty(tokens, tapped_width, dtype=decoder.dtype, device=device)
         positions = [0] if limits.restart_length is None else [0, limits.restart_length]
         self._rotations = [decoder.rotations(torch.tensor([[each]], device=device)) for each in positions]
-        self._graphs: dict[_Shape, Graph] = {}
-        self._eager_runs = Counter[_Shape]()
-        may_capture = steps.least_among_replayers(decoder, not steps.graph_obstacle(decoder))[0]
-        self._attempts_left = steps.CAPTURE_ATTEMPTS if may_capture else 0
+        self.graphs = ShapeGraphs(decoder)
 
     def __call__(self, inputs: PassInputs) -> Tensor:
         """The hidden states [results, width], which the next pass may overwrite."""
         padded = self._graph_shape(inputs)
         shape = padded or _exact_shape(inputs)
         self._upload(inputs, shape)
-        graph = self._graphs.get(shape)
-        if graph is not None and graph.is_alive:
-            return graph.replay()[: len(inputs.results)]
-        hidden = self._forward(shape)
-        if padded and self._attempts_left:
-            self._eager_runs[shape] += 1
-            if shape.is_decode or self._eager_runs[shape] > 1:  # many a ragged shape never comes again
-                self._capture(shape)
+        eager_runs = 1 if shape.is_decode and not shape.drafts else 2  # many another shape never comes again
+        hidden = self.graphs.run(self._forward, shape, eager_runs) if padded else self._forward(shape)
         return hidden[: len(inputs.results)]
 
     def _graph_shape(self, inputs: PassInputs) -> _Shape | None:
-        if not (self._attempts_left or self._graphs):
+        if not self.graphs.is_in_use:
             return None
         exact, width = _exact_shape(inputs), self._pages.shape[2]
-        tokens = steps.graph_rows(exact.tokens, self._decoder.device)
         if exact.is_decode:
-            return exact._replace(tokens=tokens, sequences=tokens, results=tokens, width=width)
+            rows = steps.graph_rows(exact.sequences, self._decoder.device)
+            tokens = rows * (1 + exact.drafts)
+            return exact._replace(tokens=tokens, sequences=rows, results=tokens, width=width)
+        tokens = steps.graph_rows(exact.tokens, self._decoder.device)
         rows = _ragged_rows(exact.sequences)
         if tokens > self._limits.graph_tokens or tokens - exact.tokens >= _MOST_PADDING or exact.results > rows:
             return None
@@ -117,13 +117,15 @@ class PagedPass:
         lengths[:count], lengths[count:] = inputs.lengths, -1
         bounds[1 : count + 1], bounds[count + 1 :] = inputs.counts.cumsum(), total
         positions[:total] = np.arange(total) + (inputs.lengths - bounds[:count]).repeat(inputs.counts)
+        if shape.drafts and (table := self._decoder.embedding.position_range):
+            positions.clip(max=table[-1], out=positions)  # a draft past the table's end must not give NaN
         self._inputs[: len(packed)].copy_(staged(packed, device), non_blocking=True)
         self._pages[:, :count, : inputs.pages.shape[2]].copy_(staged(inputs.pages, device), non_blocking=True)
 
     def _forward(self, shape: _Shape) -> Tensor:
         _, sources, positions, results, narrow = (self._inputs[section] for section in shape.sections())
         lengths, bounds = narrow.view(torch.int32).view(2, -1)
-        axes = (-1, 1) if shape.is_decode else (1, -1)
+        axes = (shape.sequences, 1 + shape.drafts) if shape.is_decode else (1, shape.tokens)
         batch = Batch(
             tokens=self._memory.index_select(0, sources).view(axes),
             positions=positions.view(axes),
@@ -132,23 +134,14 @@ class PagedPass:
             cu_seqlens=None if shape.is_decode else bounds,
             pages=self._pages[:, : shape.sequences, : shape.width],
             logit_rows=None if shape.is_decode else results,
+            taps=Taps(self._taps, self.tapped[: shape.tokens].unflatten(0, axes)) if self._taps else None,
         )
         return self._decoder(batch, self._store).flatten(0, 1)
-
-    def _capture(self, shape: _Shape) -> None:
-        """The graphs run one at a time, so all share one pool of memory."""
-        decoder, beside = self._decoder, next(iter(self._graphs.values()), None)
-        forward, obstacle = partial(self._forward, shape), partial(steps.graph_obstacle, decoder)
-        try:
-            self._graphs[shape] = steps.capture_on_all_ranks(forward, decoder, obstacle, beside)
-            self._attempts_left = steps.CAPTURE_ATTEMPTS
-        except steps.CaptureFailed:
-            self._attempts_left -= 1
 
 
 def _exact_shape(inputs: PassInputs) -> _Shape:
     sizes = len(inputs.tokens), len(inputs.counts), max(len(inputs.results), 1), inputs.pages.shape[2]
-    return _Shape(*sizes, inputs.is_decode, inputs.is_long)
+    return _Shape(*sizes, inputs.is_decode, inputs.is_long, inputs.drafts)
 
 
 def _ragged_rows(sequences: int) -> int:

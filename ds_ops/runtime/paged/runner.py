@@ -9,8 +9,10 @@ from torch import Tensor
 from ds_ops import ops
 from ds_ops.cache.store import PagedStore
 from ds_ops.models.decoder import Decoder
+from ds_ops.models.drafter import Drafter
 from ds_ops.models.linear import Head
 from ds_ops.options import Progress
+from ds_ops.runtime.paged.drafting import DraftInputs, DraftMemory, Entries, PagedDrafter
 from ds_ops.runtime.paged.passes import PagedPass, PassInputs, PassLimits
 from ds_ops.runtime.paged.scores import SCORED_ROWS, Adjustments, LogProbabilities
 from ds_ops.runtime.paged.transfer import download, upload
@@ -48,25 +50,56 @@ class Outcome(NamedTuple):
             self.event.synchronize()
 
 
+class Drafts(NamedTuple):
+    tokens: Tensor  # int64 [B, drafts], on their way to the host
+    event: torch.cuda.Event | None
+
+    def read(self) -> list[list[int]]:
+        if self.event is not None:
+            self.event.synchronize()
+        return self.tokens.tolist()
+
+
 class PagedRunner:
     """The two halves are apart so that the host can read the last step's tokens, which a draw needs, during a pass."""
 
-    def __init__(self, decoder: Decoder, head: Head, pages: int, limits: PassLimits) -> None:
+    def __init__(self, decoder: Decoder, head: Head, drafter: Drafter | None, pages: int, limits: PassLimits) -> None:
         self.decoder, self.head = decoder, head
         self._store, self._limits = PagedStore(decoder.keeps, pages), limits
-        self._pass = PagedPass(decoder, self._store, limits)
+        self._draft_memory = drafter and DraftMemory(drafter, pages)
+        self._taps = drafter.eagle.taps if drafter and drafter.eagle else ()
+        self._pass = PagedPass(decoder, self._store, limits, self._taps)
+        self._drafter = self._paged(drafter)
         self._progress = new_progress(0, head.vocabulary, decoder.device)
         self._logits: Tensor | None = None
         self._prompt_logprobs: list[LogProbabilities] = []
 
-    def change_weights(self, decoder: Decoder, head: Head) -> None:
+    @property
+    def graph_misses(self) -> int:
+        return self._pass.graphs.misses + (0 if self._drafter is None else self._drafter.graphs.misses)
+
+    def change_weights(self, decoder: Decoder, head: Head, drafter: Drafter | None) -> None:
         """The store stays, so its contents must be forgotten. No token of the last pass may be fed to the next."""
         if decoder is not self.decoder:
-            self._pass = PagedPass(decoder, self._store, self._limits)
+            self._pass = PagedPass(decoder, self._store, self._limits, self._taps)
         self.decoder, self.head = decoder, head
+        self._drafter = self._paged(drafter)
+
+    def catch_up(self, entries: Entries) -> None:
+        assert self._drafter is not None
+        self._drafter.catch_up(entries)
+
+    def draft(self, inputs: DraftInputs) -> Drafts:
+        """Leaves them where the next pass finds them, one sequence's after the other's."""
+        assert self._drafter is not None
+        drafts = self._pass.chosen[: len(inputs.lengths) * inputs.drafts].view(-1, inputs.drafts)
+        self._drafter.draft(inputs, drafts)
+        return Drafts(download(drafts), _event_on(drafts.device))
 
     def forward(self, inputs: PassInputs, scoring: PromptScoring | None) -> None:
         hidden = self._pass(inputs)
+        if self._taps and self._drafter is not None:
+            self._drafter.keep_states(inputs, self._pass.tapped[: len(inputs.tokens)])
         drawn = len(hidden) - (0 if scoring is None else len(scoring.tokens))
         self._logits = self.head(hidden[None, :drawn])[0] if drawn else None
         self._prompt_logprobs = []
@@ -87,8 +120,12 @@ class PagedRunner:
             for start in range(0, len(draw.scored_rows), SCORED_ROWS):
                 rows = upload(draw.scored_rows[start : start + SCORED_ROWS], device)
                 logprobs.append(LogProbabilities.of(logits[rows], progress.tokens[rows], draw.top))
-        event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
-        return Outcome(tokens, own_scores, logprobs, self._prompt_logprobs, event)
+        return Outcome(tokens, own_scores, logprobs, self._prompt_logprobs, _event_on(device))
+
+    def _paged(self, drafter: Drafter | None) -> PagedDrafter | None:
+        if drafter is None or self._draft_memory is None:
+            return None
+        return PagedDrafter(drafter, self._draft_memory, self.decoder, self._store, self._limits, self.head.vocabulary)
 
     def _progress_for(self, draw: Draw) -> Progress:
         """Its marks and positions are scratch: no choice here has a penalty or a least length, and no token ends."""
@@ -108,3 +145,7 @@ class PagedRunner:
             log=log[:, :rows],
             streams=streams[:rows],
         )
+
+
+def _event_on(device: torch.device) -> torch.cuda.Event | None:
+    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None

@@ -1,0 +1,1 @@
+"""Rounds, in which a pass checks some drafted tokens for each sequence."""
