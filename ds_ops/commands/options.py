@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any, get_args
 
+from ds_ops.batching.speculation.settings import USUAL_DRAFTS
 from ds_ops.jit.variants import DTYPES
 from ds_ops.options import CacheFormat, WeightFormat
 
@@ -46,6 +47,16 @@ def add_format_options(parser: argparse.ArgumentParser) -> None:
 def add_weights_option(parser: argparse.ArgumentParser, required: bool = False) -> None:
     about = "round a plain checkpoint's linear layers to this format as they load"
     parser.add_argument("--weights", choices=get_args(WeightFormat), required=required, help=about)
+
+
+def add_speculation_options(parser: argparse.ArgumentParser) -> None:
+    """Those of a Batcher."""
+    add = parser.add_argument_group("speculation", "Drafts change the speed, and not the answers.").add_argument
+    add("--drafter", metavar="MODEL", help="the name or folder of an EAGLE-3 or GLIDE drafter, or of a small model")
+    about = f"the drafter's tokens in every round (default: as many as pay, up to {USUAL_DRAFTS})"
+    add("--num-assistant-tokens", type=count, metavar="N", help=about)
+    about = "draft up to N tokens from a request's own earlier text, in place of a drafter"
+    add("--prompt-lookup-num-tokens", type=count, metavar="N", help=about)
 
 
 def add_sampling_options(parser: argparse.ArgumentParser) -> None:

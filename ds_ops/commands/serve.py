@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--served-name", "NAME", "what requests call the model (default: MODEL)")
     options.add_dtype_option(parser)
     options.add_format_options(parser)
-    add("--drafter", "MODEL", "refused for now, since a Batcher cannot speculate yet")
+    options.add_speculation_options(parser)
     add("--cache-tokens", "N", "the KV pool's size (default: by the free memory)", type=options.count)
     add("--max-running", "N", "the sequences in one step", type=options.count, default=Options.max_running)
     add("--max-queue", "N", "further open sequences; more get a 429", type=size, default=Options.max_queue)

@@ -29,6 +29,11 @@ class Metrics:
         self._queries = counter("prefix_cache_queries", "Prompt tokens that were sought in the prefix cache.")
         self._hits = counter("prefix_cache_hits", "Prompt tokens that were found there.")
         self._preemptions = counter("num_preemptions", "Sequences that were set back because the pool was full.")
+        self._drafts = (  # in the order of `DraftCounts`
+            counter("spec_decode_num_drafts", "Rounds in which a sequence had drafted tokens."),
+            counter("spec_decode_num_draft_tokens", "Tokens that were drafted."),
+            counter("spec_decode_num_accepted_tokens", "Drafted tokens that the model accepted."),
+        )
         self._ends = counter("request_success", "Sequences that ran to their end.", "finished_reason")
         self.cancelled = counter("request_cancelled", "Sequences whose request ended before they did.")
         self.errors = counter("request_errors", "Requests that got an error.", "status")
@@ -42,6 +47,9 @@ class Metrics:
     def count_step(self, step: Step) -> None:
         self._new_tokens.inc(len(step.tokens))
         self._preemptions.inc(step.load.preemptions - self._load.preemptions)
+        if step.load.drafts != self._load.drafts:
+            for counter, now, before in zip(self._drafts, step.load.drafts, self._load.drafts, strict=True):
+                counter.inc(now - before)
         self._load = step.load
         for seconds in step.queue_seconds:
             self._queue.observe(seconds)

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, field
 from typing import get_args
 
+from ds_ops.batching.speculation.settings import FLAGS, read_drafting
 from ds_ops.jit.variants import DTYPES
 from ds_ops.options import CacheFormat, WeightFormat
 
@@ -20,14 +21,15 @@ class Options:
     weights: WeightFormat | None = None
     cache: CacheFormat | None = None
     drafter: str | None = None
+    num_assistant_tokens: int | None = None
+    prompt_lookup_num_tokens: int | None = None
     cache_tokens: int | None = None
     max_running: int = 1024
     max_queue: int = 1024  # the sequences that may be open beyond `max_running`
     client_timeout: float = 30  # seconds to send a body, or to take the next part of an answer
 
     def __post_init__(self) -> None:
-        if self.drafter is not None:
-            raise ValueError("the server cannot speculate yet, since a Batcher takes no drafter: leave out --drafter")
+        read_drafting(self.drafter is not None, self.num_assistant_tokens, self.prompt_lookup_num_tokens, FLAGS)
         key = self.api_key
         if key is not None and not (isinstance(key, str) and key and all("!" <= each <= "~" for each in key)):
             raise ValueError(f"the API key is empty or not printable ASCII: correct --api-key or {KEY_VARIABLE}")

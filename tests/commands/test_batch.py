@@ -402,3 +402,19 @@ def test_help_imports_neither_deepspeed_nor_transformers():
     run = subprocess.run(command, cwd=Path(ds_ops.__file__).parent.parent, capture_output=True, text=True, check=True)
     assert run.stdout.startswith("usage: python -m ds_ops batch")
     assert not re.search(r"(?m)\| +(deepspeed|transformers)$", run.stderr)
+
+
+def test_a_drafter_changes_no_answer_and_its_acceptance_is_told(batch, models, untouched):
+    Path("drafter").symlink_to(models / "plain")
+    status, said = batch(TEXT, "--drafter drafter --num-assistant-tokens 4")
+    assert (status, column("text")) == (0, expected(untouched, PROMPTS))
+    assert re.search(r"accepted ([1-9]\d*) of \1 drafted tokens", said)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [("--num-assistant-tokens 4", "give --drafter too"), ("--drafter ./absent", "absent")]
+)
+def test_a_bad_option_of_speculation_is_refused_before_the_model_loads(batch, forbid_loading, options, message):
+    forbid_loading()
+    status, said = batch(TEXT, options)
+    assert status == 1 and message in said

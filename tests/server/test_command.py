@@ -59,7 +59,9 @@ def test_the_start_shows_its_progress_and_a_curl_line_that_works(server):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--drafter", "small"], "cannot speculate yet"),
+        (["--drafter", "small", "--prompt-lookup-num-tokens", "4"], "give only one"),
+        (["--num-assistant-tokens", "4"], "give --drafter too"),
+        (["--prompt-lookup-num-tokens", "64"], "--prompt-lookup-num-tokens is 64"),
         (["--api-key", ""], "the API key is empty"),
         (["--client-timeout", "0"], "client_timeout is 0"),
         (["--served-name", ""], "give --served-name some text"),

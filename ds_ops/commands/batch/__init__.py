@@ -7,6 +7,7 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
+from ds_ops.batching.speculation.settings import FLAGS, read_drafting
 from ds_ops.commands import options
 from ds_ops.commands.batch.checksums import RunChecksums
 from ds_ops.commands.batch.input_file import FORMATS, InputFile, open_input
@@ -28,10 +29,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_answer_options(parser)
     add("--cache-tokens", type=options.count, metavar="N", help="the KV pool's size (default: by the free memory)")
     options.add_sampling_options(parser)
+    options.add_speculation_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     defaults = options.given_sampling(arguments) | {"max_new_tokens": arguments.max_new_tokens}
+    read_drafting(
+        arguments.drafter is not None, arguments.num_assistant_tokens, arguments.prompt_lookup_num_tokens, FLAGS
+    )
     if all(map(os.path.exists, files := (arguments.input, arguments.output))) and os.path.samefile(*files):
         raise ValueError(f"--output {arguments.output} is the input itself: give another file")
     settings = defaults | {name: vars(arguments)[name] for name in ("seed", "dtype", "no_chat_template")}

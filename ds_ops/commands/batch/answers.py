@@ -13,12 +13,13 @@ from tqdm import tqdm
 
 from ds_ops.batching.request import Request, Result
 from ds_ops.batching.sampling import Sampling
+from ds_ops.batching.speculation.settings import KEYWORDS
 from ds_ops.commands.batch import records
 from ds_ops.commands.batch.input_file import InputFile
 from ds_ops.commands.batch.output_file import OutputFile
 from ds_ops.commands.batch.prompt import Prompt
 from ds_ops.inject.batching.batcher import Batcher
-from ds_ops.inject.named_model import causal_model, causal_model_dtype, injected
+from ds_ops.inject.named_model import causal_model, causal_model_dtype, check_drafter, injected
 from ds_ops.loading import pretrained
 from ds_ops.training import signals
 
@@ -37,6 +38,8 @@ def answer_the_rest(
     arguments: argparse.Namespace, defaults: dict[str, Any], prompts: InputFile, output: OutputFile
 ) -> None:
     dtype = causal_model_dtype(arguments.model, arguments.dtype)
+    if arguments.drafter is not None:
+        check_drafter(arguments.drafter)
     tokenizer = pretrained.tokenizer(arguments.model)
     engine = injected(causal_model(arguments.model, dtype, arguments.weights, arguments.cache), dtype)
     text_is_chat, written = bool(tokenizer.chat_template) and not arguments.no_chat_template, output.records
@@ -48,10 +51,13 @@ def answer_the_rest(
             settings: dict[str, Any] = defaults | {"seed": _seed_of(index, arguments.seed)} | prompt.settings
             yield _Submission(prompt, content, Sampling(**settings))
 
-    with Batcher(engine, tokenizer, cache_tokens=arguments.cache_tokens) as batcher, signals.handled_by(signals.stop):
+    settings = {name: vars(arguments)[name] for name in ("cache_tokens", *KEYWORDS)}
+    with Batcher(engine, tokenizer, **settings) as batcher, signals.handled_by(signals.stop):
         with _progress(submissions(), desc="checking", total=len(prompts) - written, delay=2, leave=False) as each:
             _check(batcher, each, prompts)
         _write(_outcomes(batcher, submissions()), output, len(prompts))
+        if (counts := batcher.draft_counts).drafted:
+            print(f"The model accepted {counts.accepted:,} of {counts.drafted:,} drafted tokens.", file=sys.stderr)
 
 
 def _seed_of(index: int, run_seed: int | None) -> int | None:

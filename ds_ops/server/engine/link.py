@@ -135,8 +135,9 @@ class Link:
             if progress.last_time:
                 metrics.between_tokens.observe(now - progress.last_time)
             progress.last_time = now
-        for number in step.scores.keys() & sequences.keys():
-            sequences[number].scores.append(step.scores[number])
+        for number, score in step.scores:
+            if progress := sequences.get(number):
+                progress.scores.append(score)
         for number, beginning in step.beginnings.items():
             if progress := sequences.get(number):
                 progress.beginning, order = beginning, progress.generation.order

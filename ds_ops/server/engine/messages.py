@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ds_ops.batching.request import TopLogprobs
 from ds_ops.batching.sampling import Sampling
+from ds_ops.batching.speculation.settings import DraftCounts
 
 Score = tuple[float, TopLogprobs]  # a token's log-probability, and the likeliest tokens in its place
 _LENGTH_BYTES = 4
@@ -63,6 +64,7 @@ class Load(NamedTuple):
     waiting: int = 0
     used_pages: int = 0
     preemptions: int = 0
+    drafts: DraftCounts = DraftCounts()
 
 
 class Beginning(NamedTuple):
@@ -73,13 +75,16 @@ class Beginning(NamedTuple):
 
 
 class Step:
-    """All that one step has given. The dicts are by a sequence's number, and the first three lists go together."""
+    """All that one step has given, by the sequences' numbers. The first three lists go together.
+
+    After a round with drafts, they may name a sequence several times.
+    """
 
     def __init__(self) -> None:
         self.sequences: list[int] = []
         self.tokens: list[int] = []
         self.texts: list[str] = []
-        self.scores: dict[int, Score] = {}
+        self.scores: list[tuple[int, Score]] = []
         self.beginnings: dict[int, Beginning] = {}
         self.ends: dict[int, str] = {}
         self.failures: dict[int, str] = {}

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from ds_ops import inject
 from ds_ops.batching.sampling import Sampling
 from ds_ops.batching.settings import end_tokens_of
+from ds_ops.batching.speculation.settings import KEYWORDS
 from ds_ops.inject import named_model
 from ds_ops.inject.batching.batcher import Batcher
 from ds_ops.loading import pretrained
@@ -64,6 +65,8 @@ def _load(options: Options) -> tuple[Any, Batcher]:
             f"{name} cannot be served, because model type {model_type!r} is not a fused family: "
             f"give a model of one of the types {', '.join(FAMILIES)}"
         )
+    if options.drafter is not None:
+        named_model.check_drafter(options.drafter)
     tokenizer = pretrained.tokenizer(name)
     _say(f"Loading the weights of {name} ...")
     split = {"tp_size": _rank_count()}
@@ -71,8 +74,13 @@ def _load(options: Options) -> tuple[Any, Batcher]:
     _follow_openai(model, tokenizer)
     _say("Injecting it, which compiles any kernels that the cache lacks ...")
     engine = named_model.injected(model, dtype, tensor_parallel=split)
-    _say("Making the KV pool ...")
-    return engine, Batcher(engine, tokenizer, cache_tokens=options.cache_tokens, max_running=options.max_running)
+    _say(
+        "Making the KV pool ..."
+        if options.drafter is None
+        else f"Loading {options.drafter}, and making the KV pool ..."
+    )
+    settings = {name: getattr(options, name) for name in ("cache_tokens", "max_running", *KEYWORDS)}
+    return engine, Batcher(engine, tokenizer, **settings)
 
 
 def _follow_openai(model: Any, tokenizer: Any) -> None:

@@ -105,7 +105,8 @@ class Relay:
         while queued and (queued[0][0].cached_tokens is not None or not queued[0][0].output.is_open):
             step.queue_seconds.append(time.monotonic() - queued.popleft()[1])
         pool = scheduler.tables.pool
-        load = Load(len(scheduler.running), len(scheduler.waiting), pool.size - pool.available, scheduler.preemptions)
+        sizes = len(scheduler.running), len(scheduler.waiting), pool.size - pool.available
+        load = Load(*sizes, scheduler.preemptions, self._batcher.draft_counts)
         if step.sequences or step.failures or step.queue_seconds or load != self._load:
             self._load = step.load = load
             self._send(step)
@@ -130,7 +131,7 @@ class _RelayedOutput(Output):
         step.tokens.append(token)
         step.texts.append(text)
         if logprobs is not None:
-            step.scores[number] = logprobs
+            step.scores.append((number, logprobs))
         if self._prompt_scores is not None:
             step.beginnings[number], self._prompt_scores = Beginning(self.cached_tokens, self._prompt_scores), None
         if end is not None and self.finish(end):
