@@ -29,11 +29,12 @@ FIGURES = {
     "soak": serve_rows.soak,
     "shared": serve_rows.shared_prefix,
     "features": serve_rows.features,
+    "drafter": serve_rows.useless_drafts,
     "host": serve_rows.host_time,
 }
 # The start comes first, while nothing is warm. Rows that can share a Batcher follow one another.
 ROWS = list(dict.fromkeys(["startup", *RACES, *FIGURES]))
-USUAL_ROWS = {"qwen3-8b": set(ROWS) - {"soak"}, "qwen3-0.6b": {"mixed", "idle", "soak", "host"}}
+USUAL_ROWS = {"qwen3-8b": set(ROWS) - {"soak"}, "qwen3-0.6b": {"mixed", "idle", "soak", "drafter", "host"}}
 
 
 class Run:

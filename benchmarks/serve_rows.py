@@ -17,6 +17,7 @@ import torch
 
 import ds_ops
 from benchmarks.traces import TEMPERATURE, TRACES, Request, Trace, byte_level_tokenizer, check_lengths
+from ds_ops.batching.speculation.pace import LONGEST_REST
 from ds_ops.runtime.paged.runner import Outcome
 
 FIRST = Trace(1, 64, 16)
@@ -25,6 +26,7 @@ STREAMS, ARRIVAL = Trace(32, 512, 4096), Trace(1, 32768, 1)
 CROWD, WAITING = Trace(1000, 32, 160), 100_000
 SOAK, SOAK_ROUNDS = Trace(2000, (16, 256), (1, 128), prefix=32), 10
 WARM_UP_REQUESTS = 1024
+DRAFT_VOCABULARY = 32000
 
 _PERSON = {
     "type": "object",
@@ -148,6 +150,40 @@ def features(bench: Bench) -> Iterator[Figure]:
     plain = run(batcher, bench.requests(trace))
     for (label, _, target), seconds in zip(kinds, times, strict=True):
         yield Figure(f"mixed with {label}, against none", plain / seconds, "x", target)
+
+
+def useless_drafts(bench: Bench) -> Iterator[Figure]:
+    """The weights and the prompts are random, so neither source of drafts agrees. The plain run comes last."""
+    runs = {
+        "a drafter": _run_with_drafts(bench, drafter=_random_drafter(bench.engine.module)),
+        "prompt lookup": _run_with_drafts(bench, prompt_lookup_num_tokens=7),
+    }
+    plain = bench.seconds(TRACES["mixed"])
+    for name, (seconds, drafted, accepted) in runs.items():
+        yield Figure(f"mixed with {name} that never agrees, against none", plain / seconds, "x", "at least 0.95")
+        yield Figure(f"mixed with {name}, drafted", drafted, "tokens")
+        yield Figure(f"mixed with {name}, accepted", accepted, "tokens")
+
+
+def _run_with_drafts(bench: Bench, **options: Any) -> tuple[float, int, int]:
+    """The seconds, and the tokens that were drafted and accepted."""
+    batcher = bench.batcher(**options)
+    time.sleep(LONGEST_REST)  # or a try in the warm-up would spare the trace its own
+    before, seconds = batcher.draft_counts, run(batcher, bench.requests(TRACES["mixed"]))
+    return seconds, batcher.draft_counts.drafted - before.drafted, batcher.draft_counts.accepted - before.accepted
+
+
+def _random_drafter(target: Any) -> Any:
+    """A GLIDE drafter of one layer as wide as the target's, with a small head."""
+    names = "vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"
+    sizes = {name: getattr(target.config, name) for name in names}
+    large = {f"large_{name}": sizes[name] for name in ("hidden_size", "num_attention_heads", "head_dim")}
+    head = min(DRAFT_VOCABULARY, sizes["vocab_size"] // 2)
+    config = ds_ops.GlideLlamaConfig(num_hidden_layers=1, draft_vocab_size=head, **sizes, **large)
+    with target.device:
+        drafter = ds_ops.GlideLlamaForCausalLM(config).to(target.dtype).eval()
+    drafter.lm_head.weight.data *= 100  # flat scores would leave the choice to the noise, which the target shares
+    return drafter
 
 
 def longest_gap(bench: Bench) -> Iterator[Figure]:

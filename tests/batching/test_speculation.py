@@ -18,6 +18,7 @@ from tests.batching.oracle import alone, assert_greedy, assert_pool_is_idle, log
 from tests.batching.test_sampling import PROMPTS, adjusted_greedy
 from tests.batching.test_tokens import counting_set_backs, long_rope, with_shared_prefixes
 from tests.batching.tokenizers import byte_fallback_tokenizer, byte_level_tokenizer
+from tests.loading.eagle_checkpoints import eagle_for
 from tests.models.twins import FAMILIES, inject, random_model, twins, with_weights_in
 
 
@@ -224,8 +225,8 @@ def test_new_weights_reach_the_target_and_empty_the_drafters_pages(device):
 
 
 @pytest.mark.parametrize("cache", [None, "fp8"])
-@pytest.mark.parametrize("kind", ["akin", "glide"])
-def test_in_half_precision_rounds_err_at_most_twice_as_much_as_plain_steps(device, replays, kind, cache):
+@pytest.mark.parametrize("kind", ["akin", "glide", "eagle"])
+def test_in_half_precision_rounds_err_at_most_twice_as_much_as_plain_steps(device, replays, tmp_path, kind, cache):
     halved = with_weights_in(torch.bfloat16, random_model("llama")).to(device)
     exact, engine = copy.deepcopy(halved).float(), inject(copy.deepcopy(halved), device, torch.bfloat16)
     if cache:
@@ -239,7 +240,8 @@ def test_in_half_precision_rounds_err_at_most_twice_as_much_as_plain_steps(devic
             right = logits_of(exact, prompt + result.tokens)[len(prompt) - 1 : -1].log_softmax(1)
             yield (right[range(30), result.tokens] - torch.tensor(result.logprobs)).abs()
 
-    rounds = speculating(engine, akin(halved) if kind == "akin" else glide_for(halved, 2), drafts=None)
+    drafters = {"akin": akin(halved), "glide": glide_for(halved, 2), "eagle": eagle_for(halved).save(tmp_path)}
+    rounds = speculating(engine, drafters[kind], drafts=None)
     with paced(0, 3, 3, 7):
         ours, plain = (torch.cat(list(errors(each))) for each in (rounds, Batcher(engine, cache_tokens=1024)))
     assert ours.max() <= 2 * plain.max() and ours.mean() <= 2 * plain.mean()

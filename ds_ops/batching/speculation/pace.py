@@ -10,7 +10,8 @@ _CONTEXT_UNIT = 8192  # the keys of all sequences together; fewer hardly add to 
 _STEADY_STEPS = 3  # the loop runs a pass ahead, so its period is a pass's time only among passes that are alike
 _POOR_ACCEPTANCE = 0.15
 _MEMORY = 15 / 16  # the weight that the acceptance keeps for each sequence in a round
-_REST_FACTOR, _LONGEST_REST = 100, 10.0  # times what a round has lost, and seconds
+_REST_FACTOR = 100  # times what a round has lost
+LONGEST_REST = 10.0  # seconds; a round that compiled a kernel has lost far more than the next will
 
 
 def load_of(sequences: int, keys: int) -> Hashable:
@@ -52,4 +53,4 @@ class Pace:
         self._acceptance = kept * self._acceptance + (1 - kept) * share
         if self._acceptance < _POOR_ACCEPTANCE:
             lost = seconds - self._plain_seconds * (1 + sum(accepted) / len(accepted))
-            self._rest_end = perf_counter() + min(_REST_FACTOR * lost, _LONGEST_REST)
+            self._rest_end = perf_counter() + min(_REST_FACTOR * lost, LONGEST_REST)
