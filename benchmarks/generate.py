@@ -26,6 +26,13 @@ MODELS = {
     "llama1b": transformers.LlamaConfig(
         hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, tie_word_embeddings=True, **_LLAMA
     ),
+    "smollm360m": transformers.LlamaConfig(
+        hidden_size=960,
+        intermediate_size=2560,
+        num_hidden_layers=32,
+        tie_word_embeddings=True,
+        **_LLAMA | {"num_attention_heads": 15, "num_key_value_heads": 5, "vocab_size": 49152},
+    ),
     "gpt2": transformers.GPT2Config(),
 }
 FEW, MANY = 16, 144  # a step's time is the slope between these numbers of new tokens
@@ -67,7 +74,7 @@ def build(name: str) -> Any:
 
 
 def seconds(model: Any, workload: Workload, tokens: int, **options: Any) -> float:
-    ids = torch.randint(5, 50000, (workload.batch, workload.prompt), device="cuda")
+    ids = torch.randint(5, 49000, (workload.batch, workload.prompt), device="cuda")
     options |= {"do_sample": True, "top_p": workload.top_p, "top_k": 0} if workload.top_p else {"do_sample": False}
     if workload.output_scores:
         options |= {"output_scores": True, "return_dict_in_generate": True}
@@ -159,7 +166,8 @@ def measure(names: list[str], with_peers: bool) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./build.sh bench-generate", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS), help="the models (default: all)")
+    timed = list(dict.fromkeys(workload.model for workload in WORKLOADS))
+    parser.add_argument("--only", nargs="+", choices=timed, default=timed, help="the models (default: all)")
     parser.add_argument("--no-peers", action="store_true", help="time ds_ops alone, which is much quicker")
     arguments = runs.begin(parser)
     runs.end("generate", measure(arguments.only, not arguments.no_peers), arguments, "transformers")

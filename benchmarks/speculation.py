@@ -1,9 +1,10 @@
-"""Times speculation: what a round costs on the Llama 3 8B shape, and with --target what trained drafters gain.
+"""Times speculation: what it costs on models with random weights, and with --target what trained drafters gain.
 
 Prints the tables, and writes them with the JSON to a folder. docs/performance.md has the method.
 """
 
 import argparse
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -18,10 +19,21 @@ sys.path.insert(0, str(ROOT))  # so that it also runs as a plain script
 
 import ds_ops  # noqa: E402
 from benchmarks import runs, timing  # noqa: E402
-from benchmarks.generate import MODELS, Workload, build, time_steps  # noqa: E402
+from benchmarks.generate import MODELS, Workload, build, seconds, time_steps  # noqa: E402
+from benchmarks.serve_rows import Figure  # noqa: E402
 
-WAYS = {"5 drafts": False, "5 drafts, CaPE with 2 leaves": 2, "5 drafts, CaPE": True}
-NEW_TOKENS = 192
+ROUNDS = {
+    "5 drafts": {"num_assistant_tokens": 5},
+    "5 drafts, CaPE": {"num_assistant_tokens": 5, "cape": True},
+    "a tree of 32, 5 deep": {"num_assistant_tokens": 5, "num_tree_tokens": 32},
+}
+WAYS = {"default": {}, "a tree of 8": {"num_tree_tokens": 8}, "5 drafts": ROUNDS["5 drafts"]}
+LOOKUP = {"prompt_lookup_num_tokens": 15}
+DRAFTER_SIZES = {  # with the outputs of the head
+    "llama8b": {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "draft_vocab_size": 32000},
+    "smollm360m": {"hidden_size": 960, "intermediate_size": 2560, "num_attention_heads": 15, "draft_vocab_size": 16384},
+}
+NEW_TOKENS, LOSING_TOKENS = 192, 128
 PROMPTS = [
     "Why do leaves change colour in the autumn?",
     "Write a Python function that merges two sorted lists.",
@@ -40,6 +52,35 @@ PROMPTS = [
     "Write a poem about the first snow.",
     "List the steps of repairing a flat bicycle tyre.",
 ]
+# Requests whose answers repeat much of a given text.
+_LETTER = (
+    "Dear neighbours, the water will be turned off on Tuesday between nine and noon, while the pipes in the cellar are "
+    "replaced. Please fill some bottles on Monday evening, and do not start a washing machine that morning. The "
+    "workers will need the back door, so move your bicycles to the yard. If the water is brown afterwards, let it run "
+    "for a few minutes. Should anything leak in your flat, call the caretaker at once. We are sorry for the trouble."
+)
+_CODE = """def summarise(orders):
+    totals = {}
+    for order in orders:
+        if order["status"] == "cancelled":
+            continue
+        totals[order["customer"]] = totals.get(order["customer"], 0) + order["price"] * order["count"]
+    best = sorted(totals.items(), key=lambda item: item[1], reverse=True)
+    return [name for name, total in best if total > 100]"""
+_RULES = """1. Members may borrow up to six books for three weeks.
+2. A loan can be renewed twice, unless someone else has reserved the book.
+3. Late books cost ten cents a day, up to five euros each.
+4. Children under twelve need a parent's signature to join.
+5. Food and drink are not allowed in the reading room.
+6. Lost cards must be reported at the front desk."""
+EDITS = [
+    f"Write this letter again, with Thursday in place of Tuesday:\n\n{_LETTER}",
+    f"Correct the spelling, and change nothing else:\n\n{_LETTER.replace('water', 'watter').replace('door', 'dor')}",
+    f"Rename the variable totals to spending in this function:\n\n```python\n{_CODE}\n```",
+    f"Add a docstring to this function:\n\n```python\n{_CODE}\n```",
+    f"Repeat these rules word for word:\n\n{_RULES}",
+    f"Change the limit to eight books, and give me the whole list again:\n\n{_RULES}",
+]
 
 
 def inject(model: Any) -> Any:
@@ -47,57 +88,80 @@ def inject(model: Any) -> Any:
     return deepspeed.init_inference(model, dtype=torch.bfloat16, replace_with_kernel_inject=True)
 
 
-def rounds() -> list[dict[str, Any]]:
-    """With random weights, since a round's time does not depend on what it accepts."""
-    engine, target = inject(build("llama8b")), MODELS["llama8b"]
-    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "num_key_value_heads": 4}
-    large = {f"large_{name}": getattr(target, name) for name in ("hidden_size", "num_attention_heads")}
-    config = ds_ops.GlideLlamaConfig(num_hidden_layers=1, vocab_size=target.vocab_size, **sizes, **large)
+def random_drafter(name: str, **changes: Any) -> Any:
+    target, sizes = MODELS[name], DRAFTER_SIZES[name] | changes
+    large = {f"large_{size}": getattr(target, size) for size in ("hidden_size", "num_attention_heads")}
+    kv_heads = sizes["num_attention_heads"] * target.num_key_value_heads // target.num_attention_heads
+    config = ds_ops.GlideLlamaConfig(
+        num_hidden_layers=1, num_key_value_heads=kv_heads, vocab_size=target.vocab_size, **sizes, **large
+    )
     with torch.device("cuda"):
-        drafter = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    rows = []
-    for workload in (Workload("llama8b"), Workload("llama8b", 4)):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def rounds(name: str) -> list[dict[str, Any]]:
+    """With random weights, since a round's time does not depend on what it accepts."""
+    engine, drafter, rows = inject(build(name)), random_drafter(name), []
+    for workload in (Workload(name), Workload(name, 4)):
         step = time_steps(engine, workload)["ms"]
-        for way, cape in WAYS.items():
-            token = time_steps(engine, workload, assistant_model=drafter, cape=cape)["ms"]
+        ways = {way: {"assistant_model": drafter, **options} for way, options in ROUNDS.items()}
+        whole = random_drafter(name, draft_vocab_size=None)
+        ways["5 drafts, a whole head"] = {"assistant_model": whole, **ROUNDS["5 drafts"]}
+        for way, options in ways.items():
+            token = time_steps(engine, workload, **options)["ms"]
             report = ds_ops.report(engine)
             assert "CUDA graph a round" in (report.loop or "") and report.tokens_per_pass
             rows.append({"label": f"{workload.label}, {way}", "ms": token * report.tokens_per_pass, "step_ms": step})
     return rows
 
 
+def losses(name: str) -> list[dict[str, Any]]:
+    """Whole calls at default settings, with a drafter that never agrees."""
+    engine, drafter, rows = inject(build(name)), random_drafter(name), []
+    for workload in (Workload(name), Workload(name, 16)):
+        plain, drafting = (
+            statistics.median([seconds(engine, workload, LOSING_TOKENS, **options) for _ in range(4)][1:])
+            for options in ({}, {"assistant_model": drafter})
+        )
+        figure = Figure(f"{workload.label}, against plain", plain / drafting, "x", "at least 0.9")
+        rows.append(figure._asdict())
+    return rows
+
+
 def gains(target: str, drafters: list[str]) -> list[dict[str, Any]]:
     engine = inject(transformers.AutoModelForCausalLM.from_pretrained(target))
     tokenizer = transformers.AutoTokenizer.from_pretrained(target)
-    texts = PROMPTS
-    if tokenizer.chat_template:
-        chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
-        texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-    prompts = [tokenizer(text, return_tensors="pt").to("cuda") for text in texts]
 
-    def row(label: str, **options: Any) -> dict[str, Any]:
+    def encode(texts: list[str]) -> list[Any]:
+        if tokenizer.chat_template:
+            chats = [[{"role": "user", "content": text}] for text in texts]
+            texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+        return [tokenizer(text, return_tensors="pt").to("cuda") for text in texts]
+
+    def row(label: str, prompts: list[Any], **options: Any) -> dict[str, Any]:
         options |= {"max_new_tokens": NEW_TOKENS, "pad_token_id": tokenizer.eos_token_id}
-        engine.generate(**prompts[0], **options)
+        for inputs in prompts[:3]:  # each number of drafts is captured and timed when it is first used
+            engine.generate(**inputs, **options)
         torch.manual_seed(0)
-        tokens, passes, seconds = 0, 0.0, 0.0
+        tokens, passes, elapsed = 0, 0.0, 0.0
         for inputs in prompts:
             start = time.perf_counter()
             count = engine.generate(**inputs, **options).shape[1] - inputs["input_ids"].shape[1]
-            seconds += time.perf_counter() - start
+            elapsed += time.perf_counter() - start
             tokens += count
             passes += (count - 1) / (ds_ops.report(engine).tokens_per_pass or 1)
-        return {"label": label, "tokens_per_s": tokens / seconds, "tokens_per_pass": (tokens - len(prompts)) / passes}
+        return {"label": label, "tokens_per_s": tokens / elapsed, "tokens_per_pass": (tokens - len(prompts)) / passes}
 
-    ways = {"prompt lookup": {"prompt_lookup_num_tokens": 5}}
+    ways: dict[str, dict[str, Any]] = {"prompt lookup": LOOKUP}
     for folder in drafters:
-        drafter = ds_ops.GlideLlamaForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to("cuda")
-        name = "with the glimpse" if drafter.config.glimpse else "without the glimpse"
-        ways |= {f"{name}, {way}": {"assistant_model": drafter, "cape": cape} for way, cape in WAYS.items()}
-    rows = []
-    for mode, choice in (("greedy", {"do_sample": False}), ("sampled", {"do_sample": True, "temperature": 0.7})):
-        plain = row(f"{mode}, plain", **choice)
-        measured = [plain, *(row(f"{mode}, {way}", **choice, **options) for way, options in ways.items())]
-        rows += [each | {"ratio": each["tokens_per_s"] / plain["tokens_per_s"]} for each in measured]
+        ways |= {f"{Path(folder).name}, {way}": {"assistant_model": folder, **options} for way, options in WAYS.items()}
+    greedy, sampled, rows = {"do_sample": False}, {"do_sample": True, "temperature": 0.7}, []
+    parts = ("greedy", PROMPTS, greedy, ways), ("sampled", PROMPTS, sampled, ways)
+    for mode, texts, choice, own in (*parts, ("edits", EDITS, greedy, {"prompt lookup": LOOKUP})):
+        measured = [
+            row(f"{mode}, {way}", encode(texts), **choice, **each) for way, each in {"plain": {}, **own}.items()
+        ]
+        rows += [each | {"ratio": each["tokens_per_s"] / measured[0]["tokens_per_s"]} for each in measured]
     return rows
 
 
@@ -105,10 +169,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./build.sh bench-speculate", description=__doc__)
     parser.add_argument("--target", help="a real model's name or folder")
     parser.add_argument("--drafters", nargs="+", default=[], help="folders that train-drafter has written for it")
+    parser.add_argument(
+        "--shapes", nargs="*", choices=DRAFTER_SIZES, default=list(DRAFTER_SIZES), help="(default: all)"
+    )
     arguments = runs.begin(parser)
     if arguments.drafters and not arguments.target:
         parser.error("--drafters needs --target")
-    parts = {"speculation rounds": rounds()}
+    parts = {
+        "speculation rounds": [row for name in arguments.shapes for row in rounds(name)],
+        "speculation losses": [row for name in arguments.shapes for row in losses(name)],
+    }
+    parts = {part: rows for part, rows in parts.items() if rows}
     if arguments.target:
         parts["speculation gains"] = gains(arguments.target, arguments.drafters)
     runs.end("speculation", {"limits": timing.hardware_limits(), "parts": parts}, arguments, "transformers")

@@ -175,6 +175,7 @@ _TABLES = {
     "generation": _steps,
     "generation costs": _costs,
     "speculation rounds": _rounds,
+    "speculation losses": _figures,
     "speculation gains": _gains,
     "serving": _races,
     "serving figures": _figures,

@@ -88,31 +88,11 @@ struct EmbedParams : Queue {
   int64_t rows, offset;  // an id's row is id + offset
 };
 
-// ds_ops.options.Choice, as float64 in device memory, so that one graph serves any settings.
-struct Choice {
-  double samples, penalty, temperature, top_k, top_p, min_p, least_length, pad_token, seed;
-};
-
-constexpr int kScratchPadding = 1 << 14;  // SCRATCH_PADDING in ds_ops/ops/layer_kernels.py
-
-// ds_ops.options.Progress, and the logits that it goes on from.
-struct ChooseParams : Queue {
-  const void* logits;     // [B, V]
-  void* scratch;          // float32 [B, V rounded up to kScratchPadding]; if null, a launch that needs it declines
-  Table<double> choices;  // a Choice in each row
-  int64_t *tokens, *positions;
-  int* lengths;
-  bool* finished;
-  uint8_t* marks;
-  int64_t* log;
-  const int* streams;  // null for the rows' own numbers
-  int batch, vocabulary, log_length;
-};
-
 struct MoveParams : Queue {
-  const Vectors* places;         // of each layer's K and V, in device memory
-  const int *sources, *targets;  // [B] slots
-  int caches, batch, kv_heads, head_size;
+  const Vectors* places;  // of each layer's K and V, in device memory
+  const int* slots;       // [B]: those of the trees' roots
+  Table<int64_t> path;    // [B, depths]
+  int depths, caches, batch, kv_heads, head_size;
 };
 
 }  // namespace ds_ops

@@ -12,6 +12,7 @@ from torch import Tensor
 # An additive term this low hides its key, so -inf and every dtype's `finfo.min` give one result.
 HIDING_TERM = -65504.0
 MAX_TREE_TOKENS = 64  # the bits of `Options.ancestors`
+MAX_OFFERS = 8  # of a node of a `Tree`
 FP8 = torch.float8_e4m3fn  # of an FP8 cache
 
 
@@ -180,3 +181,32 @@ class Progress(NamedTuple):
     # int32 [B], by default the rows' numbers. A row's noise depends on its seed, its stream and its length alone, so
     # rows that share those mostly draw one token from similar scores.
     streams: Tensor | None = None
+
+
+class Tree(NamedTuple):
+    """A round's proposal for each of B sequences, on the device. It has up to N nodes, each after its parent.
+
+    The first node, the root, is the sequence's last token. The first three fields begin with the token before that.
+    """
+
+    tokens: Tensor  # int64 [B, 1 + N]
+    positions: Tensor  # int64 [B, 1 + N]
+    slots: Tensor  # int32 [1 + N, B]: in the cache; negative for a dummy row
+    ancestors: Tensor  # int64 [B, N], as in `Options`
+    chances: Tensor  # float32 [B, N]: that the target agrees with a node's whole branch, by the drafter's estimate
+    offers: Tensor  # int32 [B, N, MAX_OFFERS]: the tokens that may follow a node, the likeliest first
+    offer_chances: Tensor  # float32, of that shape; negative once an offer has become a node
+    history: Tensor  # int32 [B, any length]: each sequence's tokens, at their slots
+    final_lengths: Tensor  # int32 [B]: no `Progress.lengths` passes these; negative for a dummy row
+    path: Tensor  # int64 [B, depths]: the nodes that were accepted, filled up with the last
+    rounds: Tensor  # int32 [B]: counts them
+    log: Tensor  # int64 [R, B, 1 + depths] in host memory: at a round's number modulo R, a count and that many tokens
+
+
+class Growth(NamedTuple):
+    """What one pass of a drafter adds to a tree of `size` nodes, of which those from `first` on are new."""
+
+    first: int
+    size: int
+    added: int
+    offers: int  # of each node

@@ -32,6 +32,22 @@ def default_backend(monkeypatch):
     monkeypatch.delenv("DS_OPS_BACKEND", raising=False)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def steady_drafts():
+    """Here `generate` drafts five tokens, or a test's own number. By the clock, a short call might draft none."""
+    from ds_ops.inject.fused import drafting
+    from ds_ops.runtime.speculation import round as rounds
+
+    class Steady(rounds.Pacer):
+        def choose(self, load):
+            return self._counts[-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(drafting, "USUAL_DRAFTS", 5)
+        patch.setattr(rounds, "Pacer", Steady)
+        yield
+
+
 @pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 def device(request, monkeypatch, default_backend):
     """A torch.device: the CPU on the fallback, and a GPU on the kernels, where any fallback is an error."""

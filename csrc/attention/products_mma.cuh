@@ -15,10 +15,10 @@ __device__ T* operand(TileOf<T> tile, int row, int chunk, int odd) {
 // A masked key's V may hold NaN, and 0 x NaN is NaN. A lane has the same two keys in a register of weights as in a
 // register of V: this gives the bits of V to keep, those of the keys that any row gives a weight.
 __device__ inline uint32_t weighted_keys(uint32_t weights) {
-  if (!kHasTerms) return ~0u;
 #pragma unroll
-  for (int distance = 4; distance < kWarp; distance *= 2) weights |= __shfl_xor_sync(kAllLanes, weights, distance);
-  return (weights & 0xffff ? 0xffff : 0) | (weights >> 16 ? 0xffff0000 : 0);
+  for (int distance = 4; distance < kWarp && kHasTerms; distance *= 2)
+    weights |= __shfl_xor_sync(kAllLanes, weights, distance);
+  return kHasTerms ? (weights & 0xffff ? 0xffff : 0) | (weights >> 16 ? 0xffff0000 : 0) : ~0u;
 }
 
 struct TensorCoreProducts {

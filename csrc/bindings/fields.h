@@ -36,4 +36,21 @@ struct ProgressField {
   enum { kChoice, kTokens, kPositions, kLengths, kFinished, kMarks, kLog, kStreams };
 };
 
+struct TreeField {
+  enum {
+    kTokens,
+    kPositions,
+    kSlots,
+    kAncestors,
+    kChances,
+    kOffers,
+    kOfferChances,
+    kHistory,
+    kFinalLengths,
+    kPath,
+    kRounds,
+    kLog
+  };
+};
+
 }  // namespace ds_ops

@@ -180,34 +180,16 @@ inline void embed(const Library& library, py::handle out_object, bool adds, py::
   library.launch(p, out);
 }
 
-inline bool choose(const Library& library, py::handle logits_object, py::handle scratch, const py::tuple& progress) {
-  const Tensor logits(logits_object), log(progress[ProgressField::kLog]), choices(progress[ProgressField::kChoice]);
-  ChooseParams p{};
-  p.logits = logits.data();
-  p.scratch = Tensor(scratch).data();
-  p.choices = {static_cast<const double*>(choices.data()), choices.axes() == 2 ? choices.stride(0) : 0, 1};
-  p.tokens = static_cast<int64_t*>(Tensor(progress[ProgressField::kTokens]).data());
-  p.positions = static_cast<int64_t*>(Tensor(progress[ProgressField::kPositions]).data());
-  p.lengths = static_cast<int*>(Tensor(progress[ProgressField::kLengths]).data());
-  p.finished = static_cast<bool*>(Tensor(progress[ProgressField::kFinished]).data());
-  p.marks = static_cast<uint8_t*>(Tensor(progress[ProgressField::kMarks]).data());
-  p.log = static_cast<int64_t*>(log.data());
-  p.streams = static_cast<const int*>(Tensor(progress[ProgressField::kStreams]).data());
-  p.batch = logits.size(0);
-  p.vocabulary = logits.size(1);
-  p.log_length = log.size(0);
-  return library.launch(p, logits);
-}
-
-inline void move(const Library& library, py::handle places_object, py::handle sources_object, py::handle targets,
+inline void move(const Library& library, py::handle places_object, py::handle slots, py::handle path_object,
                  int kv_heads, int head_size) {
-  const Tensor places(places_object), sources(sources_object);
+  const Tensor places(places_object), path(path_object);
   MoveParams p{};
   p.places = static_cast<const Vectors*>(places.data());
-  p.sources = static_cast<const int*>(sources.data());
-  p.targets = static_cast<const int*>(Tensor(targets).data());
+  p.slots = static_cast<const int*>(Tensor(slots).data());
+  p.path = {static_cast<const int64_t*>(path.data()), path.stride(0), path.stride(1)};
+  p.depths = path.size(1);
   p.caches = places.size(0) * places.size(1);
-  p.batch = sources.size(0);
+  p.batch = path.size(0);
   p.kv_heads = kv_heads;
   p.head_size = head_size;
   library.launch(p, places);

@@ -1,6 +1,7 @@
 // The Python extension: loads a kernel library, and launches it. Each method belongs to libraries of one kind.
 // ds_ops.ops has checked the shapes, dtypes and devices of an attention call before anything here runs.
 #include "bindings/attention.h"
+#include "bindings/choices.h"
 #include "bindings/layers.h"
 #include "bindings/quantized.h"
 
@@ -21,7 +22,7 @@ PYBIND11_MODULE(ds_ops_binding, module) {
           "[B, S, (H + 2 * Hkv) * D] and out as [B, S, H * D]. False as for attend.")
       .def("rotate", attention::rotate,
            "rotate(out, x, angles, interleaved), of the append kernel, with x as [B, S, H, D]. False as for attend.")
-      .def("move", layers::move, "move(places, sources, targets, kv_heads, head_size)")
+      .def("move", layers::move, "move(places, slots, path, kv_heads, head_size)")
       .def("softmax", attention::softmax, "softmax(out, scores, options), both [B, H, S, T] and contiguous.")
       .def("normalize", layers::normalize, "normalize(out, adds, x, norm)")
       .def("normalize_heads", layers::normalize_heads, "normalize_heads(q_out, q, q_norm, k_out, k, k_norm)")
@@ -34,7 +35,10 @@ PYBIND11_MODULE(ds_ops_binding, module) {
       .def("expand", layers::expand, "expand(out, weights)")
       .def("round_tokens", layers::round_tokens, "round_tokens(codes, scales, x, norm). False as for project.")
       .def("embed", layers::embed, "embed(out, adds, ids, table, offset)")
-      .def("choose", layers::choose,
-           "choose(logits, scratch, progress). False, and no launch, if scratch is None and the scores do not fit in "
-           "shared memory.");
+      .def("choose", choices::choose,
+           "choose(logits, scratch, vocabulary, progress). False, and no launch, if scratch is None and the scores do "
+           "not fit in shared memory.")
+      .def("offer", choices::offer,
+           "offer(logits, scratch, vocabulary, progress, tree, first, count). False as for choose.")
+      .def("tree", choices::tree, "tree(stage, progress, tree, size, longest_match, trunk, added, offer_count)");
 }

@@ -1,5 +1,5 @@
-// Copies one token of each sequence to another slot, in the K and V caches of all layers. A block takes one sequence
-// of one cache.
+// Moves the nodes of each sequence's accepted branch to adjacent slots, in the K and V caches of all layers. A block
+// takes one sequence of one cache.
 #include "attention/cache.cuh"
 #include "layer_params.h"
 #include "ptx/sync.cuh"
@@ -11,12 +11,15 @@ constexpr int kThreads = 128;
 
 __global__ void __launch_bounds__(kThreads) move(const __grid_constant__ MoveParams p) {
   ptx::wait_for_earlier_kernels();
-  const int batch = blockIdx.x % p.batch, source = p.sources[batch], target = p.targets[batch];
-  if (source == target) return;
-  const int chunks = p.head_size * sizeof(Stored) / sizeof(uint4);
-  for (int i = threadIdx.x; i < p.kv_heads * chunks; i += kThreads) {
-    const CachedHead head(p.places[blockIdx.x / p.batch], batch, i / chunks);
-    reinterpret_cast<uint4*>(head.at(target))[i % chunks] = reinterpret_cast<const uint4*>(head.at(source))[i % chunks];
+  const int batch = blockIdx.x % p.batch, root = p.slots[batch], chunks = p.head_size * sizeof(Stored) / sizeof(uint4);
+  // A thread has the same bytes of every token, so it reads a slot before it writes there.
+  for (int depth = 1; depth < p.depths; ++depth) {
+    const int node = p.path.data[batch * p.path.row + depth * p.path.column];
+    for (int i = threadIdx.x; i < p.kv_heads * chunks && node > depth; i += kThreads) {
+      const CachedHead head(p.places[blockIdx.x / p.batch], batch, i / chunks);
+      reinterpret_cast<uint4*>(head.at(root + depth))[i % chunks] =
+          reinterpret_cast<const uint4*>(head.at(root + node))[i % chunks];
+    }
   }
 }
 

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", type=_list_of(_one_of(DTYPES)), default="float16,bfloat16", help=about)
     add("--head-size", type=_list_of(_head_size), default="64,128", help="models' head sizes (default: %(default)s)")
     about = (
-        "further kernels: softcap (Gemma 2), alibi (BLOOM), tree (speculation with cape, or with over "
+        "further kernels: softcap (Gemma 2), alibi (BLOOM), tree (speculation with a tree, or with over "
         f"{ops.MAX_DECODE_TOKENS - 1} drafts), paged (a block_table), ragged (cu_seqlens_q; with paged, a Batcher), "
         "fp8, int8 and int4 (quantised weights), fp8_cache"
     )

@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable
 from typing import Any, get_args
 
-from ds_ops.batching.speculation.settings import USUAL_DRAFTS
 from ds_ops.jit.variants import DTYPES
 from ds_ops.options import CacheFormat, WeightFormat
+from ds_ops.runtime.defaults import USUAL_DRAFTS
 
 
 def number(kind: Callable[[str], float], is_allowed: Callable[[float], bool], what: str) -> Callable[[str], float]:

@@ -17,8 +17,8 @@ def attend_cached(operands: Operands, rotation: Rotation | None, options: Option
     return attend(operands, rotation, options)
 
 
-def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor) -> None:
-    rows = torch.arange(len(caches[0]), device=sources.device)  # a graph's dummy rows come after them
+def move(caches: list[Tensor], places: Tensor, slots: Tensor, path: Tensor) -> None:
+    rows, depths = (path > torch.arange(path.shape[1], device=path.device)).nonzero(as_tuple=True)
     for cache in caches:
         cache = cache.view(torch.uint8) if cache.dtype is FP8 else cache
-        cache[rows, :, targets[rows]] = cache[rows, :, sources[rows]]
+        cache[rows, :, slots[rows] + depths] = cache[rows, :, slots[rows] + path[rows, depths]]

@@ -10,8 +10,7 @@ from ds_ops.options import ENDS, NO_TOKEN, SEEN, Choice, Progress
 
 def choose(logits: Tensor, progress: Progress, vocabulary: Tensor | None = None) -> None:
     settings, tokens, positions, lengths, finished, marks, log, streams = progress
-    if vocabulary is not None:
-        logits = logits.new_full(marks.shape, -torch.inf).index_copy_(1, vocabulary.long(), logits)
+    logits = in_full(logits, vocabulary, marks)
     choices = [Choice(*fields) for fields in torch.atleast_2d(settings).tolist()]
     rows = torch.arange(len(logits), device=logits.device)
     lengths += 1
@@ -40,24 +39,37 @@ def _choose_alike(
     logits: Tensor, choice: Choice, progress: Progress, rows: slice | list[int], seeds: list[int] | None
 ) -> Tensor:
     """The tokens of some rows whose choices differ at most in their seeds. Without those, torch's generator draws."""
-    scores, lengths, marks = logits[rows].float(), progress.lengths[rows], progress.marks[rows]
+    lengths, streams, noise = progress.lengths[rows], progress.streams, None
+    scores = adjusted(logits[rows], choice, lengths - 1, progress.marks[rows])
+    if choice.samples and seeds is not None and streams is not None:
+        noise = noise_for(seeds, streams[rows], lengths - 1, scores)
+    return choose_from(scores, choice, noise).masked_fill_(progress.finished[rows], int(choice.pad_token))
+
+
+def in_full(logits: Tensor, vocabulary: Tensor | None, marks: Tensor) -> Tensor:
+    """With a logit for every token."""
+    if vocabulary is None:
+        return logits
+    return logits.new_full(marks.shape, -torch.inf).index_copy_(1, vocabulary.long(), logits)
+
+
+def adjusted(logits: Tensor, choice: Choice, lengths: Tensor, marks: Tensor) -> Tensor:
+    scores = logits.float()
     if choice.penalty != 1:
         penalised = torch.where(scores < 0, scores * choice.penalty, scores / choice.penalty)
         scores = torch.where((marks & SEEN).bool(), penalised, scores)
-    if (too_short := lengths < choice.least_length).any():
+    if (too_short := lengths + 1 < choice.least_length).any():
         scores = scores.masked_fill((marks & ENDS).bool() & too_short[:, None], -torch.inf)
-    if choice.samples:
-        streams = progress.streams
-        noise = None if seeds is None or streams is None else _noise(seeds, streams[rows], lengths, scores)
-        chosen = _draw(scores / choice.temperature, choice, noise)
-    else:
-        chosen = scores.argmax(1)
-    return chosen.masked_fill_(progress.finished[rows], int(choice.pad_token))
+    return scores
 
 
-def _noise(seeds: list[int], streams: Tensor, lengths: Tensor, scores: Tensor) -> Tensor:
+def choose_from(scores: Tensor, choice: Choice, noise: Tensor | None) -> Tensor:
+    return _draw(scores / choice.temperature, choice, noise) if choice.samples else scores.argmax(1)
+
+
+def noise_for(seeds: list[int], streams: Tensor, lengths: Tensor, scores: Tensor) -> Tensor:
     """An exponential variate for each score, which depends on the row's seed, its stream and its length alone."""
-    keys = list(zip(seeds, streams.tolist(), lengths.tolist(), strict=True))
+    keys = list(zip(seeds, streams.tolist(), (lengths + 1).tolist(), strict=True))
     generator = torch.Generator(scores.device)
     rows = {
         key: scores.new_empty(scores.shape[1]).exponential_(generator=generator.manual_seed(hash(key)))

@@ -10,7 +10,7 @@ _USUAL_GROUPS = {"fp8": (0, 128), "int8": (0,), "int4": (128,)}  # of each forma
 FEATURES = ("softcap", "alibi", "tree", "paged", "ragged", "fp8_cache", *_USUAL_GROUPS)
 
 _STEP_KERNELS = ("embed", "normalize", "activate", "choose", "project", "project_hopper", "project_tiles_hopper")
-_LAYER_KERNELS = (*_STEP_KERNELS, "move", "expand", "round_tokens")
+_LAYER_KERNELS = (*_STEP_KERNELS, "offer", "tree", "move", "expand", "round_tokens")
 _C_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16", "float32": "float", "bool": "bool", None: "void"}
 
 
@@ -107,7 +107,7 @@ def fitting_rows(rows: int, head_size: int, has_tables: bool, fp8_cache: bool = 
 
 
 def has_teams(arch: tuple[int, int], head_size: int, rows: int) -> bool:
-    """Whether decode on an FP8 cache has a variant with `teams`, each with one warp's rows and its own shared memory."""
+    """Whether decode on an FP8 cache has a variant with `teams`, each with one warp's rows and its own stages."""
     return arch == HOPPER and head_size <= 128 and 0 < rows <= 16
 
 
@@ -168,7 +168,7 @@ def quantized_variants(arch: tuple[int, int], dtype: str, weights: str, group: i
 
 def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, features: Collection[str]) -> list[Variant]:
     """What `python -m ds_ops build` compiles: a plain model's variants, and those for each of some `FEATURES`."""
-    variants = model_variants(arch, dtype, head_size)
+    variants = [*model_variants(arch, dtype, head_size), Variant("offer", dtype), Variant("tree", "float32")]
     plain = [variant for variant in variants if variant.head_size]
     if "softcap" in features:
         variants += [variant._replace(softcap=True) for variant in plain]

@@ -18,6 +18,7 @@ from ds_ops.ops.layers import choose, embed, move, normalize, normalize_heads, p
 from ds_ops.ops.masks import as_mask
 from ds_ops.ops.rotary import Rotary
 from ds_ops.ops.routing import attend, attend_cached, rotate, softmax, unwatched
+from ds_ops.ops.trees import accept, grow, offer, plant
 
 __all__ = [
     "DTYPES",
@@ -26,6 +27,7 @@ __all__ = [
     "MAX_HEAD_SIZE",
     "Path",
     "Rotary",
+    "accept",
     "as_mask",
     "attend",
     "attend_cached",
@@ -35,13 +37,16 @@ __all__ = [
     "choose",
     "embed",
     "fused_decode",
+    "grow",
     "has_extension",
     "move",
     "normalize",
     "normalize_heads",
+    "offer",
     "on_kernels",
     "path",
     "place_of",
+    "plant",
     "prepare",
     "prepare_batching",
     "prepare_quantized",

@@ -8,14 +8,13 @@ from torch.nn.functional import linear
 
 from ds_ops import fallback
 from ds_ops.ops.kernels import empty, is_hopper, launches, load
-from ds_ops.options import FP8, Activation, Norm, Progress, Projection
+from ds_ops.options import FP8, Activation, Norm, Projection
 
 ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")  # in the order of csrc/layer_params.h
 MAX_PROJECTED_TOKENS = 8
 # On Hopper the kernel in tiles takes over from here. A gate's large matrices fill the GPU with its tiles sooner.
 MAX_JOINED_TOKENS, MAX_GATED_TOKENS = 256, 127
 MAX_OUTPUT_TOKENS = 128  # of an output projection. For more, cuBLAS is as fast
-SCRATCH_PADDING = 2**14
 
 
 def normalize(x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
@@ -83,20 +82,11 @@ def project_with_norm(x: Tensor, projection: Projection, norm: Norm) -> tuple[Te
     return project(normed, projection, None, None), normed
 
 
-def choose(logits: Tensor, progress: Progress, vocabulary: Tensor | None) -> None:
-    binding, logits = _binding("choose", logits), logits.contiguous()
-    if not binding.choose(logits, None, progress):  # the scores do not fit in shared memory
-        batch, vocabulary = logits.shape
-        scratch = logits.new_empty(batch, -(-vocabulary // SCRATCH_PADDING) * SCRATCH_PADDING, dtype=torch.float32)
-        binding.choose(logits, scratch, progress)
-    launches["choose"] += 1
-
-
-def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor) -> None:
+def move(caches: list[Tensor], places: Tensor, slots: Tensor, path: Tensor) -> None:
     _, kv_heads, _, head_size = caches[0].shape
     is_fp8 = caches[0].dtype is FP8
     binding = load("move", places.device, torch.float16 if is_fp8 else caches[0].dtype, fp8_cache=is_fp8).binding
-    binding.move(places, sources.contiguous(), targets.contiguous(), kv_heads, head_size)
+    binding.move(places, slots.contiguous(), path, kv_heads, head_size)
     launches["move"] += 1
 
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from ds_ops import fallback
-from ds_ops.ops import checks, choice, layer_kernels, quantized_kernels
+from ds_ops.ops import checks, choice, choice_kernels, layer_kernels, quantized_kernels
 from ds_ops.ops.routing import unwatched
 from ds_ops.options import FP8, Norm, Progress, Projection
 
@@ -18,28 +18,28 @@ def embed(table: Tensor, ids: Tensor, *, offset: int = 0, add_to: Tensor | None 
 
     They are added to `add_to`, a dense tensor, in place; `ids` may then be [1, S].
     """
-    return _run(layer_kernels.embed, fallback.embed, table, ids, offset, add_to)
+    return run_on(layer_kernels.embed, fallback.embed, table, ids, offset, add_to)
 
 
 def normalize(x: Tensor, norm: Norm, *, add_to: Tensor | None = None) -> Tensor:
     """The norm of x [B, S, width] or [B, S, H, width]. It is added to `add_to`, a dense tensor, in place."""
-    return _run(layer_kernels.normalize, fallback.normalize, x, norm, add_to)
+    return run_on(layer_kernels.normalize, fallback.normalize, x, norm, add_to)
 
 
 def normalize_heads(q: Tensor, q_norm: Norm, k: Tensor, k_norm: Norm) -> tuple[Tensor, Tensor]:
     """The norms of Q [B, S, H, D] and K [B, S, Hkv, D], in one launch."""
-    return _run(layer_kernels.normalize_heads, fallback.normalize_heads, q, q_norm, k, k_norm)
+    return run_on(layer_kernels.normalize_heads, fallback.normalize_heads, q, q_norm, k, k_norm)
 
 
 def project(x: Tensor, projection: Projection, *, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
     """The projection of x [B, S, inputs], after `norm`. It is added to `add_to`, a dense tensor, in place."""
     kernel = quantized_kernels.project if projection.is_quantized else layer_kernels.project
-    return _run(kernel, fallback.project, x, projection, norm, add_to)
+    return run_on(kernel, fallback.project, x, projection, norm, add_to)
 
 
 def project_with_norm(x: Tensor, projection: Projection, norm: Norm) -> tuple[Tensor, Tensor]:
     """`project`, and the norm of x too."""
-    return _run(layer_kernels.project_with_norm, fallback.project_with_norm, x, projection, norm)
+    return run_on(layer_kernels.project_with_norm, fallback.project_with_norm, x, projection, norm)
 
 
 def choose(logits: Tensor, progress: Progress, vocabulary: Tensor | None = None) -> None:
@@ -48,19 +48,20 @@ def choose(logits: Tensor, progress: Progress, vocabulary: Tensor | None = None)
     With `vocabulary`, int32 and rising, the logits are those of these tokens alone. Each keeps its own noise.
     """
     checks.check_choices(progress.choice, logits)
-    _run(layer_kernels.choose, fallback.choose, logits, progress, vocabulary)
+    run_on(choice_kernels.choose, fallback.choose, logits, progress, vocabulary)
 
 
-def move(caches: list[Tensor], places: Tensor, sources: Tensor, targets: Tensor) -> None:
-    """Copies one slot of each sequence to another, both int32 [B] and in range, in caches [B, Hkv, capacity, D].
+def move(caches: list[Tensor], places: Tensor, slots: Tensor, path: Tensor) -> None:
+    """Copies slot `slots + path[:, d]` to `slots + d` where that is earlier, in caches [B, Hkv, capacity, D].
 
-    The kernel finds them through `places` [layers, 2, 4], their `place_of`, so a graph follows them when they move.
+    `slots` is int32 [B], and `path` is as in `Tree`. The kernel finds the caches through `places` [layers, 2, 4], their
+    `place_of`, so a graph follows them when they move.
     """
-    arguments, is_fp8 = (caches, places, sources, targets), caches[0].dtype is FP8
+    arguments, is_fp8 = (caches, places, slots, path), caches[0].dtype is FP8
     choice.run(layer_kernels.move, fallback.move, places.device, caches[0].shape[3], *arguments, fp8_cache=is_fp8)
 
 
-def _run(kernel: Callable[..., _Result], in_torch: Callable[..., _Result], x: Tensor, *arguments: object) -> _Result:
+def run_on(kernel: Callable[..., _Result], in_torch: Callable[..., _Result], x: Tensor, *arguments: object) -> _Result:
     # A dispatch mode, such as a count of FLOPs, can follow torch's ops only, and the kernels assume at least one token.
     if not unwatched(x) or not x.numel():
         return in_torch(x, *arguments)

@@ -1,4 +1,5 @@
 """What speculation assumes where a call does not say. The command line reads this, so it imports nothing."""
 
-DRAFTS = 5  # the tokens that are drafted in a round, and so those of a block when a drafter is trained
-LONGEST_MATCH = 2  # the run of tokens that prompt lookup searches for
+DRAFTS = 5  # the tokens of a block when a drafter is trained
+USUAL_DRAFTS = 7  # at most, unless a call says; with the last token, they fill the quickest projection kernel
+LONGEST_MATCH = 128  # of prompt lookup: longer runs count as equal, which bounds its time on text that repeats

@@ -56,12 +56,12 @@ class GraphStore(Store):
         real = super().attend(layer, NewTokens(*(_first(rows, each) for each in new)), rotation, options)
         return pad(real, (0, 0, 0, 0, 0, 0, 0, len(q) - rows), value=torch.nan)
 
-    def move(self, sources: Tensor, targets: Tensor) -> None:
-        """Copies one slot of each sequence to another, in every layer. For a dummy row the two must be equal."""
+    def move(self, slots: Tensor, path: Tensor) -> None:
+        """`ops.move` in every layer. A dummy row's path must be zeros."""
         for _, run in groupby(range(len(self._places)), lambda layer: self.caches(layer)[0].shape):
             layers = list(run)
             caches = [cache for layer in layers for cache in self.caches(layer)]
-            ops.move(caches, self._places[layers[0] : layers[-1] + 1], sources, targets)
+            ops.move(caches, self._places[layers[0] : layers[-1] + 1], slots, path)
 
 
 def _first(rows: int, tensor: Any) -> Any:

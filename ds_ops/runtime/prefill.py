@@ -13,12 +13,18 @@ CHUNK_TOKENS = 8192
 
 def prefill(decoder: Decoder, batch: Batch, store: Store) -> Tensor:
     """The decoder's result, for a batch with one length whose `logit_rows` are all tokens or the last."""
-    sequences, tokens = batch.tokens.shape[:2]
+    results = [decoder(chunk, store) for chunk in chunks(batch)]
+    return torch.cat(results, 1) if batch.logit_rows is None and len(results) > 1 else results[-1]
+
+
+def chunks(batch: Batch) -> list[Batch]:
+    bounds = chunk_bounds(*batch.tokens.shape[:2])
+    return [_chunk(batch, start, stop) for start, stop in bounds] if len(bounds) > 1 else [batch]
+
+
+def chunk_bounds(sequences: int, tokens: int) -> list[tuple[int, int]]:
     size = max(CHUNK_TOKENS // sequences, 1)
-    if tokens <= size:
-        return decoder(batch, store)
-    results = [decoder(_chunk(batch, start, min(start + size, tokens)), store) for start in range(0, tokens, size)]
-    return torch.cat(results, 1) if batch.logit_rows is None else results[-1]
+    return [(start, min(start + size, tokens)) for start in range(0, tokens, size)]
 
 
 def _chunk(batch: Batch, start: int, stop: int) -> Batch:

@@ -68,9 +68,9 @@ class Runner:
             shape = self._shape(TokenStep, prompt, tokens, head.identity())
             make = partial(TokenStep, self.decoder, shape, request)
         else:
-            purpose = head.identity(), drafting.identity(), sampling.choice.penalty != 1
-            shape = self._shape(drafting.kind, prompt, tokens + drafting.size, purpose)
-            make = partial(drafting.kind, self.decoder, shape, request, drafting)
+            purpose = head.identity(), drafting.identity()
+            shape = self._shape(Round, prompt, tokens + drafting.size, purpose)
+            make = partial(Round, self.decoder, shape, request, drafting)
             if drafting.decoder is not None:  # a round keeps its drafter's weights alive
                 self._graphs.discard(lambda step: isinstance(step, Round) and step.has_other_drafter(drafting))
         loop = _Loop(self.decoder, request, workspace)
@@ -168,11 +168,14 @@ class _Loop:
         outcome, event = self._outcomes.popleft()
         if event is not None:
             event.synchronize()
+        is_first, gains = not self._tokens[0], []  # the first token comes from the prompt, and not from a step
         for row, new in enumerate(step.read(outcome)):
             if new and row in self._going:
-                if self._tokens[row]:  # the first token comes from the prompt, and not from a step
-                    self._passes += 1
-                    self._gained += len(new)
+                gains.append(len(new))
                 if new[-1] in self._request.sampling.end_tokens:
                     self._going.remove(row)
             self._tokens[row] += new
+        if not is_first:
+            self._passes += len(gains)
+            self._gained += sum(gains)
+            step.note_gains(gains)

@@ -33,13 +33,6 @@ def new_progress(rows: int, vocabulary: int, device: torch.device) -> Progress:
     )
 
 
-def branched(progress: Progress, branches: int) -> Progress:
-    """With several rows for each sequence, which share its settings and its noise."""
-    rows = new_progress(len(progress.tokens) * branches, progress.marks.shape[1], progress.marks.device)
-    streams = torch.arange(len(rows.tokens), dtype=torch.int32, device=progress.marks.device) // branches
-    return rows._replace(choice=progress.choice, streams=streams)
-
-
 def start(progress: Progress, sampling: Sampling, sequences: int) -> None:
     """Begins new sequences in the first rows. The other rows count as ended."""
     choice, seen, device = sampling.choice, sampling.seen, progress.marks.device

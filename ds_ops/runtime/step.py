@@ -107,6 +107,7 @@ class Step(ABC):
     least_limit = 2**17  # of a small batch; a sequence that passes its limit needs a new capture
     large_tokens = 128  # more in a step make it large: a token's logits and temporaries take about a megabyte
     size = 1  # the slots that it writes for each sequence
+    form: Hashable = None  # of the next pass, where `forward` has several; each gets a graph
 
     def __init__(self, decoder: Decoder, shape: Shape, batch: Batch) -> None:
         device, rows = decoder.device, shape.rows
@@ -123,7 +124,7 @@ class Step(ABC):
         }
         self._no_length = torch.tensor(-1, dtype=torch.int32, device=device)
         self._has_host_length = not shape.may_be_graph
-        self._graph: graphs.Graph | None = None
+        self._graphs: dict[Hashable, graphs.Graph] = {}
         self._failures = 0  # the captures that have failed since the last good one
         self._attempts_left = 0  # the captures that all ranks may still try in this call
         self._capture_failure: str | None = None
@@ -152,8 +153,10 @@ class Step(ABC):
             self._rotations[kind].inv_freq.copy_(rotation.inv_freq)
         self.store.point_to(store, self.shape.limit)
         attempts = CAPTURE_ATTEMPTS - self._failures if self.shape.may_be_graph else 0
-        has_graph, self._attempts_left = least_among_replayers(self.decoder, self.is_graph, attempts)
-        self._graph = self._graph if has_graph else None
+        alive = sum(graph.is_alive for graph in self._graphs.values())
+        fewest, most, self._attempts_left = least_among_replayers(self.decoder, alive, -alive, attempts)
+        if not len(self._graphs) == fewest == -most:
+            self._graphs = {}
 
     def release(self) -> None:
         """Lets go of the call's memory."""
@@ -163,12 +166,12 @@ class Step(ABC):
         """The next run captures a new graph."""
         if self.mask is not None:
             self.mask = pad(self.mask, (0, limit - self.shape.limit), value=True)
-        self.shape, self._graph = self.shape._replace(limit=limit), None
+        self.shape, self._graphs = self.shape._replace(limit=limit), {}
 
     def run(self) -> Tensor:
         """The result of `forward`, which the next run may overwrite."""
-        if self._graph is not None and self._graph.is_alive:
-            return self._graph.replay()
+        if (graph := self._graphs.get(self.form)) is not None and graph.is_alive:
+            return graph.replay()
         result = self.forward()
         if self._attempts_left:
             self._capture()
@@ -176,7 +179,7 @@ class Step(ABC):
 
     @property
     def is_graph(self) -> bool:
-        return self._graph is not None and self._graph.is_alive
+        return any(graph.is_alive for graph in self._graphs.values())
 
     @property
     def is_large(self) -> bool:
@@ -204,9 +207,10 @@ class Step(ABC):
 
     def _capture(self) -> None:
         self._attempts_left -= 1
+        beside = next((graph for graph in self._graphs.values() if graph.is_alive), None)  # they run one at a time
         try:
-            self._graph, self._capture_failure = capture_on_all_ranks(self.forward, self.decoder, self.obstacle), None
-            self._failures, self._attempts_left = 0, CAPTURE_ATTEMPTS
+            self._graphs[self.form] = capture_on_all_ranks(self.forward, self.decoder, self.obstacle, beside)
+            self._capture_failure, self._failures, self._attempts_left = None, 0, CAPTURE_ATTEMPTS
         except CaptureFailed as failure:
             self._capture_failure = str(failure)
             self._failures += 1

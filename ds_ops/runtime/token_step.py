@@ -60,7 +60,7 @@ class TokenStep(Step):
             self.mask.fill_(True)
         self.start(prompt, workspace)  # first, since its copies from the host wait for the device
         sampling.start(self.progress, request.sampling, self.sequences)
-        hidden = prefill(self.decoder, prompt._replace(logit_rows=LAST_TOKEN), workspace)
+        hidden = self._prefill(request, prompt._replace(logit_rows=LAST_TOKEN), workspace)
         dummies = self.shape.rows - self.sequences
         logits = self._choose(pad(hidden, (0, 0, 0, 0, 0, dummies)) if dummies else hidden)
         self.length = prompt.total_length
@@ -96,9 +96,15 @@ class TokenStep(Step):
         """Each sequence's new tokens."""
         return outcome[: self.sequences].tolist()
 
+    def note_gains(self, gains: list[int]) -> None:
+        """Comes after a launch's outcome is read, with the numbers of new tokens of the sequences that go on."""
+
     def forward(self) -> Tensor:
         """Returns the logits [rows, V]."""
         return self._choose(self.decoder(self.batch(), self.store))
+
+    def _prefill(self, request: Request, prompt: Batch, workspace: GrowingWorkspace) -> Tensor:
+        return prefill(self.decoder, prompt, workspace)
 
     def _choose(self, hidden: Tensor) -> Tensor:
         logits = self.head(hidden)[:, 0]

@@ -41,6 +41,8 @@ _SOURCES = {
             "normalize",
             "activate",
             "choose",
+            "offer",
+            "tree",
             "move",
             "expand",
             "round_tokens",

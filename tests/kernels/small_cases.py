@@ -7,6 +7,7 @@ from ds_ops import ops
 from ds_ops.fallback import quantized
 from ds_ops.ops import kernels, quantized_kernels
 from ds_ops.options import Choice, Norm, Operands, Options, Projection
+from ds_ops.runtime.speculation.tree import Outline
 from tests.ops.fp8_cache import Fp8Call
 from tests.ops.harness import BF16, FP32, Target, frequencies
 from tests.ops.paging import scatter
@@ -14,6 +15,7 @@ from tests.ops.quantized import random_codes
 from tests.ops.ragged import RaggedBatch
 from tests.ops.test_choose import progress_of
 from tests.ops.test_layers import stored_as
+from tests.ops.test_rounds import planted
 from tests.ops.test_tree import ancestors_of, moved_in_place
 
 target = Target(torch.device("cuda"), None)
@@ -90,6 +92,18 @@ def choose(vocabulary):
     return progress.tokens
 
 
+def speculate(vocabulary):
+    outline, some = Outline(2, 37, has_branches=True), torch.arange(0, vocabulary, 2, device="cuda").int()
+    progress, tree = planted([[1, 2, 1, 2], [3, 4]], vocabulary, "cuda", Choice(samples=True, penalty=1.2, top_k=9), 4)
+    for growth in outline.growths():
+        logits = target.randn(2, growth.size - growth.first, len(some), dtype=BF16)
+        ops.offer(logits, progress, tree, growth.first, growth.offers, some)
+        ops.grow(progress, tree, growth)
+    ops.offer(target.randn(2, outline.size, vocabulary, dtype=BF16), progress, tree)
+    ops.accept(progress, tree, outline.size)
+    return progress.tokens
+
+
 def results():
     yield step(1, [0, 1500, 70])  # whole items, and one that is merged from several blocks
     yield step(1, [12000], heads=2, kv_heads=1)  # a merge in two rounds
@@ -112,7 +126,7 @@ def results():
         [1] * 63 + [2], [3000] + [40] * 63, 16, size=128, heads=16, kv_heads=8
     )  # teams, and their merges
     yield tree(41)
-    yield moved_in_place(target.randn(2, 2, 2, 2, 9, 64), target.ints([7, 3]), target.ints([2, 3]))
+    yield moved_in_place(target.randn(2, 2, 2, 2, 9, 64), target.ints([1, 3]), [[0, 2, 6], [0, 1, 1]])
     yield ops.rotate(target.randn(2, 5, 3, 64), target.randn(1, 5, 12, dtype=FP32))
     with kernels.portable_only():
         yield paged(150, [30, 0], 16)
@@ -140,6 +154,8 @@ def results():
     yield normalize_heads()
     yield ops.embed(torch.ones(5, 75, device="cuda", dtype=torch.float16), torch.tensor([[4, 0, 3]], device="cuda"))
     yield project(9, 75, 75, gated=True)  # the norm and the activation by themselves, on rows that are not aligned
+    yield speculate(97)
+    yield speculate(20001)
     yield choose(97)
     yield choose(20001)  # a cluster
     yield choose(500_001)  # too many scores for shared memory

@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 
 from ds_ops import options
+from ds_ops.ops.choice_kernels import TREE_STAGES
 from ds_ops.ops.layer_kernels import ACTIVATIONS
 
 CSRC = Path(__file__).parents[2] / "csrc"
 # To hold another tuple, give it a struct in bindings/fields.h, and name it here.
-TUPLES = ["Operands", "CacheScales", "Options", "Rotation", "Norm", "QuantizedWeight", "Projection", "Progress"]
+TUPLES = ["Operands", "CacheScales", "Options", "Rotation", "Norm", "QuantizedWeight", "Projection", "Progress", "Tree"]
 
 
 def listed(header, opening):
@@ -29,8 +30,12 @@ def test_every_tuple_that_the_binding_reads_is_held():
 
 
 def test_the_kernel_reads_a_choice_in_its_order():
-    assert listed("layer_params.h", r"struct Choice {\s*double ") == options.Choice._fields
+    assert listed("choice_params.h", r"struct Choice {\s*double ") == options.Choice._fields
 
 
 def test_the_kernels_number_the_activations_as_python_does():
     assert listed("layer_params.h", "enum class Activation {") == tuple(name or "none" for name in ACTIVATIONS)
+
+
+def test_the_kernel_numbers_a_trees_stages_as_python_does():
+    assert listed("choice_params.h", "enum class TreeStage {") == TREE_STAGES

@@ -184,7 +184,7 @@ def test_a_slot_moves(target):
     caches = target.randn(3, 2, 2, 20, 9, 80).to(FP8)
     expected = caches.clone()
     expected[:, :, 0, :, 2] = expected[:, :, 0, :, 7]
-    assert_same_codes(moved_in_place(caches, target.ints([7, 3]), target.ints([2, 3])), expected)
+    assert_same_codes(moved_in_place(caches, target.ints([1, 3]), [[0, 6], [0, 0]]), expected)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -93,17 +93,17 @@ def test_a_tree_of_more_tokens_than_a_mask_has_bits_is_refused(target):
         )
 
 
-def moved_in_place(caches, sources, targets):
+def moved_in_place(caches, slots, path):
     """`caches` is [layers, 2, B, Hkv, capacity, D]."""
     places = torch.tensor([[ops.place_of(cache) for cache in layer] for layer in caches], device=caches.device)
-    ops.move(list(caches.flatten(0, 1)), places, sources, targets)
+    ops.move(list(caches.flatten(0, 1)), places, slots, torch.as_tensor(path, device=caches.device))
     return caches
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP32])
-def test_a_slot_moves_in_every_cache_and_nothing_else_changes(device, dtype):
+def test_a_branch_moves_in_every_cache_and_nothing_else_changes(device, dtype):
     caches = torch.randn(3, 2, 2, 20, 9, 72, device=device).to(dtype)
     expected = caches.clone()
-    expected[:, :, 0, :, 2] = expected[:, :, 0, :, 7]
-    sources, targets = torch.tensor([[7, 3], [2, 3]], dtype=torch.int32, device=device)
-    assert torch.equal(moved_in_place(caches, sources, targets), expected)
+    expected[:, :, 0, :, 2:5] = caches[:, :, 0, :, [3, 4, 7]]
+    slots = torch.tensor([1, 3], dtype=torch.int32, device=device)
+    assert torch.equal(moved_in_place(caches, slots, [[0, 2, 3, 6], [0, 1, 1, 1]]), expected)

@@ -85,9 +85,10 @@ def test_slots_move_anywhere_in_long_caches_of_any_head_size(device, dtype):
         batch, capacity = draw.randint(1, 5), draw.randint(1, 12_000 if device.type == "cuda" else 300)
         shape = 2, 2, batch, draw.randint(1, 3), capacity, 8 * draw.randint(1, 32)
         caches = torch.randn(shape, device=device, dtype=dtype)
-        slots = torch.randint(capacity, (2, batch), dtype=torch.int32)
+        slots = torch.randint(capacity, (2, batch)).sort(0).values
+        path = torch.stack([torch.zeros_like(slots[0]), slots[1] - slots[0]], 1)
         expected, before = caches.clone(), kernels.launches["move"]
-        for sequence, (source, target) in enumerate(slots.T.tolist()):
-            expected[:, :, sequence, :, target] = caches[:, :, sequence, :, source]
-        assert torch.equal(moved_in_place(caches, *slots.to(device)), expected)
+        for sequence, (root, source) in enumerate(slots.T.tolist()):
+            expected[:, :, sequence, :, min(root + 1, source)] = caches[:, :, sequence, :, source]
+        assert torch.equal(moved_in_place(caches, slots[0].int().to(device), path), expected)
         assert kernels.launches["move"] - before == (device.type == "cuda")

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from transformers import DynamicCache, GenerationConfig
 
 import ds_ops
+from ds_ops import ops
 from ds_ops.inject import drafters as reading
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.ops import kernels
-from ds_ops.runtime.speculation.tree import Layout
 from tests.inject.both_tiers import model_of
 from tests.models.twins import FAMILIES, VOCABULARY, assert_same_logits, inject, left_padded, token_ids
 
@@ -65,6 +65,16 @@ def test_a_padded_batch_of_each_family_gets_the_plain_tokens_and_more_a_pass_wit
     assert 1.2 < chain < tree < 6
 
 
+def test_a_tree_with_branches_gains_more_than_one_of_as_many_leaves(device):
+    engine, untouched = pair(device)
+    inputs, drafting = left_padded([15, 3, 9, 4], device), {"assistant_model": akin(untouched, 0.15)}
+    leaves, branches = (
+        speculated(engine, untouched, inputs, drafting | tree, max_new_tokens=60, eos_token_id=None)
+        for tree in ({"cape": 26}, {"num_tree_tokens": 32})
+    )
+    assert branches > 1.1 * leaves and "in a tree of 32" in ds_ops.report(engine).loop
+
+
 @pytest.mark.parametrize("cape", [False, 2, True])
 @pytest.mark.parametrize(
     "options",
@@ -81,8 +91,8 @@ def test_a_random_glide_drafter_changes_no_token(device, cape, options):
 def test_the_loop_drafts_what_the_drafters_own_forward_gives(device, monkeypatch):
     engine, untouched = pair(device)
     drafter, ids, proposed = glide().to(device), token_ids(2, 16, device), []
-    chain = Layout.chain
-    monkeypatch.setattr(Layout, "chain", lambda self, tokens: proposed.append(tokens) or chain(self, tokens))
+    accept = ops.accept
+    monkeypatch.setattr(ops, "accept", lambda *given: proposed.append(given[1].tokens[:, 1:].clone()) or accept(*given))
     engine.generate(ids, assistant_model=drafter, max_new_tokens=2)
     with torch.no_grad():
         last = untouched(ids)[CACHE_NAME].layers[-1]
@@ -93,11 +103,12 @@ def test_the_loop_drafts_what_the_drafters_own_forward_gives(device, monkeypatch
     assert proposed[0][:, 1:].tolist() == drafted.tolist() != blind.tolist()
 
 
+@pytest.mark.parametrize("tree", [{}, {"cape": True}, {"num_tree_tokens": 64}], ids=str)
 @pytest.mark.parametrize("drafts", [1, 5, 20])
 @pytest.mark.parametrize("samples", [False, True], ids=["greedy", "sampled"])
-def test_the_target_as_its_own_drafter_has_every_token_accepted(device, drafts, samples):
+def test_the_target_as_its_own_drafter_has_every_token_accepted(device, drafts, samples, tree):
     engine, untouched = pair(device)
-    options = {"max_new_tokens": 1 + 2 * (drafts + 1), "repetition_penalty": 1.3, "do_sample": samples}
+    options = {"max_new_tokens": 1 + 2 * (drafts + 1), "repetition_penalty": 1.3, "do_sample": samples, **tree}
     engine.generate(**left_padded([6, 2], device), assistant_model=untouched, num_assistant_tokens=drafts, **options)
     assert ds_ops.report(engine).tokens_per_pass == drafts + 1
     assert f"tokens: {drafts + 1}.00 a pass" in str(ds_ops.report(engine))
@@ -111,7 +122,7 @@ def shared():
 @settings(max_examples=25)
 @given(
     lengths=st.lists(st.integers(1, 20), min_size=1, max_size=3),
-    source=st.sampled_from([{"prompt_lookup_num_tokens": 3}, {"cape": False}, {"cape": 3}]),
+    source=st.sampled_from([{"prompt_lookup_num_tokens": 3}, {"cape": False}, {"cape": 3}, {"num_tree_tokens": 24}]),
     ends=st.lists(st.integers(0, VOCABULARY - 1), max_size=8),
     pad=st.sampled_from([0, 5]),
     penalty=st.sampled_from([1.0, 1.5]),
@@ -126,7 +137,7 @@ def test_any_settings_give_the_plain_tokens_and_cache(device, shared, lengths, s
     options = {"eos_token_id": ends or None, "pad_token_id": pad, "repetition_penalty": penalty}
     options |= {"min_new_tokens": least, "max_new_tokens": most, "return_dict_in_generate": True}
     inputs = left_padded(lengths, device)
-    drafting = source | ({"assistant_model": drafter} if "cape" in source else {})
+    drafting = source | ({"assistant_model": drafter} if "prompt_lookup_num_tokens" not in source else {})
     ours, theirs = engine.generate(**inputs, **options, **drafting), untouched.generate(**inputs, **options)
     assert ds_ops.report(engine).loop.startswith("ds_ops, with ")
     assert ours.sequences.tolist() == theirs.sequences.tolist()
@@ -253,15 +264,6 @@ def with_a_wider_head():
     return drafter
 
 
-@pytest.mark.parametrize(("confidence", "leaves"), [(0.25, 7), (0.5, 5), (0.7, 3), (0.9, 1)])
-def test_a_drafted_token_gets_fewer_leaves_as_the_drafter_is_surer(confidence, leaves):
-    rest = torch.linspace(1.1, 0.9, 20) * (1 - confidence) / 20
-    logits = torch.cat([torch.tensor([confidence]), rest]).log().expand(1, 2, -1)
-    tree = Layout(1, 2, 14, torch.device("cpu")).with_leaves(torch.tensor([[9, 0, 0]]), logits)
-    proposed = set(zip(tree.depths[0].tolist(), tree.tokens[0].tolist(), strict=True))
-    assert proposed == {(0, 9), *((depth, token) for depth in (1, 2) for token in range(1 + leaves))}
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -269,14 +271,18 @@ def test_a_drafted_token_gets_fewer_leaves_as_the_drafter_is_surer(confidence, l
         (lambda: {"assistant_model": model_of("gpt2", vocab_size=90)}, "a vocabulary of 90 tokens, .* of 97"),
         (lambda: {"assistant_model": glide(large_num_attention_heads=8)}, "8 attention heads, .* 4 attention heads"),
         (lambda: {"assistant_model": glide(large_head_dim=32)}, "a head size of 32, .* a head size of 64"),
-        (lambda: {"assistant_model": "a/name"}, "assistant_model is a str"),
+        (lambda: {"assistant_model": 3}, "is a.* int"),
         (lambda: {"assistant_model": glide(), "num_assistant_tokens": 0}, "num_assistant_tokens is 0"),
         (lambda: {"assistant_model": glide(), "cape": "yes"}, "cape is 'yes'"),
+        (lambda: {"assistant_model": glide(), "num_tree_tokens": 65}, "num_tree_tokens is 65: .* from 2 to 64"),
+        (lambda: {"assistant_model": glide(), "num_tree_tokens": 8, "cape": 2}, "and no cape"),
+        (lambda: {"num_tree_tokens": 8}, "it needs an assistant_model"),
+        (lambda: {"assistant_model": glide(), "num_tree_tokens": 4, "num_assistant_tokens": 4}, "4 drafts need 5"),
         (lambda: {"prompt_lookup_num_tokens": 3, "cape": True}, "it needs an assistant_model"),
         (lambda: {"assistant_model": glide(), "cape": True, "no_repeat_ngram_size": 2}, "cape needs .* NoRepeatNGram"),
         (lambda: {"assistant_model": with_a_wider_head()}, r"\[97, 128\] tokens, and the target's \[97, 97\]"),
     ],
-    ids=range(10),
+    ids=range(14),
 )
 def test_a_drafter_that_does_not_fit_and_bad_settings_are_refused(arguments, message):
     engine, _ = pair(torch.device("cpu"))

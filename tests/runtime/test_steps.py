@@ -20,6 +20,7 @@ MODES = {
     "beams": lambda model: {"num_beams": 2},
     "lookup": lambda model: {"prompt_lookup_num_tokens": 3},
     "tree": lambda model: {"assistant_model": akin(model), "cape": 4},
+    "branches": lambda model: {"assistant_model": akin(model), "num_tree_tokens": 20},
     "glide": lambda model: {"assistant_model": glide()},
 }
 
@@ -79,7 +80,7 @@ def test_whispers_steps_take_dummy_rows(device, as_on_a_gpu):
 @pytest.mark.parametrize("mode", MODES)
 def test_sequences_that_outgrow_a_graphs_limit_go_on_unchanged(device, as_on_a_gpu, monkeypatch, mode):
     monkeypatch.setattr(step.Step, "least_limit", 1)
-    monkeypatch.setattr(rounds.LookupRound, "least_limit", 1)
+    monkeypatch.setattr(rounds.Round, "least_limit", 1)
     engine, untouched = twins("mistral", device, {"max_out_tokens": 1})
     for _ in range(2):
         assert_same_tokens(engine, untouched, mode, left_padded([2, 4], device), max_new_tokens=40)

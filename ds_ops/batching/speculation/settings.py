@@ -3,8 +3,9 @@
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from ds_ops.runtime.defaults import USUAL_DRAFTS
+
 MOST_DRAFTS = 63
-USUAL_DRAFTS = 7
 KEYWORDS = "drafter", "num_assistant_tokens", "prompt_lookup_num_tokens"
 FLAGS = tuple(f"--{name.replace('_', '-')}" for name in KEYWORDS)
 

@@ -32,6 +32,11 @@ class DecoderForward(StandIn):
         self._reader: ModelReader | None = None
         self._runner: Runner | None = None
 
+    @property
+    def stock(self) -> dict[str, type]:
+        """The parts that the model should have. Those of a split model are AutoTP's."""
+        return self._stock
+
     def attach(self) -> None:
         self.model.forward = self
         self.model._apply = self._apply

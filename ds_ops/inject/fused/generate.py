@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers
 
-from ds_ops.inject.fused.drafting import DraftingReader, asks_for_drafts, without_drafts
+from ds_ops.inject.fused.drafting import TREE_ARGUMENTS, DraftingReader, asks_for_drafts, without_drafts
 from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.own_loop import LastCall, OwnLoop
 from ds_ops.inject.fused.stopping import with_stop_strings_as_criterion
@@ -71,10 +71,10 @@ class FusedGenerate(StandIn):
             return self._on_own_loop(arguments, speculates)
         except Unserved as unserved:
             reason = str(unserved)
-        if arguments.pop("cape", None):
-            raise ValueError(
-                f"cape needs ds_ops' loop, which cannot run because {reason}: change that, or leave it out"
-            )
+        for name in TREE_ARGUMENTS:
+            if arguments.pop(name, None):
+                cure = "change that, or leave it out"
+                raise ValueError(f"{name} needs ds_ops' loop, which cannot run because {reason}: {cure}")
         if speculates:
             check_stock_drafter(arguments, reason)
             self._slow_drafts.count(reason)

@@ -5,97 +5,125 @@ that choice. So the output is the target's own, greedy or sampled. Taking the re
 the device move past the kept tokens alone.
 """
 
+from collections import deque
 from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ds_ops import ops
 from ds_ops.cache.growing import GrowingWorkspace
+from ds_ops.models.batch import Batch
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.drafter import Drafter
-from ds_ops.options import SEEN
-from ds_ops.runtime import sampling
-from ds_ops.runtime.speculation.proposers import LookupProposer, ModelProposer
-from ds_ops.runtime.speculation.tree import Layout
-from ds_ops.runtime.step import Shape, graph_obstacle
+from ds_ops.runtime.speculation.pacer import Pacer
+from ds_ops.runtime.speculation.proposers import EagleProposer, LookupProposer, ModelProposer, Proposer
+from ds_ops.runtime.speculation.stopwatch import Stopwatch
+from ds_ops.runtime.speculation.tree import Outline, new_tree
+from ds_ops.runtime.step import Shape, graph_obstacle, least_on_any_rank
 from ds_ops.runtime.token_step import Request, TokenStep
+
+_SHORT_PROMPT = 1024  # up to this length, attention is a small part of a step
 
 
 class Drafting(NamedTuple):
     """What a caller asks of speculation."""
 
     source: Drafter | int  # or for prompt lookup, the longest run of tokens to match
-    drafts: int
-    leaves: int = 0
+    outline: Outline
+    is_paced: bool  # a round may draft fewer tokens, or none
 
     @property
     def size(self) -> int:
-        return 1 + self.drafts + self.leaves
+        return self.outline.size
 
     @property
     def decoder(self) -> Decoder | None:
         return self.source.decoder if isinstance(self.source, Drafter) else None
 
-    @property
-    def kind(self) -> type["Round"]:
-        return Round if self.decoder else LookupRound
-
     def identity(self) -> Hashable:
-        source = self.source
-        return (source.decoder, source.head.identity()) if isinstance(source, Drafter) else source, *self[1:]
+        return self.source.identity() if isinstance(self.source, Drafter) else self.source, *self[1:]
 
     def __str__(self) -> str:
+        drafts, others, has_branches = self.outline
         source = f"a {self.decoder.name} drafter" if self.decoder else "prompt lookup"
-        return f"with {self.drafts} tokens{f' and up to {self.leaves} leaves' if self.leaves else ''} from {source}"
+        tree = f" in a tree of {self.size}" if has_branches else f" and up to {others} leaves" if others else ""
+        return f"with {'up to ' if self.is_paced else ''}{drafts} tokens{tree} from {source}"
 
 
 class Round(TokenStep):
-    """Its outcome is [rows, 2 + drafts]: how many tokens each sequence has gained, and then those tokens."""
+    """Its outcome is [rows, 2 + drafts]: how many tokens each sequence has gained, and then those tokens.
+
+    Its `form` is the number of drafts in the next round.
+    """
+
+    least_limit = 2**15  # of which the history takes four bytes each
+    form: int
 
     def __init__(self, decoder: Decoder, shape: Shape, request: Request, drafting: Drafting) -> None:
         super().__init__(decoder, shape, request)
-        device, source, is_penalised = decoder.device, drafting.source, request.sampling.choice.penalty != 1
-        self.size, self.most_gain = drafting.size, 1 + drafting.drafts
-        self._has_host_length = False  # each sequence has its own
-        self._drafter, self._is_penalised = drafting.decoder, is_penalised
-        self._layout = Layout(shape.rows, drafting.drafts, drafting.leaves, device)
-        self._rows = torch.arange(shape.rows, device=device)
-        self.progress = self.progress._replace(streams=self._rows.int())
-        self._nodes = sampling.branched(self.progress, self.size)
-        self._marks = self._nodes.marks.view(shape.rows, self.size, -1)
-        self._final_lengths = torch.zeros(shape.rows, 1, dtype=torch.int64, device=device)
-        self._proposer = (
-            ModelProposer(source, self, self._layout, is_penalised)
-            if isinstance(source, Drafter)
-            else LookupProposer(source, self, self._layout)
-        )
+        self._drafting, (source, outline, is_paced) = drafting, drafting
+        self.size, self.most_gain, self.form = outline.size, 1 + outline.drafts, outline.drafts
+        self.progress = self.progress._replace(streams=torch.arange(shape.rows, device=decoder.device).int())
+        self.tree = new_tree(shape.rows, outline, shape.limit, decoder.device)
+        self._pacer = Pacer(outline.drafts) if is_paced else None
+        self._tried: set[int] = set()  # the forms that have run, and so have compiled and captured all that they need
+        self._timings = 0
+        self._unread: deque[tuple[int, Stopwatch | None]] = deque()
+        self._proposer: Proposer
+        if not isinstance(source, Drafter):
+            self._proposer = LookupProposer(self, source)
+        elif source.eagle is not None:
+            self._proposer = EagleProposer(self, source)
+        else:
+            self._proposer = ModelProposer(self, source, outline.drafts)
 
     def has_other_drafter(self, drafting: Drafting) -> bool:
-        return self._drafter not in (None, drafting.decoder)
+        return self._drafting.decoder not in (None, drafting.decoder)
 
     def obstacle(self) -> str | None:
-        return super().obstacle() or (graph_obstacle(self._drafter) if self._drafter else None)
+        drafter = self._drafting.decoder
+        return super().obstacle() or (graph_obstacle(drafter) if drafter else None)
 
     def begin(self, request: Request, workspace: GrowingWorkspace, most_tokens: int) -> Tensor:
         assert request.ids is not None
-        first = super().begin(request, workspace, most_tokens)
-        self._marks.copy_(self.progress.marks[:, None])
-        self._final_lengths.copy_((self.lengths + self.is_real * (most_tokens - 1))[:, None])  # a dummy row stays put
-        self._proposer.start(request.ids, request.prompt.mask, workspace)
+        sequences, length = request.ids.shape
+        self._restart_pacer(length)
+        first, tree = super().begin(request, workspace, most_tokens), self.tree
+        tree.history[:sequences, :length] = request.ids
+        tree.history[:, length, None] = self.tokens
+        tree.final_lengths.fill_(-1)[:sequences] = length + most_tokens - 1
+        tree.rounds.zero_()
+        self._launched = 0
+        self._unread.clear()
         return first
 
     def make_room(self, workspace: GrowingWorkspace, slots: int, most: int) -> None:
         super().make_room(workspace, slots, most)
         self._proposer.make_room(slots, most)
 
+    def raise_limit(self, limit: int) -> None:
+        self.tree = self.tree._replace(history=pad(self.tree.history, (0, limit - self.shape.limit)))
+        self._tried.clear()
+        super().raise_limit(limit)
+
     def release(self) -> None:
         super().release()
         self._proposer.release()
 
     def launch(self) -> Tensor:
-        return self.run().to("cpu", non_blocking=True, copy=True)
+        pacer, outline = self._pacer, self._drafting.outline
+        self.form = drafts = outline.drafts if pacer is None else pacer.choose(self._load)
+        self._proposer.prepare(outline.with_drafts(drafts))
+        is_timed = pacer is not None and drafts in self._tried and pacer.needs_time(self._load, drafts)
+        stopwatch = Stopwatch(self.decoder.device) if is_timed else None
+        self.run()
+        self._unread.append((drafts, stopwatch and stopwatch.stop()))
+        self._tried.add(drafts)
+        self._launched += 1
+        return self.tree.log[(self._launched - 1) % len(self.tree.log)]
 
     def read(self, outcome: Tensor) -> list[list[int]]:
         rows = super().read(outcome)
@@ -103,42 +131,44 @@ class Round(TokenStep):
             return rows
         return [tokens[:gained] for gained, *tokens in rows]
 
+    def note_gains(self, gains: list[int]) -> None:
+        (drafts, stopwatch), pacer, shard = self._unread.popleft(), self._pacer, self.decoder.shard
+        if pacer is not None and drafts:
+            pacer.note_accepted(drafts, [gain - 1 for gain in gains])
+        if pacer is not None and stopwatch is not None:
+            microseconds = min(stopwatch.microseconds(), 2**31 - 1)
+            if shard is not None:  # all ranks must draft alike
+                [microseconds] = least_on_any_rank(shard.group, self.decoder.device, microseconds)
+            pacer.note_time(self._load, drafts, microseconds / 1e6)
+            self._timings += 1
+
     def forward(self) -> Tensor:
-        layout, sequences, nodes, batch = self._layout, self.progress, self._nodes, self.batch()
-        tree = self._proposer.propose(batch)
-        is_chain = not layout.leaves and layout.size <= ops.MAX_DECODE_TOKENS
-        positions = self.decoder.embedding.clamp_positions(self.positions + tree.depths)
-        batch = batch._replace(tokens=tree.tokens, positions=positions, ancestors=None if is_chain else tree.ancestors)
-        logits = self.head(self.decoder(batch, self.store))
+        outline, tree = self._drafting.outline.with_drafts(self.form), self.tree
+        taps, nodes, slots = self._proposer.propose(outline), slice(1, 1 + outline.size), tree.slots[1]
+        is_chain = not outline.others and outline.size <= ops.MAX_DECODE_TOKENS
+        positions = self.decoder.embedding.clamp_positions(tree.positions[:, nodes])
+        ancestors = None if is_chain else tree.ancestors[:, : outline.size]
+        batch = Batch(
+            tree.tokens[:, nodes], positions, slots, self._rotations, self.mask, ancestors=ancestors, taps=taps
+        )
+        ops.offer(self.head(self.decoder(batch, self.store)), self.progress, tree)
+        ops.accept(self.progress, tree, outline.size)
+        if outline.others:
+            self.store.move(slots, tree.path[:, : 1 + outline.drafts])
+        self._proposer.follow(outline, taps)
+        return tree.log
 
-        by_node = tree.tokens.shape
-        lengths, has_ended = self.lengths[:, None], sequences.finished[:, None]
-        torch.add(lengths, tree.depths, out=nodes.lengths.view(by_node))
-        ends = nodes.finished.view(by_node).copy_(has_ended)
-        if self._is_penalised:
-            branches = layout.branches(tree)
-            self._marks.copy_(sequences.marks[:, None]).scatter_(2, branches, self._marks.gather(2, branches) | SEEN)
-        ops.choose(logits.flatten(0, 1), nodes)
+    def _prefill(self, request: Request, prompt: Batch, workspace: GrowingWorkspace) -> Tensor:
+        assert request.ids is not None
+        return self._proposer.read_prompt(prompt, request.ids, workspace)
 
-        # The choices after a new end token were made as if it were none. The next round gives the pad tokens.
-        followers, logged = nodes.tokens.view(by_node), nodes.log.view(by_node)
-        depth, node = layout.deepest_right(tree, torch.where(ends == has_ended, followers, -1))
-        gained = torch.minimum(depth + 1, self._final_lengths - lengths)
-        emitted = logged[:, : 1 + layout.drafts].scatter(1, depth, logged.gather(1, node))
-        outcome = torch.cat([gained, emitted], 1)
-
-        if layout.leaves:
-            slots = lengths.t() + torch.stack([node[:, 0], depth[:, 0]])
-            self.store.move(*self.stored_lengths(slots.int()))
-        self._proposer.accept(tree.tokens.gather(1, node), followers[:, : 1 + layout.drafts])
-        if self._is_penalised:
-            sequences.marks.copy_(self._marks[self._rows, node[:, 0]])
-        torch.gather(followers, 1, node, out=self.tokens)
-        torch.gather(ends, 1, node, out=has_ended)
-        self.positions += gained
-        lengths += gained
-        return outcome
-
-
-class LookupRound(Round):
-    least_limit = 4096  # prompt lookup searches as far as the limit in every round
+    def _restart_pacer(self, length: int) -> None:
+        if self._pacer is None:
+            return
+        if (shard := self.decoder.shard) is not None:  # a rank may have dropped its round, and with it the times
+            counts = self._timings, len(self._tried)
+            least = least_on_any_rank(shard.group, self.decoder.device, *counts, *(-count for count in counts))
+            if least[:2] != [-count for count in least[2:]]:
+                self._pacer, self._tried, self._timings = Pacer(self._drafting.outline.drafts), set(), 0
+        self._pacer.restart()
+        self._load = max(length, _SHORT_PROMPT).bit_length() // 2
