@@ -2,14 +2,14 @@
 
 import copy
 import os
-import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
-from ds_ops.inject.tiers import transformers_models, why_no_fused_forward
+from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
 from ds_ops.loading.eagle.checkpoint import checkpoint_of, is_speculator, open_checkpoint
 from ds_ops.loading.eagle.drafter import read_eagle
 from ds_ops.loading.families import GLIDE_DRAFTER, family_of
@@ -29,8 +29,7 @@ class _Loaded(NamedTuple):
     """A drafter whose weights nobody else holds."""
 
     source: Any  # its name, or a model of `speculators` with the versions of its weights
-    target: weakref.ref[Decoder]
-    drafter: Drafter
+    by_target: WeakKeyDictionary[Decoder, Drafter]  # it goes with its target, whose embedding it may hold
 
 
 class _Reading:
@@ -48,7 +47,8 @@ class _Reading:
         family = GLIDE_DRAFTER if is_glide else family_of(model)
         assert family is not None
         body = family.body_of(model)
-        self._reader = ModelReader(body, family, stock_parts(body))
+        forward = fused_forward(body)
+        self._reader = ModelReader(body, family, stock_parts(body) if forward is None else forward.stock)
         self._snapshot, self._shard = Snapshot(given), target.shard
         has_copies = model is not given or (is_glide and target.shard is not None)
         self._copied = list(given.parameters()) if has_copies else []  # a write to one of these is a change
@@ -103,14 +103,14 @@ class DrafterReader:
         is_name = isinstance(assistant, str | os.PathLike)
         if is_name or is_speculator(assistant):
             source = os.fspath(assistant) if is_name else (assistant, _writes(assistant.state_dict().values()))
-            if not isinstance(last, _Loaded) or last.source != source or last.target() is not target:
+            if not isinstance(last, _Loaded) or last.source != source or target not in last.by_target:
                 last = self._last = None  # so that the GPU never holds two
-                last = self._last = _Loaded(source, weakref.ref(target), _load(assistant, target_model, target))
-            return last.drafter
+                last = self._last = _Loaded(source, WeakKeyDictionary({target: _load(assistant, target_model, target)}))
+            return last.by_target[target]
         found = transformers_models(assistant)
         if len(found) != 1:
             raise ValueError(
-                f"the drafter is a {type(assistant).__name__}: pass a transformers model or an engine, "
+                f"the drafter is of type {type(assistant).__name__}: pass a transformers model or an engine, "
                 "or the name or folder of a checkpoint"
             )
         [given] = found

@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 import ds_ops
 from ds_ops.__main__ import main
 from tests.commands.checkpoints import CHARACTERS, answer_of, save_checkpoint, save_tokenizer
+from tests.loading.eagle_checkpoints import LAYOUTS, write_eagle
 from tests.models.twins import VOCABULARY, random_model
 
 TEMPLATE = "{% for m in messages %}Q:{{ m.content }}{% endfor %}{% if add_generation_prompt %} A:{% endif %}"
@@ -56,6 +57,11 @@ def files(tmp_path_factory):
     shutil.copytree(folder / "glide", folder / "glide-named-llama")
     stored = json.loads((folder / "glide/config.json").read_text())
     (folder / "glide-named-llama/config.json").write_text(json.dumps(stored | {"model_type": "llama"}))
+    for layout in LAYOUTS:
+        write_eagle(folder / f"eagle-{layout}", random_model("llama"), layout)
+    write_eagle(folder / "eagle-narrow", random_model("llama", hidden_size=64))
+    (folder / "dflash").mkdir()
+    (folder / "dflash/config.json").write_text(json.dumps({"model_type": "qwen3", "dflash_config": {}}))
     return folder
 
 
@@ -156,7 +162,16 @@ def test_an_edited_file_that_transformers_cannot_read_is_named(generate, files, 
     assert status == 1 and f"{file} cannot be read" in said and cause in said
 
 
-@pytest.mark.parametrize(("drafter", "kind"), [("chat", "Llama"), ("glide", "GLIDE"), ("glide-named-llama", "GLIDE")])
+@pytest.mark.parametrize(
+    ("drafter", "kind"),
+    [
+        ("chat", "Llama"),
+        ("glide", "GLIDE"),
+        ("glide-named-llama", "GLIDE"),
+        ("eagle-original", "EAGLE-3"),
+        ("eagle-speculators", "EAGLE-3"),
+    ],
+)
 def test_a_drafter_speculates_and_changes_no_token(generate, untouched, drafter, kind):
     status, printed, said = generate(f"plain --drafter {drafter} --report")
     assert (status, printed) == (0, answer_of(untouched, "Hello", 12))
@@ -196,6 +211,9 @@ def test_the_demos_options_add_the_report_and_both_speeds(generate):
         (f"gpt2 --prompt {'a' * 129}", "shorten the prompt"),
         ("plain --drafter empty", "has no config.json"),
         ("plain --drafter small-vocabulary", "50"),
+        ("plain --drafter eagle-narrow", "a hidden size of 64, and this one has a hidden size of 96"),
+        ("no-weights --drafter dflash", "a drafter for DFlash"),
+        ("no-weights --drafter bert", "is an encoder"),
         ("plain --prompt=", "the prompt is empty"),
         ("plain --prompt \N{SNOWMAN}", "finds no token"),
         ("plain --prompt caf\udce9", "not UTF-8"),

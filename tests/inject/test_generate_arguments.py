@@ -98,7 +98,7 @@ def test_a_drafters_settings_do_not_keep_prompt_lookup_from_our_loop(device):
     engine, untouched = twins_of("llama", device)
     unread = {"assistant_confidence_threshold": 0.4, "num_assistant_tokens_schedule": "heuristic"}
     assert tokens(engine, prompt_lookup_num_tokens=2, **unread) == tokens(untouched)
-    assert ds_ops.report(engine).loop.startswith("ds_ops, with 2 tokens")
+    assert ds_ops.report(engine).loop.startswith("ds_ops, with up to 2 tokens")
 
 
 @pytest.mark.parametrize("where", ["call", "its config", "the model's config"])

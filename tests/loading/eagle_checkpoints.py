@@ -74,10 +74,14 @@ class Eagle:
         normed = self._norm("norm", hidden)
         return normed if self.norm_output else hidden, linear(normed, self.weights["lm_head.weight"])
 
-    def drafts(self, target, sequence, count):
-        """The greedy drafts that follow a list of tokens, the last of which the target has not read yet."""
+    def drafts(self, target, sequence, count, unseen=0):
+        """The greedy drafts that follow a list of tokens, the last of which the target has not read yet.
+
+        The drafter has no entries for the target's first `unseen` states.
+        """
         eagle, ids = self.to(torch.float64), torch.tensor([sequence])
         states, tokens = eagle.merge(tapped_states(target, ids[:, :-1], self.taps).double()), ids[:, 1:]
+        states, tokens = states[:, unseen:], tokens[:, unseen:]
         for _ in range(count):
             following, logits = eagle(states, tokens)
             states = torch.cat([states, following[:, -1:]], 1)

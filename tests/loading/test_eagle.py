@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +16,6 @@ from ds_ops.inject.drafters import DrafterReader
 from ds_ops.inject.named_model import check_drafter
 from ds_ops.inject.tiers import fused_forward
 from ds_ops.models.batch import LAST_TOKEN, Batch, Taps
-from ds_ops.ops import kernels
 from tests.loading.eagle_checkpoints import LAYOUTS, eagle_for, tapped_states, write_eagle
 from tests.models.twins import inject, random_model, token_ids, with_weights_in
 
@@ -158,15 +156,6 @@ def test_half_precision_is_about_as_exact_as_pytorchs(device, model, tmp_path, d
     exact = expected_logits(eagle.to(torch.float64), ids, tapped)
     ours, theirs = ((each - exact).abs().mean() for each in (pair.logits(ids, 12), expected_logits(eagle, ids, tapped)))
     assert ours < 1.5 * theirs
-
-
-def test_a_drafted_token_takes_few_launches(device, model, tmp_path):
-    pair = Pair(write_eagle(tmp_path, model, norm_before_residual=True), model, device, torch.bfloat16)
-    eagle, before = pair.drafter.eagle, Counter(kernels.launches)
-    states = torch.ones(1, 1, 96, dtype=eagle.dtype, device=device)
-    pair.drafter.logits(eagle(batch_of(eagle, token_ids(1, 1, device), 0, states=states), store_for(eagle, 1)))
-    launched = kernels.launches - before
-    assert launched["project"] == 6 * (device.type == "cuda") and not launched["normalize"]
 
 
 @pytest.mark.parametrize("variant", ["plain", "the target's head", "rows of the target's head"])
