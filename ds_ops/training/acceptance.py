@@ -45,6 +45,8 @@ class Judge:
             for ids, reading, best in self._batches:
                 states = drafter_states(drafter, ids, reading, self._rotation, offset).flatten(0, 1).to(head.dtype)
                 drafts = torch.cat([(states[chunk] @ head.T).argmax(1) for chunk in chunks(len(states), head)])
+                if drafter.draft_vocabulary is not None:
+                    drafts = drafter.draft_vocabulary[drafts]
                 found.append(drafts.view_as(best) == best)
             return torch.cat(found).cpu() & self._counted
 

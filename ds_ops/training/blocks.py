@@ -4,6 +4,7 @@ When a round starts, the target has cached the keys before position p. The draft
 those. So a sequence is cut into blocks of 5, and a query sees the keys of earlier blocks.
 """
 
+import math
 from functools import partial
 
 import torch
@@ -16,6 +17,8 @@ from ds_ops.options import Rotation
 from ds_ops.runtime.defaults import DRAFTS
 from ds_ops.training.loss import working_dtype
 from ds_ops.training.target import Reading
+
+_LATER_PLACE = 0.75  # the importance of a place in a block, over that of the one before it
 
 
 def drafter_states(
@@ -37,6 +40,14 @@ def drafter_states(
         for layer in model.layers:
             hidden = layer(hidden, look=look, attention_mask=None, position_ids=positions, position_embeddings=angles)
     return model.norm(hidden)
+
+
+def importance(drafter: GlideLlamaForCausalLM, counted: Tensor, offset: int) -> Tensor:
+    """Of each position [B, T] in the loss. A draft is of use only if all before it in its round were right."""
+    if drafter.model.glimpse is None:  # it computes the same in every place
+        return counted.float()
+    places = (torch.arange(counted.shape[1], device=counted.device) - offset) % DRAFTS
+    return counted * (places * math.log(_LATER_PLACE)).exp()
 
 
 def centred(keys: Tensor) -> Tensor:

@@ -25,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the drafter").add_argument
     add("--layers", type=int, default=1, metavar="N", help="default: 1")
     add("--hidden-size", type=int, metavar="N", help="a multiple of 8 (default: the target's, up to 2048)")
+    about = "the tokens that it can propose (default: a quarter of the target's, and at least 16384)"
+    add("--vocabulary-size", type=int, metavar="N", help=about)
     add("--no-glimpse", action="store_true", help="leave out the attention to the target's cache, for comparison")
 
     add = parser.add_argument_group("the run").add_argument

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from ds_ops.training.documents import Document
 from ds_ops.training.hyperparameters import SHORTEST
-from ds_ops.training.target import Target
+from ds_ops.training.target import Reading, Target
 
 _PIECES_A_CALL = 1024  # of the tokenizer, which takes many times the memory of the ids
+_SURVEYED_TOKENS = {"cuda": 2**20, "cpu": 2**13}
 
 
 class Rows(NamedTuple):
@@ -27,12 +28,21 @@ class Rows(NamedTuple):
         return Rows(*(each.pin_memory().to(device, non_blocking=True) for each in self))  # the host does not wait
 
 
+class Examples(NamedTuple):
+    """Rows on the target's device, with its reading of them."""
+
+    rows: Rows
+    reading: Reading
+
+
 class Corpus(Protocol):
-    """Its rows are on the CPU. A step's batch depends only on the settings, so a run that resumes gets the same."""
+    held_out: Rows  # on the CPU
 
-    held_out: Rows
+    def examples(self, step: int) -> Examples:
+        """They depend only on the settings, so a run that resumes gets the same."""
 
-    def batch(self, step: int) -> Rows: ...
+    def survey(self) -> Iterator[Examples]:
+        """Enough of the training text to tell which tokens are common."""
 
 
 def shuffled(count: int, seed: int, epoch: int) -> Tensor:
@@ -47,7 +57,9 @@ def mixed(seed: int, index: int) -> int:
 class FileCorpus:
     """The documents, one after another, cut into rows. Every twentieth row at most is held out."""
 
-    def __init__(self, ids: Tensor, start: list[int], length: int, batch_size: int, held_out: int, seed: int) -> None:
+    def __init__(
+        self, target: Target, ids: Tensor, start: list[int], length: int, batch_size: int, held_out: int, seed: int
+    ) -> None:
         width = length - len(start)
         count = -(-len(ids) // width)
         body = torch.nn.functional.pad(ids, (0, count * width - len(ids))).view(count, width)
@@ -56,16 +68,25 @@ class FileCorpus:
         counted[-1, length - (count * width - tokens) :] = False
         is_held = torch.arange(count) % max(20, -(-count // held_out)) == 0
         self.held_out, self._rows = (Rows(ids, counted).take(index) for index in (is_held, ~is_held))
-        self._batch_size, self._seed = batch_size, seed
+        self._target, self._batch_size, self._seed = target, batch_size, seed
         self._order = (-1, torch.empty(0))
 
-    def batch(self, step: int) -> Rows:
+    def examples(self, step: int) -> Examples:
         count, chosen = len(self._rows.ids), []
         for index in range(step * self._batch_size, (step + 1) * self._batch_size):
             if self._order[0] != index // count:
                 self._order = index // count, shuffled(count, self._seed, index // count)
             chosen.append(self._order[1][index % count])
-        return self._rows.take(torch.stack(chosen))
+        return self._read(torch.stack(chosen))
+
+    def survey(self) -> Iterator[Examples]:
+        count, length = self._rows.ids.shape
+        chosen = shuffled(count, self._seed, 0)[: -(-_SURVEYED_TOKENS[self._target.device.type] // length)]
+        return map(self._read, chosen.split(self._batch_size))
+
+    def _read(self, index: Tensor) -> Examples:
+        rows = self._rows.take(index).to(self._target.device)
+        return Examples(rows, self._target.read(rows.ids))
 
 
 def tokenize(documents: list[Document], target: Target, path: str) -> tuple[Tensor, list[int]]:

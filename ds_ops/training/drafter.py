@@ -1,6 +1,4 @@
-"""A new drafter for a target, started from what the target knows, and its optimizer."""
-
-from collections import defaultdict
+"""A new drafter for a target, started from what the target knows."""
 
 import torch
 from torch import Tensor
@@ -15,12 +13,15 @@ from ds_ops.training.target import Reading, Target
 _WIDEST_DEFAULT = 2048
 
 
-def drafter_config(target: Target, settings: Settings, length: int, glimpse: bool) -> GlideLlamaConfig:
+def drafter_config(
+    target: Target, settings: Settings, length: int, glimpse: bool, head_rows: int | None = None
+) -> GlideLlamaConfig:
     config, last, rotation = target.model.config, target.last_attention, target.rotation(length)
     hidden = settings.hidden_size or min(-(-config.hidden_size // 8) * 8, _WIDEST_DEFAULT)
     head_size = 128 if last.keeps.head_size == 128 else 64  # so that both models run on the same kernels, as a rule
     return GlideLlamaConfig(
         vocab_size=target.head.vocabulary,
+        draft_vocab_size=head_rows,
         hidden_size=hidden,
         intermediate_size=4 * hidden,
         num_hidden_layers=settings.layers,
@@ -43,15 +44,16 @@ def drafter_config(target: Target, settings: Settings, length: int, glimpse: boo
 
 @torch.no_grad()
 def new_drafter(
-    config: GlideLlamaConfig, target: Target, rows: Rows, seed: int
-) -> tuple[GlideLlamaForCausalLM, torch.optim.AdamW]:
-    """In float32. With and without the glimpse, a seed gives the same weights otherwise.
+    config: GlideLlamaConfig, vocabulary: Tensor | None, target: Target, rows: Rows, seed: int
+) -> tuple[GlideLlamaForCausalLM, dict[str, float]]:
+    """In float32, with the paces for `new_optimizers`. `vocabulary` has the tokens of a small head.
 
-    Adam's steps have one size, whatever the scale of a weight and of its input. So each group of the optimizer has a
-    `pace`, by which the learning rate is to be multiplied.
+    With and without the glimpse, a seed gives the same weights otherwise.
     """
     with target.device:
         drafter = GlideLlamaForCausalLM(config).float()
+    if vocabulary is not None:
+        drafter.draft_vocabulary = vocabulary.to(target.device, copy=True)
     generator = torch.Generator(target.device).manual_seed(seed)
     for name, weight in drafter.model.layers.named_parameters():
         if weight.dim() == 2 and "cross_attn" not in name:
@@ -62,12 +64,7 @@ def new_drafter(
     paces = {"norm": 5.0} | _start_vocabulary(drafter, target, reading.hidden[counted])
     if config.glimpse:
         paces |= _start_glimpse(drafter, target, reading, generator)
-
-    by_pace = defaultdict(list)
-    for name, weight in drafter.named_parameters():
-        by_pace[next((kind for kind in paces if kind in name), "")].append(weight)
-    groups = [{"params": weights, "pace": paces.get(kind, 1.0)} for kind, weights in by_pace.items()]
-    return drafter, torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=0.0, fused=True)
+    return drafter, paces
 
 
 def _start_vocabulary(drafter: GlideLlamaForCausalLM, target: Target, hidden: Tensor) -> dict[str, float]:
@@ -82,8 +79,9 @@ def _start_vocabulary(drafter: GlideLlamaForCausalLM, target: Target, hidden: Te
     embedding = F.normalize(_principal(embedding - embedding.mean(0), width - 1)) * (0.75 * width) ** 0.5
     model.embed_tokens.weight[:, :-1], model.embed_tokens.weight[:, -1] = embedding, constant
 
-    prior = target.logits(hidden.mean(0, keepdim=True))[0].float()
-    head = target.head.weight.float() * hidden.float().std(0, correction=0)
+    tokens = slice(None) if drafter.draft_vocabulary is None else drafter.draft_vocabulary
+    prior = target.logits(hidden.mean(0, keepdim=True))[0, tokens].float()
+    head = target.head.weight[tokens].float() * hidden.float().std(0, correction=0)
     # What all logits share changes no probability, and would cost bfloat16 its digits.
     head, prior = (each - prior.softmax(0) @ each for each in (head, prior))
     head = _principal(head, width - 1)

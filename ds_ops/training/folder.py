@@ -70,7 +70,7 @@ class RunFolder:
             raise
         except Exception as error:  # zip, pickle and torch each have errors of their own
             raise ValueError(f"{file} is damaged, so the run cannot resume: give another --out") from error
-        if state.get("run", self._run) != self._run:
+        if _without_unset(state.get("run", self._run)) != _without_unset(self._run):
             raise ValueError(f"{file} is from another run, so this one cannot resume: give another --out")
         return state
 
@@ -168,6 +168,11 @@ class RunFolder:
             raise OSError(f"cannot save to {self.path}, which keeps its last checkpoint: {error}") from error
         finally:
             shutil.rmtree(staging, ignore_errors=True)
+
+
+def _without_unset(run: dict[str, Any]) -> dict[str, Any]:
+    """A run of an earlier release does not name the settings that came later."""
+    return run | {"settings": {name: value for name, value in run["settings"].items() if value is not None}}
 
 
 def _is_litter(name: str) -> bool:

@@ -25,9 +25,10 @@ class Settings:
     sequence_length: int | None = None
     learning_rate: float | None = None
     seed: int = 0
+    vocabulary_size: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("layers", "hidden_size", "steps", "minutes", "batch_size", "learning_rate"):
+        for name in ("layers", "hidden_size", "vocabulary_size", "steps", "minutes", "batch_size", "learning_rate"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"{flag(name)} must be positive and finite, not {value}")
         for name, most in _MOST.items():

@@ -1,11 +1,9 @@
 """Cross-entropy against the target's distribution. The logits exist only for a few tokens at a time."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
-from ds_ops.training.target import Target
+from ds_ops.models.linear import Head
 
 # A GPU wants few launches, and a CPU little memory.
 _LOGITS_AT_ONCE = {"cuda": 2**28, "cpu": 2**23}
@@ -21,25 +19,19 @@ def working_dtype(device: torch.device) -> torch.dtype:
     return _GPU_DTYPE if device.type == "cuda" else torch.float32
 
 
-def backward(
-    target: Target, wanted: Tensor, counted: Tensor, states: Sequence[Tensor], heads: Sequence[Tensor]
-) -> None:
-    """Gives several drafters their gradients, from the states [B, T, width] before their heads and the target's.
+def backward(teacher: Head, wanted: Tensor, importance: Tensor, states: Tensor, head: Tensor) -> None:
+    """Gives a drafter its gradients, from the states [B, T, width] before its head, and the target's `wanted`.
 
-    The gradient of the logits is the difference of the two distributions. Written out, it needs no copy in float32,
-    and one softmax of the target serves every drafter.
+    `teacher` is the target's head for the drafter's tokens. `importance` [B, T] weighs the positions.
+    The gradient of the logits is the difference of the two distributions. Written out, it needs no copy in float32.
     """
     dtype = working_dtype(wanted.device)
     with torch.no_grad():
-        wanted, shares = wanted.flatten(0, 1), (counted / counted.sum().clamp(min=1)).view(-1, 1)
-        inputs, weights = [each.flatten(0, 1) for each in states], [head.to(dtype) for head in heads]
-        input_grads, head_grads = [[torch.zeros_like(each) for each in group] for group in (inputs, heads)]
-        for chunk in chunks(len(wanted), heads[0]):
-            distribution = target.logits(wanted[chunk]).softmax(1)
-            for x, weight, x_grad, head_grad in zip(inputs, weights, input_grads, head_grads, strict=True):
-                error = (x[chunk].to(dtype) @ weight.T).softmax(1).sub_(distribution)
-                x_grad[chunk] = (error @ weight) * shares[chunk]
-                head_grad += error.T @ (x[chunk] * shares[chunk]).to(dtype)
-    for state, head, x_grad, head_grad in zip(states, heads, input_grads, head_grads, strict=True):
-        head.grad = head_grad
-        state.backward(x_grad.view_as(state))
+        shares = (importance / importance.sum().clamp(min=1)).view(-1, 1)
+        wanted, x, weight = wanted.flatten(0, 1), states.flatten(0, 1), head.to(dtype)
+        x_grad, head.grad = torch.empty_like(x), torch.zeros_like(head)
+        for chunk in chunks(len(x), head):
+            error = (x[chunk].to(dtype) @ weight.T).softmax(1).sub_(teacher(wanted[None, chunk])[0].softmax(1))
+            torch.mul(error @ weight, shares[chunk], out=x_grad[chunk])
+            head.grad += error.T @ (x[chunk] * shares[chunk]).to(dtype)
+    states.backward(x_grad.view_as(states))

@@ -2,18 +2,20 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ds_ops.loading import pretrained
 from ds_ops.training import checksums, signals
 from ds_ops.training.acceptance import Acceptance, Judge
-from ds_ops.training.corpus import Corpus, FileCorpus, tokenize
+from ds_ops.training.corpus import Corpus, FileCorpus, Rows, tokenize
 from ds_ops.training.documents import Document, read_documents
 from ds_ops.training.drafter import drafter_config, new_drafter
 from ds_ops.training.folder import RunFolder, claim
@@ -22,6 +24,7 @@ from ds_ops.training.learner import Learner
 from ds_ops.training.samples import SampleCorpus
 from ds_ops.training.steps import take_steps
 from ds_ops.training.target import Target, load_target
+from ds_ops.training.vocabulary import head_size, likeliest_tokens
 
 # By device: the default batch size and sequence length, and the most rows that are held out.
 _SIZES = {"cuda": (16, 512, 128), "cpu": (2, 256, 16)}
@@ -52,7 +55,8 @@ def train(
         if unfinished := {folder: glimpse for folder, glimpse in folders.items() if folder.acceptance is None}:
             target = load_target(settings.target, place)
             _bind_target(folders, settings.target, target)
-            _train(target, _corpus(target, settings, documents), unfinished, settings, save_every)
+            head_rows = head_size(target, settings.vocabulary_size)
+            _train(target, _corpus(target, settings, documents), head_rows, unfinished, settings, save_every)
         elif any(folder.target_checksum for folder in folders):
             _bind_target(folders, settings.target, None)
         return [folder.acceptance for folder in folders if folder.acceptance]
@@ -101,21 +105,20 @@ def _corpus(target: Target, settings: Settings, documents: list[Document] | None
             f"{settings.data} holds {len(ids)} tokens, too few for a sequence to train on and one to hold out: "
             f"give more text, or a --sequence-length of {len(ids) // 2} at most"
         )
-    return FileCorpus(ids, start, min(length, len(ids) // 2), batch_size, held_out, settings.seed)
+    return FileCorpus(target, ids, start, min(length, len(ids) // 2), batch_size, held_out, settings.seed)
 
 
 def _train(
-    target: Target, corpus: Corpus, folders: dict[RunFolder, bool], settings: Settings, save_every: float
+    target: Target,
+    corpus: Corpus,
+    head_rows: int | None,
+    folders: dict[RunFolder, bool],
+    settings: Settings,
+    save_every: float,
 ) -> None:
-    rows, learners = corpus.held_out, []
-    judge = Judge(target, rows)
-    for folder, glimpse in folders.items():
-        config = drafter_config(target, settings, rows.ids.shape[1], glimpse)
-        started = new_drafter(config, target, rows.take(slice(_FIRST_ROWS)), settings.seed)
-        with signals.deferred():
-            learners.append(Learner(*started, folder, settings))
-        if learners[-1].step:
-            print(f"Resuming {folder.path} from step {learners[-1].step}.", file=sys.stderr)
+    judge = Judge(target, corpus.held_out)
+    vocabulary = cache(lambda: None if head_rows is None else likeliest_tokens(target, corpus.survey(), head_rows))
+    learners = [_learner(target, corpus.held_out, vocabulary, *each, settings) for each in folders.items()]
     try:
         take_steps(target, corpus, judge, learners, save_every)
         results = [judge(learner.drafter) for learner in learners]
@@ -127,3 +130,25 @@ def _train(
     with signals.deferred():
         for learner, result in zip(learners, results, strict=True):
             learner.finish(result)
+
+
+def _learner(
+    target: Target,
+    rows: Rows,
+    new_vocabulary: Callable[[], Tensor | None],
+    folder: RunFolder,
+    glimpse: bool,
+    settings: Settings,
+) -> Learner:
+    """A run that resumes keeps its head's tokens. One that an earlier release started has a whole head."""
+    state = folder.state()
+    vocabulary = new_vocabulary() if state is None else state["weights"].get("draft_vocabulary")
+    config = drafter_config(
+        target, settings, rows.ids.shape[1], glimpse, None if vocabulary is None else len(vocabulary)
+    )
+    drafter, paces = new_drafter(config, vocabulary, target, rows.take(slice(_FIRST_ROWS)), settings.seed)
+    with signals.deferred():
+        learner = Learner(drafter, paces, target, folder, state, settings)
+    if learner.step:
+        print(f"Resuming {folder.path} from step {learner.step}.", file=sys.stderr)
+    return learner

@@ -1,27 +1,23 @@
-"""The target's own samples as training text. They are drawn as the run goes, so it never runs out of new ones."""
+"""The target's own samples as training text. They are drawn as the run goes, so it never runs out of new ones.
 
-import random
-import re
-from functools import partial
-from itertools import takewhile
+Drawing a sample and reading it cost the target several times what a step on it costs the drafter. So a pool on the
+device holds the last few draws with the target's reading of them, and after each period a new one replaces the oldest.
+"""
+
+from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
-from ds_ops.training.corpus import Rows, mixed, shuffled
-from ds_ops.training.target import Target
+from ds_ops.runtime.prefill import CHUNK_TOKENS
+from ds_ops.training.corpus import Examples, Rows, mixed, shuffled
+from ds_ops.training.openings import Openings
+from ds_ops.training.target import Reading, Target
 
-_USES = 4  # of each sample: drawing it costs more than a step on it
-_OPENING_TOKENS = 24  # drawn at temperature 1, for variety
-_TEMPERATURE = 0.7  # of the rest, which so lies between greedy and sampled text
-_MOST_ROWS = {"cuda": 1024, "cpu": 16}  # drawn at once
-# A chat model completes one of these to a request, and then answers that.
-_REQUEST_STARTS = (
-    *("What is", "What are", "What would", "Why do", "Why is", "How do I", "How does", "How can", "How many"),
-    *("Who was", "Which", "When did", "Where can", "Is it", "Can you", "Could you explain", "Explain", "Explain why"),
-    *("Describe", "Compare", "List", "Suggest", "Give me", "Tell me about", "Help me", "I am", "I need", "My"),
-    *("Write a", "Write a story about", "Write an email to", "Write a Python function that", "Create", "Solve"),
-)
-_MARK = "\ue000"  # stands for the request in a rendered chat
+_USES = 6  # of each sample
+_TEMPERATURE = 0.7  # so that the text lies between greedy and sampled text
+_MOST_ROWS = {"cuda": 1024, "cpu": 16}  # in a draw
+_POOLED_DRAWS = {"cuda": 6, "cpu": 1}  # more put the uses of a sample further apart, and delay the first step
 
 
 class SampleCorpus:
@@ -29,25 +25,56 @@ class SampleCorpus:
         self, target: Target, length: int, batch_size: int, held_out: int, seed: int, steps: int | None
     ) -> None:
         self._target, self._length, self._batch_size, self._seed = target, length, batch_size, seed
-        at_once = _rows_at_once(target, length)
-        batches = max(at_once // batch_size, 1)
-        self._batches = min(batches, -(-steps // _USES)) if steps else batches
-        self._drawn: tuple[int, Rows] | None = None
+        self._openings, at_once = Openings(target, length), _rows_at_once(target, length)
+        batches, draws = max(at_once // batch_size, 1), _POOLED_DRAWS[target.device.type]
+        if steps:  # a short run draws no more than it uses
+            batches = min(batches, -(-steps // _USES))
+            draws = min(draws, -(-steps // (_USES * batches)))
+        self._draw_rows, self._period_steps = batches * batch_size, batches * _USES
+        self._pool: list[Tensor] = []  # the fields of `Examples`
+        self._pooled: list[int | None] = [None] * draws  # the draw in each part of the pool
+        self._order: tuple[int, Tensor] | None = None  # a period, and the pool's rows for each of its steps
         self.held_out = self._draw(min(held_out, at_once), 0)
 
-    def batch(self, step: int) -> Rows:
-        epoch, index = divmod(step, self._batches)
-        count, draw = self._batches * self._batch_size, 1 + epoch // _USES
-        if self._drawn is None or self._drawn[0] != draw:
-            self._drawn = draw, self._draw(count, draw)
-        return self._drawn[1].take(shuffled(count, self._seed, epoch).view(-1, self._batch_size)[index])
+    def examples(self, step: int) -> Examples:
+        period, index = divmod(step, self._period_steps)
+        if self._order is None or self._order[0] != period:
+            self._fill(period)
+            rows, uses = len(self._pool[0]), self._period_steps * self._batch_size
+            epochs = [shuffled(rows, self._seed, period * _USES + epoch) for epoch in range(-(-uses // rows))]
+            self._order = period, torch.cat(epochs)[:uses].view(-1, self._batch_size).to(self._target.device)
+        return self._take(self._order[1][index])
+
+    def survey(self) -> Iterator[Examples]:
+        self._fill(0)
+        self._order = None
+        yield self._take(slice(None))
+
+    def _take(self, index: Tensor | slice) -> Examples:
+        ids, counted, *reading = (field[index] for field in self._pool)
+        return Examples(Rows(ids, counted), Reading(*reading))
+
+    def _fill(self, period: int) -> None:
+        """Draw 0 is the held-out one."""
+        for draw in range(period + 1, period + 1 + len(self._pooled)):
+            if self._pooled[part := draw % len(self._pooled)] != draw:
+                self._store(self._draw(self._draw_rows, draw).to(self._target.device), part * self._draw_rows)
+                self._pooled[part] = draw
+
+    def _store(self, rows: Rows, start: int) -> None:
+        at_once = max(2 * CHUNK_TOKENS // self._length, 1)
+        for first in range(0, self._draw_rows, at_once):
+            piece = rows.take(slice(first, first + at_once))
+            fields = (*piece, *self._target.read(piece.ids))
+            if not self._pool:
+                self._pool = [each.new_empty(len(self._pooled) * self._draw_rows, *each.shape[1:]) for each in fields]
+            for pooled, field in zip(self._pool, fields, strict=True):
+                pooled.narrow(0, start + first, len(field)).copy_(field)
 
     def _draw(self, count: int, draw: int) -> Rows:
         """Rows that go on past an end token, so that they are nearly full. Their openings do not count."""
-        torch.manual_seed(mixed(self._seed, draw))
-        tokenizer = self._target.tokenizer
-        is_chat = tokenizer is not None and tokenizer.chat_template
-        openings = self._chats(count, random.Random(mixed(self._seed, draw))) if is_chat else self._texts(count)
+        torch.manual_seed(seed := mixed(self._seed, draw))
+        openings = self._openings.draw(count, seed)
         longest, room = max(map(len, openings)), 3 * self._length // 4
         if draw == 0 and longest > room:
             raise ValueError(
@@ -56,51 +83,19 @@ class SampleCorpus:
             )
         openings = [opening[-room:] for opening in openings]  # one long request must not end a run
         lengths, new = torch.tensor([[len(opening)] for opening in openings]), self._length - min(longest, room)
-        ids = torch.zeros(count, self._length, dtype=torch.int64)
-        for row, opening, rest in zip(ids, openings, self._target.sample(openings, new, _TEMPERATURE), strict=True):
-            row[: len(opening) + new] = torch.cat([torch.tensor(opening), rest])
-        positions = torch.arange(self._length)
+        ids, positions = torch.zeros(count, self._length, dtype=torch.int64), torch.arange(self._length)
+        ids[positions < lengths] = torch.tensor([token for opening in openings for token in opening])
+        ids.scatter_(1, lengths + positions[:new], self._target.sample(openings, new, _TEMPERATURE))
         return Rows(ids, (positions >= lengths - 1) & (positions < lengths + new))
-
-    def _texts(self, count: int) -> list[list[int]]:
-        """They start as a document does, or with any token where the model has none for that."""
-        config, vocabulary = self._target.model.config, self._target.head.vocabulary
-        marks = [token for token in (config.bos_token_id, config.eos_token_id) if token in range(vocabulary)]
-        starts = [marks[:1]] * count if marks else torch.randint(vocabulary, (count, 1)).tolist()
-        return [start + rest for start, rest in zip(starts, self._vary(starts), strict=True)]
-
-    def _chats(self, count: int, chance: random.Random) -> list[list[int]]:
-        tokenizer = self._target.tokenizer
-        encode = partial(tokenizer, add_special_tokens=False)
-        decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-        chat = [{"role": "user", "content": _MARK}]
-        try:
-            rendered = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-        except Exception as error:  # a template may raise anything
-            raise ValueError(f"the target's chat template refuses a lone request ({error}): give --data") from None
-        before, found, after = rendered.partition(_MARK)
-        if not found:
-            raise ValueError("the target's chat template leaves out a request's text: give --data")
-        specials = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
-
-        starts = [before + start for start in chance.choices(_REQUEST_STARTS, k=count)]
-        prompts, chats = encode(starts)["input_ids"], []
-        for start, prompt, rest in zip(starts, prompts, self._vary(prompts), strict=True):
-            words = [*takewhile(lambda token: token not in specials, rest)]
-            # With the token before them, since a tokenizer may drop the space that a text begins with.
-            text = decode(prompt[-1:] + words)[len(decode(prompt[-1:])) :]
-            chats.append(start + re.split(r"(?<=[.?!])\s|\n", text)[0] + after)  # the first sentence
-        return encode(chats)["input_ids"]
-
-    def _vary(self, prompts: list[list[int]]) -> list[list[int]]:
-        return self._target.sample(prompts, min(_OPENING_TOKENS, self._length // 4), 1.0).tolist()
 
 
 def _rows_at_once(target: Target, length: int) -> int:
-    """On a GPU, their KV cache takes an eighth of the memory at most."""
+    """On a GPU, their KV cache and the pool take at most a third of the memory that the target's weights leave."""
     most = _MOST_ROWS[target.device.type]
     if target.device.type == "cpu":
         return most
-    token = sum(target.decoder.keeps.token_bytes())
-    memory = torch.cuda.get_device_properties(target.device).total_memory
-    return max(min(most, memory // (8 * length * token)), 1)
+    layers = target.decoder.keeps.token_bytes()
+    reading = layers[-1] + target.head.linear.inputs * target.decoder.dtype.itemsize
+    token = sum(layers) + _POOLED_DRAWS["cuda"] * reading
+    memory = torch.cuda.get_device_properties(target.device).total_memory - target.model.get_memory_footprint()
+    return max(min(most, memory // (3 * length * token)), 1)

@@ -5,10 +5,8 @@ import time
 
 from tqdm import tqdm
 
-from ds_ops.runtime.defaults import DRAFTS
-from ds_ops.training import loss, signals
+from ds_ops.training import signals
 from ds_ops.training.acceptance import Judge
-from ds_ops.training.blocks import drafter_states
 from ds_ops.training.corpus import Corpus
 from ds_ops.training.learner import Learner
 from ds_ops.training.target import Target
@@ -21,6 +19,8 @@ def take_steps(target: Target, corpus: Corpus, judge: Judge, learners: list[Lear
     # A kill between two saves leaves one drafter ahead. It waits for the other.
     last = min(learners, key=lambda learner: learner.step)
     rotation, judged, figures = target.rotation(corpus.held_out.ids.shape[1]), int(last.progress * _JUDGEMENTS), ""
+    if last.progress < 1:  # the pool is filled before the clock starts, so that resuming costs the run no time
+        corpus.examples(last.step)
     saved = time.monotonic()
     start = saved - last.seconds
     form = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -28,10 +28,9 @@ def take_steps(target: Target, corpus: Corpus, judge: Judge, learners: list[Lear
     with tqdm(total=1, initial=min(last.progress, 1), bar_format=form, mininterval=interval, smoothing=0) as bar:
         while last.progress < 1:
             due = [learner for learner in learners if learner.step == last.step]
-            ids, counted = corpus.batch(last.step).to(target.device)
-            reading = target.read(ids)
-            states = [drafter_states(each.drafter, ids, reading, rotation, last.step % DRAFTS) for each in due]
-            loss.backward(target, reading.hidden, counted, states, [each.drafter.lm_head.weight for each in due])
+            examples = corpus.examples(last.step)
+            for learner in due:
+                learner.backward(examples, rotation)
             with signals.deferred():
                 now = time.monotonic()
                 for learner in due:

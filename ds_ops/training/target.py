@@ -13,7 +13,8 @@ from ds_ops.loading.inspection import stock_parts
 from ds_ops.loading.reader import ModelReader, Unserved, check_surroundings
 from ds_ops.loading.weights import read_head
 from ds_ops.models.batch import Batch
-from ds_ops.options import Choice, Rotation
+from ds_ops.models.linear import Head, Linear
+from ds_ops.options import Choice, Projection, Rotation
 from ds_ops.runtime.runner import Runner
 from ds_ops.runtime.sampling import Sampling
 from ds_ops.runtime.token_step import Request
@@ -71,6 +72,21 @@ class Target:
     def logits(self, hidden: Tensor) -> Tensor:
         """Of states [tokens, width]."""
         return self.head(hidden[None])[0]
+
+    def head_for(self, tokens: Tensor | None) -> Head:
+        """A head that gives only the logits of these tokens, or with None of all."""
+        if tokens is None:
+            return self.head
+        (bias,), weight = self.head.linear.projection.biases, self.head.weight[tokens].to(self.decoder.dtype)
+        return self.head._replace(linear=Linear(Projection((weight,), (None if bias is None else bias[tokens],))))
+
+    def end_tokens(self) -> list[int]:
+        """Those at which generation stops, according to the model or to its tokenizer."""
+        found: set[int | None] = set()
+        for source in (self.model.config, self.model.generation_config, self.tokenizer):
+            ids = getattr(source, "eos_token_id", None)
+            found.update(ids if isinstance(ids, list | tuple) else [ids])
+        return sorted(token for token in found if token is not None and 0 <= token < self.head.vocabulary)
 
     def _positions(self, length: int) -> Tensor:
         return torch.arange(length, device=self.device)[None]

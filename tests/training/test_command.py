@@ -19,10 +19,11 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, T5Config
 
 from ds_ops.__main__ import main
 from ds_ops.loading import pretrained
-from ds_ops.training import samples
+from ds_ops.training import checksums, samples, vocabulary
 from ds_ops.training.folder import claim
 from ds_ops.training.hyperparameters import Settings, flag
 from ds_ops.training.learner import Learner
+from ds_ops.training.openings import Openings
 from ds_ops.training.run import train
 from ds_ops.training.samples import SampleCorpus
 from ds_ops.training.target import load_target
@@ -111,11 +112,11 @@ def test_it_learns_and_leaves_a_drafter_that_loads(command, device, out, capsys)
     assert (capsys.readouterr().out, contents(out)) == (printed.out, before)
 
 
-def test_a_trained_drafter_gives_the_plain_tokens_in_fewer_passes(command, device, out, monkeypatch):
+@pytest.mark.parametrize("head", ["", "--vocabulary-size 80"])
+def test_a_trained_drafter_gives_the_plain_tokens_in_fewer_passes(command, device, out, monkeypatch, head):
     monkeypatch.setitem(samples._MOST_ROWS, "cpu", 240)  # in one draw, as on a GPU
-    assert (
-        command(f"--target bare --steps 60 --batch-size 16 --sequence-length 32 --device {device.type}", base="") == 0
-    )
+    options = f"--target bare --steps 60 --batch-size 16 --sequence-length 32 --device {device.type}"
+    assert command(options, base=head) == 0
     untouched, drafter = (AutoModelForCausalLM.from_pretrained(folder).to(device) for folder in ("bare", out))
     engine, inputs = inject(deepcopy(untouched), device, max_out_tokens=8), left_padded([9, 2, 5, 7], device)
     gains = [
@@ -123,6 +124,19 @@ def test_a_trained_drafter_gives_the_plain_tokens_in_fewer_passes(command, devic
         for cape in (False, True)
     ]
     assert 1.1 < gains[0] < gains[1]
+
+
+@pytest.mark.parametrize("data", ["--data text.txt --sequence-length 24", ""])
+def test_a_small_head_learns_and_is_saved_with_its_tokens(command, device, out, data):
+    rates = []
+    for steps, folder in ((1, out.with_name("start")), (40, out)):
+        options = f"{data} --vocabulary-size 48 --steps {steps} --batch-size 4 --device {device.type}"
+        assert command(options, folder, base="") == 0
+        rates.append(json.loads((folder / "training.json").read_text())["result"]["held_out"]["agreement"])
+    assert rates[1] > rates[0] + 0.05
+    drafter = AutoModelForCausalLM.from_pretrained(out)
+    assert (drafter.config.format_version, len(drafter.lm_head.weight)) == (2, 48)
+    assert drafter.draft_vocabulary[0] == 0 and drafter.draft_vocabulary[-1] >= 48  # the end token, and a choice
 
 
 @pytest.mark.parametrize("target", ["chat", "bare"])
@@ -142,6 +156,14 @@ def test_samples_of_a_chat_model_count_from_the_answer_on(files):
     assert all(re.fullmatch("u:[A-Z].*<end>a:", opening) for opening in openings)
 
 
+def test_some_requests_are_about_a_word_of_the_vocabulary(files):
+    target = load_target(str(files / "chat"), torch.device("cpu"))
+    with mock.patch.object(type(target.tokenizer), "get_vocab", lambda _: {"\u0120zebra": 0, "\u0120a": 1, "ology": 2}):
+        requests = target.tokenizer.batch_decode(Openings(target, length=8).draw(40, seed=0))
+    assert 10 < sum(" zebra" in request for request in requests) < 30
+    assert not any("ology" in request for request in requests)
+
+
 def test_two_drafters_that_share_a_run_are_those_of_two_runs(command, out, tmp_path):
     settings = Settings(target="chat", data="text.txt", steps=4, sequence_length=24)
     train(settings, {tmp_path / "with": True, tmp_path / "without": False}, device="cpu")
@@ -151,7 +173,14 @@ def test_two_drafters_that_share_a_run_are_those_of_two_runs(command, out, tmp_p
     assert set(weights(tmp_path / "blind")) == {name for name in weights(out) if "cross_attn" not in name}
 
 
-@pytest.mark.parametrize(("number", "data"), [(signal.SIGINT, "--data text.txt"), (signal.SIGTERM, "--target bare")])
+@pytest.mark.parametrize(
+    ("number", "data"),
+    [
+        (signal.SIGINT, "--data text.txt"),
+        (signal.SIGTERM, "--target bare"),
+        (signal.SIGINT, "--target bare --vocabulary-size 40"),
+    ],
+)
 def test_a_signal_saves_the_step_that_it_falls_in_and_the_run_resumes(command, out, monkeypatch, capsys, number, data):
     base, update = f"{data} --steps 6 --sequence-length 16 --device cpu", Learner.update
 
@@ -192,6 +221,7 @@ def test_other_settings_than_the_runs_are_refused(command, out, capsys):
     before = contents(out)
     for options, message in [
         ("--steps 5 --seed 1", "--steps was 4, and is now 5; --seed was 0, and is now 1"),
+        ("--vocabulary-size 40", "--vocabulary-size was unset, and is now 40"),
         ("--no-glimpse", "--no-glimpse was unset, and is now set"),
         ("--data other.txt", "--data was text with the checksum"),
     ]:
@@ -215,6 +245,8 @@ def test_other_settings_than_the_runs_are_refused(command, out, capsys):
         ("--steps 0", "--steps must be positive"),
         ("--minutes 1", "give one of them"),
         ("--hidden-size 100", "multiple of 8"),
+        ("--vocabulary-size 0", "--vocabulary-size must be positive"),
+        ("--vocabulary-size 98", "is 98, and the target has 97 tokens"),
         ("--sequence-length 81", "context is 80"),
         ("--batch-size 100000000000", "--batch-size must be at most 65536"),
         ("--layers 1000000", "--layers must be at most 256"),
@@ -372,6 +404,28 @@ def test_a_run_without_checksums_resumes_with_its_weights_and_moments(command, o
     assert f"Resuming {out} from step 2." in said and "has no checksum of the target" in said
     # Those second moments are so large that the last two steps hardly move a weight.
     torch.testing.assert_close(weights(out), run_without_checksums[0], rtol=0, atol=1e-6)
+
+
+def test_a_run_of_format_1_with_checksums_resumes_with_its_whole_head(
+    command, out, run_without_checksums, load_once, monkeypatch, capsys
+):
+    """As the last release before small heads wrote it, whose settings lack the head's size."""
+    monkeypatch.setattr(vocabulary, "_LEAST_DEFAULT", 40)
+    saved, record = run_without_checksums
+    checksum = checksums.of_weights(load_once("chat", torch.device("cpu")).model, torch.bfloat16)
+    run = {"settings": record["settings"], "target_checksum": checksum}
+    torch.save(torch.load(out / "training-state.pt") | {"run": run}, out / "training-state.pt")
+    (out / "training.json").write_text(json.dumps(run | {"result": None}))
+
+    assert_refused(command, out, capsys, "--vocabulary-size was unset", "--hidden-size 16 --vocabulary-size 40")
+    interrupted(command, "--hidden-size 16")
+    assert command("--hidden-size 16") == 0
+    said = capsys.readouterr().err
+    assert "from step 2." in said and "from step 3." in said and "has no checksum" not in said
+    torch.testing.assert_close(weights(out), saved, rtol=0, atol=1e-6)
+    assert json.loads((out / "config.json").read_text())["format_version"] == 1
+    assert command("--hidden-size 16", out.with_name("new")) == 0
+    assert len(weights(out.with_name("new"))["lm_head.weight"]) == 40
 
 
 def test_a_state_without_checksums_is_still_checked_for_damage(command, out, run_without_checksums, capsys):
