@@ -450,7 +450,8 @@ void launch_blocks(const ProjectParams& p) {
 template <bool kGated, int kTokens = 16>
 void launch_fitting(const ProjectParams& p) {
   if constexpr (kTokens < kMostTokens) {
-    if (p.tokens > kTokens) return launch_fitting<kGated, 2 * kTokens>(p);
+    constexpr int kMore = kQuantized || kTokens >= 64 ? kTokens : 16;  // plain weights gain stages by a close fit
+    if (p.tokens > kTokens) return launch_fitting<kGated, kTokens + kMore>(p);
   }
   launch_blocks<kTokens, kGated>(p);
 }
