@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -72,7 +73,8 @@ class _Reading:
             check_surroundings(model, reader.body, decoder)
             fitted = self._fitted
             if fitted is None or fitted[0] is not decoder:
-                fitted = self._fitted = decoder, with_split_glimpse(decoder, target)
+                own = with_split_glimpse(decoder, target)
+                fitted = self._fitted = decoder, own if own.output_projection else replace(own, final_norm=None)
         except Unserved as unserved:
             raise Unserved(f"in the drafter, {unserved}") from None
         ours, theirs = _vocabularies(model), _vocabularies(target_model)
@@ -82,7 +84,8 @@ class _Reading:
             )
         glimpse = part(reader.body, reader.family.glimpse)
         head = read_head(model, reader.family)
-        return Drafter(fitted[1], head, self._vocabulary, shifts_positions=bool(glimpse and glimpse.colossal))
+        head_norm = None if decoder.output_projection else decoder.final_norm  # which there takes no launch
+        return Drafter(fitted[1], head, self._vocabulary, head_norm, bool(glimpse and glimpse.colossal))
 
 
 class DrafterReader:

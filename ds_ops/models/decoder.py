@@ -65,3 +65,10 @@ class Decoder:
         if self.output_projection is not None:
             return self.output_projection(hidden, self.final_norm)
         return hidden if self.final_norm is None else ops.normalize(hidden, self.final_norm)
+
+    def remember(self, batch: Batch, store: Store) -> None:
+        """Only stores the batch's tokens, so the last layer ends at its mixer."""
+        hidden, (*layers, last) = self.embedding(batch), self.layers
+        for layer in layers:
+            hidden = layer(hidden, batch, store, False)
+        last.mixer(last.mixer_branch.leave(hidden)[0], batch, store)

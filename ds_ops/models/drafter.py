@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ds_ops import ops
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.eagle import EagleDecoder
 from ds_ops.models.linear import Head
@@ -25,11 +24,7 @@ class Drafter(NamedTuple):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """From the decoder's result [B, S, width]."""
-        if self.head_norm is None:
-            return self.head(hidden)
-        if self.head.linear.shard is not None:  # a rank has only some of the inputs, and the norm needs all
-            return self.head(ops.normalize(hidden, self.head_norm))
-        return self.head.linear(hidden, self.head_norm)
+        return self.head(hidden, self.head_norm)
 
     def identity(self) -> Hashable:
         """All that a graph has recorded of it."""

@@ -80,8 +80,9 @@ class Head(NamedTuple):
         tensors = [each for each in (*fields, bias) if isinstance(each, Tensor)]
         return self.softcap, *((tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors)
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        """The logits [B, S, V]."""
-        shard = self.linear.shard
-        logits = self.linear(hidden if shard is None else hidden[..., shard.inputs])
+    def __call__(self, hidden: Tensor, norm: Norm | None = None) -> Tensor:
+        """The logits [B, S, V], after `norm`."""
+        if (shard := self.linear.shard) is not None:  # a rank has only some of the inputs, and the norm needs all
+            hidden, norm = (hidden if norm is None else ops.normalize(hidden, norm))[..., shard.inputs], None
+        logits = self.linear(hidden, norm)
         return logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)

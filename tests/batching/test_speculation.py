@@ -259,7 +259,7 @@ def test_in_half_precision_rounds_err_at_most_twice_as_much_as_plain_steps(devic
         ({"drafter": "any", "num_assistant_tokens": 8, "step_tokens": 8}, "a round of one request needs 9"),
         ({"prompt_lookup_num_tokens": True}, "prompt_lookup_num_tokens is True"),
         ({"prompt_lookup_num_tokens": 2.0}, "prompt_lookup_num_tokens is 2.0"),
-        ({"drafter": 5}, "the drafter is a int"),
+        ({"drafter": 5}, "the drafter is of type int"),
     ],
 )
 def test_a_bad_setting_is_refused(device, options, message):

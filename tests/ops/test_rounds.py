@@ -82,11 +82,11 @@ def test_lookup_finds_a_long_match_far_back_among_shorter_ones(device):
 @pytest.mark.parametrize("choice", [Choice(penalty=3.0, least_length=4), SAMPLED], ids=["greedy", "sampled"])
 def test_a_nodes_first_offer_is_the_choice_of_a_sequence_that_got_there(device, vocabulary, count, choice):
     torch.manual_seed(0)
-    progress, tree = planted([[1, 2], [3, 4, 5]], vocabulary, device, choice)
+    progress, tree = planted([[1, 2], [3, 4, 5]] * 6, vocabulary, device, choice)
     tokens = [0, 10, 11, 12, 13, 14]
     branches = lay_out(tree, [0, 0, 0, 1, 3, 2], tokens)
     progress.marks[:, 15] = ENDS
-    logits = torch.randn(2, 6, vocabulary, device=device) * 0.3
+    logits = torch.randn(12, 6, vocabulary, device=device) * 0.3
     logits[:, :, 10:16] += torch.tensor([6, 5.8, 5.6, 5.4, 4, 7], device=device)  # so that each mark shows
     ops.offer(logits[:, 1:], progress, tree, 1, count)
     for node, branch in list(enumerate(branches))[1:]:

@@ -271,7 +271,7 @@ def with_a_wider_head():
         (lambda: {"assistant_model": model_of("gpt2", vocab_size=90)}, "a vocabulary of 90 tokens, .* of 97"),
         (lambda: {"assistant_model": glide(large_num_attention_heads=8)}, "8 attention heads, .* 4 attention heads"),
         (lambda: {"assistant_model": glide(large_head_dim=32)}, "a head size of 32, .* a head size of 64"),
-        (lambda: {"assistant_model": 3}, "is a.* int"),
+        (lambda: {"assistant_model": 3}, "is of type int"),
         (lambda: {"assistant_model": glide(), "num_assistant_tokens": 0}, "num_assistant_tokens is 0"),
         (lambda: {"assistant_model": glide(), "cape": "yes"}, "cape is 'yes'"),
         (lambda: {"assistant_model": glide(), "num_tree_tokens": 65}, "num_tree_tokens is 65: .* from 2 to 64"),

@@ -131,7 +131,7 @@ class PagedDrafter:
         self._memory.states.index_copy_(0, upload(slots, tapped.device), self._drafter.eagle.merge(tapped[None])[0])
 
     def catch_up(self, entries: Entries) -> None:
-        """Stores entries that the drafter has missed. It needs no result, so the last layer ends at its attention."""
+        """Stores entries that the drafter has missed."""
         decoder, store, device = self._drafter.decoder, self._memory.store, self._target.device
         tokens, starts, lengths, counts, pages = entries
         wide = np.stack([tokens, self._clamped(_runs(starts, counts)), _slots(lengths, counts, pages)])
@@ -139,13 +139,7 @@ class PagedDrafter:
         ids, positions, slots = upload(wide, device)[:, None]
         own, glimpsed, bounds = upload(narrow, device).split_with_sizes((len(counts), len(counts), len(counts) + 1))
         batch = self._batch(ids, positions, own, upload(pages, device), glimpsed)._replace(cu_seqlens=bounds)
-        if eagle := self._drafter.eagle:
-            eagle.remember(batch._replace(states=self._states_at(slots)), store)
-            return
-        hidden, (*layers, last) = decoder.embedding(batch), decoder.layers
-        for layer in layers:
-            hidden = layer(hidden, batch, store, False)
-        last.mixer(last.mixer_branch.leave(hidden)[0], batch, store)
+        decoder.remember(batch._replace(states=self._states_at(slots) if self._drafter.eagle else None), store)
 
     def draft(self, inputs: DraftInputs, out: Tensor) -> None:
         """Writes tokens of the target's vocabulary to `out` [B, drafts], whatever the drafter's scores are."""

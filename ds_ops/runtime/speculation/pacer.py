@@ -13,8 +13,8 @@ _HOPE, _HOPE_WEIGHT = (
     1.0,
 )  # the acceptance that is assumed without evidence, and the drafts that it counts as
 _UNTRIED_DRAFT = 0.02  # of a round's time: what one more draft is hoped to cost
-_PROBING_SHARE = 0.01  # of the time, for rounds that only find out whether drafts would pay again
-_LONGEST_PAUSE = 256  # steps between two such rounds
+_PROBING_SHARE = 0.005  # of the time, for rounds that only find out whether drafts would pay again
+_FIRST_PAUSE, _LONGEST_PAUSE = 3, 256  # steps between two such rounds; the first is also the factor by which they grow
 _TIMINGS = 5
 
 
@@ -43,7 +43,7 @@ class Pacer:
     def restart(self) -> None:
         """For another text. The times stay."""
         self._first, self._later = _Rate(), _Rate()  # of a round's first draft, and of one after an accepted one
-        self._idle, self._pause = 0, 1
+        self._idle, self._pause = 0, _FIRST_PAUSE
 
     def choose(self, load: Hashable) -> int:
         """The drafts of the next round. With none it is a plain step."""
@@ -54,13 +54,13 @@ class Pacer:
         later = self._later.estimate(first)
         best = max(costs, key=lambda drafts: (1 + first * sum(later**depth for depth in range(drafts))) / costs[drafts])
         if best:
-            self._idle, self._pause = 0, 1
+            self._idle, self._pause = 0, _FIRST_PAUSE
             return best
         if self._idle < self._pause:
             self._idle += 1
             return 0
-        affordable = (costs[1] / costs[0] - 1) / _PROBING_SHARE
-        self._idle, self._pause = 0, min(2 * self._pause, max(int(affordable), 1), _LONGEST_PAUSE)
+        affordable = (costs[1] / costs[0] - 1 - first) / _PROBING_SHARE  # by what such a round is expected to lose
+        self._idle, self._pause = 0, min(_FIRST_PAUSE * self._pause, max(int(affordable), 1), _LONGEST_PAUSE)
         return 1
 
     def note_accepted(self, drafts: int, accepted: Iterable[int]) -> None:

@@ -116,11 +116,12 @@ class ModelProposer(_DrafterProposer):
         self._missed = 0
 
     def read_prompt(self, prompt: Batch, ids: Tensor, workspace: GrowingWorkspace) -> Tensor:
+        own = self._open(ids, workspace.capacity)  # first, since its copy from the host waits for the device
         hidden, mask, tokens = super().read_prompt(prompt, ids, workspace), prompt.mask, ids.shape[1]
         counts = torch.arange(tokens, device=ids.device)[None] if mask is None else mask.cumsum(3)[:, 0, 0] - 1
         positions, source = self._decoder.embedding.clamp_positions(counts.clamp(min=0)), Source(workspace, tokens - 1)
-        whole = Batch(ids, positions, 0, self._rotations, mask, logit_rows=LAST_TOKEN, source=source)
-        prefill(self._decoder, whole, self._open(ids, workspace.capacity))
+        for chunk in chunks(Batch(ids, positions, 0, self._rotations, mask, source=source)):
+            self._decoder.remember(chunk, own)
         self._missed = 0
         return hidden
 
@@ -139,16 +140,16 @@ class ModelProposer(_DrafterProposer):
             else:  # the token before the root goes in again: it may be one that the drafter proposed, but never read
                 last_two = tree.tokens[:, :2], tree.positions[:, :2], tree.slots[0]
                 batch = Batch(*last_two, self._rotations, target.mask, logit_rows=LAST_TOKEN)
-            self._grow(self._run(batch, Source(target.store, tree.slots[1], is_past=growth.first > 0)), growth)
+            source = Source(target.store, tree.slots[1], is_past=growth.first > 0)
+            self._grow(self._decoder(self._placed(batch, source), self._store), growth)
 
     def follow(self, outline: Outline, taps: Taps | None) -> None:
         if outline.breadth > 1:
             self._store.move(self._target.tree.slots[1], self._target.tree.path[:, : outline.drafts])
 
-    def _run(self, batch: Batch, source: Source) -> Tensor:
+    def _placed(self, batch: Batch, source: Source) -> Batch:
         positions = batch.positions + self._shift if self._shift else batch.positions
-        positions = self._decoder.embedding.clamp_positions(positions)
-        return self._decoder(batch._replace(positions=positions, source=source), self._store)
+        return batch._replace(positions=self._decoder.embedding.clamp_positions(positions), source=source)
 
     def _catch_up(self) -> None:
         """Reads the tokens of the rounds in which it rested, up to the two that a round reads."""
@@ -159,8 +160,9 @@ class ModelProposer(_DrafterProposer):
             slots = firsts[:, None] + torch.arange(start, stop, device=firsts.device)
             positions = (slots + (target.positions[:rows] - lengths[:, None])).clamp_(min=0)
             tokens = target.tree.history[:rows].gather(1, slots).long()
-            batch = Batch(tokens, positions, firsts + start, self._rotations, mask, logit_rows=LAST_TOKEN)
-            self._run(batch, Source(target.store, torch.minimum(firsts + (stop - 1), lengths)))
+            batch = Batch(tokens, positions, firsts + start, self._rotations, mask)
+            source = Source(target.store, torch.minimum(firsts + (stop - 1), lengths))
+            self._decoder.remember(self._placed(batch, source), self._store)
 
 
 class EagleProposer(_DrafterProposer):
