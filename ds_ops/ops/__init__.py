@@ -13,7 +13,7 @@ from ds_ops.ops.choice import (
 )
 from ds_ops.ops.eager import fused_decode
 from ds_ops.ops.functional import attention, attention_with_cache
-from ds_ops.ops.kernels import MAX_DECODE_TOKENS, attend_placed, place_of
+from ds_ops.ops.kernels import MAX_DECODE_TOKENS, attend_placed, place_of, with_few_keys
 from ds_ops.ops.layers import choose, embed, move, normalize, normalize_heads, project, project_with_norm
 from ds_ops.ops.masks import as_mask
 from ds_ops.ops.rotary import Rotary
@@ -55,4 +55,5 @@ __all__ = [
     "rotate",
     "softmax",
     "unwatched",
+    "with_few_keys",
 ]

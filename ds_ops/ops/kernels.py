@@ -28,6 +28,7 @@ launches: Counter[str] = Counter()  # by `Variant.kernel`, so that a test can pr
 _MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
 _scratches: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()  # the plans own them
 _portable_only = ContextVar("portable_only", default=False)
+_few_keys = ContextVar("few_keys", default=False)
 
 # This and `_current_queue` use what torch.compile's own code does. The public calls take microseconds longer.
 _empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
@@ -92,6 +93,19 @@ def portable_only() -> Iterator[None]:
         yield
     finally:
         _portable_only.reset(token)
+
+
+@contextmanager
+def with_few_keys(are_few: bool) -> Iterator[None]:
+    """Says that the caches hold so little that reading them again costs less than merging a large tile of rows.
+
+    Decode then takes the smallest tile, beside which a projection can start too.
+    """
+    token = _few_keys.set(are_few)
+    try:
+        yield
+    finally:
+        _few_keys.reset(token)
 
 
 def prepare(
@@ -269,6 +283,8 @@ def _decode(q: Tensor, tokens: int, cache: torch.Size, options: Options, ragged:
         batch, pages = (cache[0], 1) if options.block_table is None else options.block_table.shape
         is_large = batch * cache[1] >= MIN_TEAM_ITEMS and batch * cache[1] * pages * cache[2] < _TEAM_KEY_LIMIT
         teams = is_large and variants.has_teams(_arch(q.device), head_size, rows)
+    if tokens > 1 and _few_keys.get():
+        rows = min(rows, variants.decode_rows(head_size)[0])
     return _kernel("decode", q, head_size, rows, options, ragged, teams)
 
 

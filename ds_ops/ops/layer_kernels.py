@@ -12,6 +12,7 @@ from ds_ops.options import FP8, Activation, Norm, Projection
 
 ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")  # in the order of csrc/layer_params.h
 MAX_PROJECTED_TOKENS = 8
+MAX_STAGED_BYTES = 2**15
 # On Hopper the kernel in tiles takes over from here. A gate's large matrices fill the GPU with its tiles sooner.
 MAX_JOINED_TOKENS, MAX_GATED_TOKENS = 256, 127
 MAX_OUTPUT_TOKENS = 128  # of an output projection. For more, cuBLAS is as fast
@@ -45,7 +46,8 @@ def embed(table: Tensor, ids: Tensor, offset: int, add_to: Tensor | None) -> Ten
 
 def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor | None) -> Tensor:
     x = x.contiguous()
-    if is_few(x, projection, norm) and (out := _project("project", x, projection, norm, add_to)) is not None:
+    is_quick = is_few(x, projection, norm) and not _crowds_rings(x, projection, norm)
+    if is_quick and (out := _project("project", x, projection, norm, add_to)) is not None:
         return out
 
     if norm is not None:
@@ -96,6 +98,11 @@ def is_few(x: Tensor, projection: Projection, norm: Norm | None) -> bool:
     may_fuse = x.dtype is not torch.float32 and projection.activation in ACTIVATIONS
     # The kernel reads the norm while earlier kernels still run, so it cannot take a copy that one of them makes.
     return may_fuse and batch * tokens <= MAX_PROJECTED_TOKENS and (norm is None or dense_norm(norm) is norm)
+
+
+def _crowds_rings(x: Tensor, projection: Projection, norm: Norm | None) -> bool:
+    """Whether the tokens would leave that kernel so little shared memory that Hopper's is quicker, even after a norm."""
+    return norm is not None and x.nbytes > MAX_STAGED_BYTES and _hopper_kernel(x, projection) is not None
 
 
 def _hopper_kernel(x: Tensor, projection: Projection) -> str | None:

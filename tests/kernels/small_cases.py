@@ -1,5 +1,7 @@
 """Launches each kernel on small inputs, for compute-sanitizer to watch: `python -m tests.kernels.small_cases`."""
 
+import sys
+
 import torch
 
 import ds_ops
@@ -160,7 +162,8 @@ def results():
     yield choose(20001)  # a cluster
     yield choose(500_001)  # too many scores for shared memory
     yield quantized_kernels.expand((quantized.pack(random_codes("int4 g32 zeros", 192, 200, "cuda")),), BF16)
-    yield project_codes("int4 g32 zeros", 520, 200, [192])  # cuBLAS reads those while they are fresh
+    if "--no-cublas" not in sys.argv:
+        yield project_codes("int4 g32 zeros", 520, 200, [192])  # cuBLAS reads those while they are fresh
 
 
 if __name__ == "__main__":

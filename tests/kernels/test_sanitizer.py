@@ -23,8 +23,10 @@ def test_the_sanitizer_is_clean_on_every_kernel(tool):
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
     if tool != "initcheck":  # which must see torch's kernels too, to know what they have written
         sanitizer += ["--kernel-name", "kns=ds_ops"]
+    # Racecheck itself faults on that product of cuBLAS's, also in a program that never imports ds_ops.
+    left_out = ["--no-cublas"] if tool == "racecheck" else []
     run = subprocess.run(
-        [*sanitizer, sys.executable, "-m", "tests.kernels.small_cases"],
+        [*sanitizer, sys.executable, "-m", "tests.kernels.small_cases", *left_out],
         cwd=Path(__file__).parents[2],
         # Without torch's pool each tensor is an allocation of its own, whose bounds memcheck knows.
         env={**os.environ, "DS_OPS_BACKEND": "cuda", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},

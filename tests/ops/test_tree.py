@@ -49,7 +49,8 @@ def by_branch(q, k_cache, v_cache, k, v, lengths, rotation, forest, mask=None, *
         (41, FP32, 128, "short window"),
     ],
 )
-def test_a_token_sees_its_own_branch_alone(target, tokens, dtype, size, feature):
+@pytest.mark.parametrize("has_few_keys", [False, True])
+def test_a_token_sees_its_own_branch_alone(target, tokens, dtype, size, feature, has_few_keys):
     lengths = [300, 9]
     q, k_cache, v_cache, k, v = target.step(tokens, lengths, dtype=dtype, size=size)
     old, forest, rotation = (k_cache.clone(), v_cache.clone()), random_forest(2, tokens), target.rotation(size)
@@ -64,7 +65,7 @@ def test_a_token_sees_its_own_branch_alone(target, tokens, dtype, size, feature)
     placed = rotation._replace(positions=(target.ints(depths) + target.ints(lengths)[:, None]).long())
     tree = options_for(q, causal=True, ancestors=ancestors_of(forest, target.device), **options)
 
-    with target.launching({"prefill_portable" if dtype is FP32 else "decode"}):
+    with target.launching({"prefill_portable" if dtype is FP32 else "decode"}), ops.with_few_keys(has_few_keys):
         context = ops.attend_cached(Operands(q, k_cache, v_cache, k, v, target.ints(lengths)), placed, tree)
 
     assert_appended(k_cache, v_cache, *old, k, v, lengths, placed)
@@ -91,6 +92,20 @@ def test_a_tree_of_more_tokens_than_a_mask_has_bits_is_refused(target):
         ops.attend_cached(
             Operands(*step, target.ints([0])), None, options_for(step[0], causal=True, ancestors=ancestors)
         )
+
+
+@pytest.mark.parametrize(("tokens", "heads", "size"), [(6, 8, 128), (6, 6, 64), (16, 14, 64)])
+def test_a_chain_in_small_tiles_of_rows_agrees_with_float64(target, tokens, heads, size):
+    lengths = [900, 0, 70]
+    q, k_cache, v_cache, k, v = target.step(tokens, lengths, heads=heads, size=size)
+    q, old, rotation = 4 * q, (k_cache.clone(), v_cache.clone()), target.rotation(size)
+    operands = Operands(q, k_cache, v_cache, k, v, target.ints(lengths))
+    with target.launching({"decode"}), ops.with_few_keys(True):
+        context = ops.attend_cached(operands, rotation, options_for(q, causal=True))
+    assert_appended(k_cache, v_cache, *old, k, v, lengths, rotation)
+    oracle.assert_accurate(
+        context, lambda dtype: cached_attention(q.to(dtype), *old, k, v, lengths, rotation, causal=True)
+    )
 
 
 def moved_in_place(caches, slots, path):

@@ -51,6 +51,14 @@ def test_a_drafter_that_never_agrees_costs_little_even_in_a_short_call(per_draft
         pacer.restart()
 
 
+def test_hope_alone_never_tries_more_than_one_draft():
+    pacer = Pacer(7)
+    for _ in range(5):
+        speed(pacer, 128, 0, 0.1)
+        pacer.restart()
+    assert pacer.needs_time(0, 2) and not pacer.needs_time(0, 1) and pacer.choose(0) == 0
+
+
 def test_drafts_come_back_when_they_would_pay_again():
     pacer = Pacer(7)
     assert speed(pacer, 3000, 0, 0.1) > 0.985

@@ -12,6 +12,7 @@ _HOPE, _HOPE_WEIGHT = (
     0.6,
     1.0,
 )  # the acceptance that is assumed without evidence, and the drafts that it counts as
+_PROMISING_HITS = 1.5  # hope alone does not pay for capturing a round of more drafts
 _UNTRIED_DRAFT = 0.02  # of a round's time: what one more draft is hoped to cost
 _PROBING_SHARE = 0.005  # of the time, for rounds that only find out whether drafts would pay again
 _FIRST_PAUSE, _LONGEST_PAUSE = 3, 256  # steps between two such rounds; the first is also the factor by which they grow
@@ -20,13 +21,13 @@ _TIMINGS = 5
 
 class _Rate:
     def __init__(self) -> None:
-        self._hits = self._tries = 0.0
+        self.hits = self._tries = 0.0
 
     def add(self, hits: int, tries: int) -> None:
-        self._hits, self._tries = self._hits * _MEMORY + hits, self._tries * _MEMORY + tries
+        self.hits, self._tries = self.hits * _MEMORY + hits, self._tries * _MEMORY + tries
 
     def estimate(self, hope: float) -> float:
-        return (self._hits + hope * _HOPE_WEIGHT) / (self._tries + _HOPE_WEIGHT)
+        return (self.hits + hope * _HOPE_WEIGHT) / (self._tries + _HOPE_WEIGHT)
 
 
 class Pacer:
@@ -38,19 +39,20 @@ class Pacer:
     def __init__(self, most: int) -> None:
         self._counts = [*(count for count in _COUNTS if count < most), most]
         self._seconds: dict[Hashable, dict[int, deque[float]]] = defaultdict(dict)
-        self.restart()
+        self._hope = _HOPE
+        self._forget()
 
     def restart(self) -> None:
-        """For another text. The times stay."""
-        self._first, self._later = _Rate(), _Rate()  # of a round's first draft, and of one after an accepted one
-        self._idle, self._pause = 0, _FIRST_PAUSE
+        """For another text. The times stay, and the acceptance so far shapes what is hoped for."""
+        self._hope = (self._hope + self._first.estimate(self._hope)) / 2
+        self._forget()
 
     def choose(self, load: Hashable) -> int:
         """The drafts of the next round. With none it is a plain step."""
         costs = self._costs(load)
         if not costs:
             return 0
-        first = self._first.estimate(_HOPE)
+        first = self._first.estimate(self._hope)
         later = self._later.estimate(first)
         best = max(costs, key=lambda drafts: (1 + first * sum(later**depth for depth in range(drafts))) / costs[drafts])
         if best:
@@ -78,6 +80,10 @@ class Pacer:
         """Of a whole round that neither compiled nor captured anything."""
         self._seconds[load].setdefault(drafts, deque(maxlen=_TIMINGS)).append(max(seconds, 1e-9))
 
+    def _forget(self) -> None:
+        self._first, self._later = _Rate(), _Rate()  # of a round's first draft, and of one after an accepted one
+        self._idle, self._pause = 0, _FIRST_PAUSE
+
     def _costs(self, load: Hashable) -> dict[int, float]:
         """Up to the count after the largest that was timed. Empty until plain steps have been, twice."""
         timed = self._seconds[load]
@@ -87,6 +93,7 @@ class Pacer:
         most = max(known)
         counts = [count for count in self._counts if count <= most]
         costs = dict(zip(counts, np.interp(counts, list(known), list(known.values())).tolist(), strict=True))
-        for count in self._counts[len(counts) : len(counts) + 1]:
+        is_promising = not most or self._first.hits >= _PROMISING_HITS
+        for count in self._counts[len(counts) : len(counts) + is_promising]:
             costs[count] = known[most] * (1 + _UNTRIED_DRAFT * (count - most))
         return costs

@@ -25,7 +25,13 @@ from ds_ops.runtime.speculation.tree import Outline, new_tree
 from ds_ops.runtime.step import Shape, graph_obstacle, least_on_any_rank
 from ds_ops.runtime.token_step import Request, TokenStep
 
-_SHORT_PROMPT = 1024  # up to this length, attention is a small part of a step
+_FEW_KEYS_BYTES = 2**24  # of a layer's cache: up to here, `with_few_keys` is the quicker
+_USUAL_GROUP = 4  # of query heads to a KV head
+
+
+class _Form(NamedTuple):
+    drafts: int
+    has_few_keys: bool
 
 
 class Drafting(NamedTuple):
@@ -54,24 +60,23 @@ class Drafting(NamedTuple):
 
 
 class Round(TokenStep):
-    """Its outcome is [rows, 2 + drafts]: how many tokens each sequence has gained, and then those tokens.
-
-    Its `form` is the number of drafts in the next round.
-    """
+    """Its outcome is [rows, 2 + drafts]: how many tokens each sequence has gained, and then those tokens."""
 
     least_limit = 2**15  # of which the history takes four bytes each
-    form: int
+    form: _Form
 
     def __init__(self, decoder: Decoder, shape: Shape, request: Request, drafting: Drafting) -> None:
         super().__init__(decoder, shape, request)
         self._drafting, (source, outline, is_paced) = drafting, drafting
-        self.size, self.most_gain, self.form = outline.size, 1 + outline.drafts, outline.drafts
+        self.size, self.most_gain = outline.size, 1 + outline.drafts
+        self._slot_bytes = shape.rows * _token_bytes(decoder)
+        self._load = 0  # 0 for few keys, and one more for each four times as many
         self.progress = self.progress._replace(streams=torch.arange(shape.rows, device=decoder.device).int())
         self.tree = new_tree(shape.rows, outline, shape.limit, decoder.device)
         self._pacer = Pacer(outline.drafts) if is_paced else None
-        self._tried: set[int] = set()  # the forms that have run, and so have compiled and captured all that they need
+        self._tried: set[_Form] = set()  # the forms that have run, and so have compiled and captured all that they need
         self._timings = 0
-        self._unread: deque[tuple[int, Stopwatch | None]] = deque()
+        self._unread: deque[tuple[int, int, Stopwatch | None]] = deque()  # with their drafts and loads
         self._proposer: Proposer
         if not isinstance(source, Drafter):
             self._proposer = LookupProposer(self, source)
@@ -90,7 +95,7 @@ class Round(TokenStep):
     def begin(self, request: Request, workspace: GrowingWorkspace, most_tokens: int) -> Tensor:
         assert request.ids is not None
         sequences, length = request.ids.shape
-        self._restart_pacer(length)
+        self._restart_pacer()
         first, tree = super().begin(request, workspace, most_tokens), self.tree
         tree.history[:sequences, :length] = request.ids
         tree.history[:, length, None] = self.tokens
@@ -103,6 +108,7 @@ class Round(TokenStep):
     def make_room(self, workspace: GrowingWorkspace, slots: int, most: int) -> None:
         super().make_room(workspace, slots, most)
         self._proposer.make_room(slots, most)
+        self._load = ((slots * self._slot_bytes // _FEW_KEYS_BYTES).bit_length() + 1) // 2
 
     def raise_limit(self, limit: int) -> None:
         self.tree = self.tree._replace(history=pad(self.tree.history, (0, limit - self.shape.limit)))
@@ -115,13 +121,15 @@ class Round(TokenStep):
 
     def launch(self) -> Tensor:
         pacer, outline = self._pacer, self._drafting.outline
-        self.form = drafts = outline.drafts if pacer is None else pacer.choose(self._load)
+        drafts = outline.drafts if pacer is None else pacer.choose(self._load)
+        self.form = _Form(drafts, drafts > 0 and self._load == 0)
         self._proposer.prepare(outline.with_drafts(drafts))
-        is_timed = pacer is not None and drafts in self._tried and pacer.needs_time(self._load, drafts)
+        is_timed = pacer is not None and self.form in self._tried and pacer.needs_time(self._load, drafts)
         stopwatch = Stopwatch(self.decoder.device) if is_timed else None
-        self.run()
-        self._unread.append((drafts, stopwatch and stopwatch.stop()))
-        self._tried.add(drafts)
+        with ops.with_few_keys(self.form.has_few_keys):
+            self.run()
+        self._unread.append((drafts, self._load, stopwatch and stopwatch.stop()))
+        self._tried.add(self.form)
         self._launched += 1
         return self.tree.log[(self._launched - 1) % len(self.tree.log)]
 
@@ -132,18 +140,18 @@ class Round(TokenStep):
         return [tokens[:gained] for gained, *tokens in rows]
 
     def note_gains(self, gains: list[int]) -> None:
-        (drafts, stopwatch), pacer, shard = self._unread.popleft(), self._pacer, self.decoder.shard
+        (drafts, load, stopwatch), pacer, shard = self._unread.popleft(), self._pacer, self.decoder.shard
         if pacer is not None and drafts:
             pacer.note_accepted(drafts, [gain - 1 for gain in gains])
         if pacer is not None and stopwatch is not None:
             microseconds = min(stopwatch.microseconds(), 2**31 - 1)
             if shard is not None:  # all ranks must draft alike
                 [microseconds] = least_on_any_rank(shard.group, self.decoder.device, microseconds)
-            pacer.note_time(self._load, drafts, microseconds / 1e6)
+            pacer.note_time(load, drafts, microseconds / 1e6)
             self._timings += 1
 
     def forward(self) -> Tensor:
-        outline, tree = self._drafting.outline.with_drafts(self.form), self.tree
+        outline, tree = self._drafting.outline.with_drafts(self.form.drafts), self.tree
         taps, nodes, slots = self._proposer.propose(outline), slice(1, 1 + outline.size), tree.slots[1]
         is_chain = not outline.others and outline.size <= ops.MAX_DECODE_TOKENS
         positions = self.decoder.embedding.clamp_positions(tree.positions[:, nodes])
@@ -162,7 +170,7 @@ class Round(TokenStep):
         assert request.ids is not None
         return self._proposer.read_prompt(prompt, request.ids, workspace)
 
-    def _restart_pacer(self, length: int) -> None:
+    def _restart_pacer(self) -> None:
         if self._pacer is None:
             return
         if (shard := self.decoder.shard) is not None:  # a rank may have dropped its round, and with it the times
@@ -171,4 +179,9 @@ class Round(TokenStep):
             if least[:2] != [-count for count in least[2:]]:
                 self._pacer, self._tried, self._timings = Pacer(self._drafting.outline.drafts), set(), 0
         self._pacer.restart()
-        self._load = max(length, _SHORT_PROMPT).bit_length() // 2
+
+
+def _token_bytes(decoder: Decoder) -> int:
+    """In a layer's cache. Ranks may differ in that, and must take the same steps."""
+    own, shard = max(decoder.keeps.token_bytes()), decoder.shard
+    return own if shard is None else 2 * decoder.dtype.itemsize * max(shard.widths) // _USUAL_GROUP
