@@ -183,6 +183,9 @@ class Progress(NamedTuple):
     streams: Tensor | None = None
 
 
+VOID_ROUND = -1  # logged in place of a count, for a sequence whose round has met NaN
+
+
 class Tree(NamedTuple):
     """A round's proposal for each of B sequences, on the device. It has up to N nodes, each after its parent.
 

@@ -74,10 +74,10 @@ class Chooser {
 
   __device__ bool is_leader() const { return first_ == 0; }
 
-  // Negative if the scores are no distribution.
-  __device__ int choose() {
+  // Negative if the scores are no distribution. Greedy search takes NaN for the best, unless it `refuses_nan`.
+  __device__ int choose(bool refuses_nan = false) {
     const uint64_t best = team_.largest(score(choice_.samples));
-    if (!choice_.samples) return token_at(output_of(best));
+    if (!choice_.samples) return refuses_nan && isnan(score_of(best)) ? -1 : token_at(output_of(best));
     return narrow(best) ? token_at(output_of(team_.largest(draw()))) : -1;
   }
 

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kThreads, kIsPart || kRanks ? 1 : kBlocksOnSm)
         progress.finished[sequence] ? progress.known(progress.choice(sequence).pad_token) : token;
     tree.offer_chances[node * kMostOffers + place] = tree.chances[node] * chance;
   };
-  kRanks ? chooser.rank(p.offer_count, write) : write(0, chooser.choose(), 1);
+  kRanks ? chooser.rank(p.offer_count, write) : write(0, chooser.choose(p.node_count > 1), 1);
 }
 
 template <bool kRanks>

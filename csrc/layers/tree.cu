@@ -133,11 +133,12 @@ __global__ void __launch_bounds__(kWarp) accept(const __grid_constant__ TreeStag
   const int round = tree.rounds[own.row], room = tree.final_lengths[own.row] - own.length;
   const int last = deepest_right(p, own, room);
   const uint64_t branch = own.ancestors[last];
-  const int gain = room > 0 ? __popcll(branch) : 0;
+  const bool is_void = room > 0 && p.size > 1 && own.offers[last * kMostOffers] < 0;
+  const int gain = room > 0 && !is_void ? __popcll(branch) : 0;
   int64_t* const path = tree.path + own.row * tree.depths;
   int64_t* const log = tree.log + (round % tree.log_length * progress.batch + own.row) * (1 + tree.depths);
   __syncwarp();
-  for (int depth = gain + lane(); depth < tree.depths; depth += kWarp) path[depth] = last;
+  for (int depth = gain + lane(); depth < tree.depths; depth += kWarp) path[depth] = gain ? last : 0;
   for (int node = lane(); node <= last && gain; node += kWarp) {
     if (!(branch >> node & 1)) continue;
     const int depth = __popcll(own.ancestors[node]) - 1, follower = own.offers[node * kMostOffers];
@@ -150,7 +151,7 @@ __global__ void __launch_bounds__(kWarp) accept(const __grid_constant__ TreeStag
     mark |= kSeen;
   }
   if (lane() == 0) {
-    log[0] = gain;
+    log[0] = is_void ? -1 : gain;
     tree.rounds[own.row] = round + 1;
     progress.lengths[own.row] = own.length + gain;
     progress.positions[own.row] += gain;

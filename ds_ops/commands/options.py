@@ -51,9 +51,9 @@ def add_weights_option(parser: argparse.ArgumentParser, required: bool = False) 
 
 def add_speculation_options(parser: argparse.ArgumentParser) -> None:
     """Those of a Batcher."""
-    add = parser.add_argument_group("speculation", "Drafts change the speed, and not the answers.").add_argument
+    add = parser.add_argument_group("speculation", "The model still decides every token.").add_argument
     add("--drafter", metavar="MODEL", help="the name or folder of an EAGLE-3 or GLIDE drafter, or of a small model")
-    about = f"the drafter's tokens in every round (default: as many as pay, up to {USUAL_DRAFTS})"
+    about = f"the drafts of every round (default: as many as pay, up to {USUAL_DRAFTS})"
     add("--num-assistant-tokens", type=count, metavar="N", help=about)
     about = "draft up to N tokens from a request's own earlier text, in place of a drafter"
     add("--prompt-lookup-num-tokens", type=count, metavar="N", help=about)

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ds_ops.fallback.choose import adjusted, choose_from, in_full, noise_for
-from ds_ops.options import ENDS, SEEN, Choice, Growth, Progress, Tree
+from ds_ops.options import ENDS, NO_TOKEN, SEEN, VOID_ROUND, Choice, Growth, Progress, Tree
 
 
 def plant(progress: Progress, tree: Tree, size: int, longest_match: int) -> None:
@@ -33,6 +33,8 @@ def offer(logits: Tensor, progress: Progress, tree: Tree, first: int, count: int
         scores = adjusted(in_full(logits[:, node - first], vocabulary, marks), choice, lengths, marks)
         noise = noise_for([int(choice.seed)] * len(rows), streams, lengths, scores) if choice.samples else None
         tokens, chances = choose_from(scores, choice, noise)[:, None], torch.ones_like(scores[:, :1])
+        if logits.shape[1] > 1:
+            tokens.masked_fill_(scores.isnan().any(1, keepdim=True), NO_TOKEN)
         if count > 1:
             scores = scores if noise is None else scores / choice.temperature - noise.log()
             ahead = scores.nan_to_num(-torch.inf).scatter_(1, tokens.clamp(min=0), torch.inf)
@@ -67,9 +69,12 @@ def accept(progress: Progress, tree: Tree, size: int) -> None:
     columns = tree.tokens[:, 1:], tree.ancestors, followers.masked_fill(stoppers, -1), room
     branches = [_deepest_right(*row) for row in zip(*(each.tolist() for each in columns), strict=True)]
     tree.path.copy_(torch.tensor([branch + branch[-1:] * (depths - len(branch)) for branch in branches]))
-    gains = torch.minimum(room, room.new_tensor(list(map(len, branches))))
     chosen = followers.gather(1, tree.path)
-    logged = torch.cat([gains[:, None], chosen.masked_fill(progress.finished[:, None], _choice(progress).pad_token)], 1)
+    is_void = (chosen[:, -1] < 0) & (room > 0) & (size > 1)
+    gains = torch.minimum(room, room.new_tensor(list(map(len, branches)))).masked_fill_(is_void, 0)
+    tree.path.masked_fill_(is_void[:, None], 0)
+    padded = chosen.masked_fill(progress.finished[:, None], _choice(progress).pad_token)
+    logged = torch.cat([gains.masked_fill(is_void, VOID_ROUND)[:, None], padded], 1)
     tree.log[int(tree.rounds[0]) % len(tree.log)] = logged
 
     rows, steps = (torch.arange(depths, device=gains.device) < gains[:, None]).nonzero(as_tuple=True)

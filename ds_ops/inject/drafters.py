@@ -107,7 +107,7 @@ class DrafterReader:
         if is_name or is_speculator(assistant):
             source = os.fspath(assistant) if is_name else (assistant, _writes(assistant.state_dict().values()))
             if not isinstance(last, _Loaded) or last.source != source or target not in last.by_target:
-                last = self._last = None  # so that the GPU never holds two
+                last = self._last = None  # which may free the last one
                 last = self._last = _Loaded(source, WeakKeyDictionary({target: _load(assistant, target_model, target)}))
             return last.by_target[target]
         found = transformers_models(assistant)

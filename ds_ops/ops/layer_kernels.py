@@ -101,7 +101,7 @@ def is_few(x: Tensor, projection: Projection, norm: Norm | None) -> bool:
 
 
 def _crowds_rings(x: Tensor, projection: Projection, norm: Norm | None) -> bool:
-    """Whether the tokens would leave that kernel so little shared memory that Hopper's is quicker, even after a norm."""
+    """Whether the tokens would take so much of that kernel's shared memory that a norm and Hopper's are quicker."""
     return norm is not None and x.nbytes > MAX_STAGED_BYTES and _hopper_kernel(x, projection) is not None
 
 

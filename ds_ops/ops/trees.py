@@ -22,6 +22,7 @@ def offer(
     """Notes the `count` likeliest tokens to follow each node from `first` on, given their logits [B, nodes, V].
 
     The first is what `choose` would give a sequence that had got to that node. A single offer counts as certain.
+    Among several nodes, one with NaN gets `NO_TOKEN`.
     """
     checks.check_choices(progress.choice, logits)
     run_on(choice_kernels.offer, fallback.offer, logits, progress, tree, first, count, vocabulary)
@@ -39,5 +40,6 @@ def accept(progress: Progress, tree: Tree, size: int) -> None:
     """Moves each sequence along its longest branch of first offers, and one offer further.
 
     It stops at an end token and at the final length, and notes the tokens in the tree's `log`, `history` and `path`.
+    NaN in any draft may reach the other nodes as 0 x NaN, so a sequence that meets it in a tree does not move.
     """
     choice.run(choice_kernels.accept, fallback.accept, tree.tokens.device, None, progress, tree, size)

@@ -252,7 +252,7 @@ def test_in_half_precision_rounds_err_at_most_twice_as_much_as_plain_steps(devic
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"num_assistant_tokens": 3}, "give drafter too"),
+        ({"num_assistant_tokens": 3}, "give drafter or"),
         ({"drafter": "any", "prompt_lookup_num_tokens": 3}, "give only one"),
         ({"drafter": "any", "num_assistant_tokens": 0}, "num_assistant_tokens is 0"),
         ({"drafter": "any", "num_assistant_tokens": 64}, "from 1 to 63"),

@@ -412,7 +412,7 @@ def test_a_drafter_changes_no_answer_and_its_acceptance_is_told(batch, models, u
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [("--num-assistant-tokens 4", "give --drafter too"), ("--drafter ./absent", "absent")]
+    ("options", "message"), [("--num-assistant-tokens 4", "give --drafter or"), ("--drafter ./absent", "absent")]
 )
 def test_a_bad_option_of_speculation_is_refused_before_the_model_loads(batch, forbid_loading, options, message):
     forbid_loading()

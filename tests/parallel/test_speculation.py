@@ -16,8 +16,8 @@ from tests.models.twins import assert_same_logits, inject, token_ids
 from tests.parallel.test_tensor_parallel import TWO, uneven_model
 
 
-def akin(model):
-    drafter, generator = copy.deepcopy(model), torch.Generator().manual_seed(1)
+def akin(model, seed=1):
+    drafter, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
     for parameter in drafter.parameters():
         parameter.data += 0.05 * parameter.data.std() * torch.randn(parameter.shape, generator=generator)
     return drafter
@@ -28,6 +28,7 @@ def drafting_with(kind, model, device, folder, settings):
         return {"prompt_lookup_num_tokens": 3}
     drafters = {
         "small model": lambda: akin(model),
+        "unequal": lambda: akin(model, 1 + (torch.distributed.get_rank() if settings else 0)),
         "engine": lambda: inject(akin(model), device, **settings),
         "glide": lambda: glide_for(6, 3),
         "small head": lambda: glide_for(6, 3, SMALL_HEAD),
@@ -61,6 +62,8 @@ def speculates(kind, device, folder, settings, options):
         ("lookup", {}, 1),
         ("small model", {}, 1.5),
         ("small model", {"cape": True}, 1.5),
+        ("unequal", {}, 1.5),
+        ("unequal", {"num_tree_tokens": 12}, 1.5),
         ("engine", {}, 1.5),
         ("glide", {}, 1),
         ("small head", {}, 1),

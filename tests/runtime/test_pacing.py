@@ -72,6 +72,14 @@ def test_each_load_has_its_own_pace():
         assert speed(pacer, 1000, 0.6, 1.5, load="heavy") > 0.95
 
 
+def test_a_stated_number_of_drafts_fixes_prompt_lookups_too(device, monkeypatch):
+    monkeypatch.setattr(rounds, "Pacer", None)
+    engine, untouched = pair(device)
+    drafting = {"prompt_lookup_num_tokens": 5, "num_assistant_tokens": 3}
+    speculated(engine, untouched, {"input_ids": token_ids(1, 4, device)}, drafting)
+    assert "with 3 tokens from prompt lookup" in ds_ops.report(engine).loop
+
+
 def follow(monkeypatch, counts):
     class Scripted(Pacer):
         def restart(self):

@@ -193,6 +193,15 @@ def test_in_half_precision_the_decode_kernel_checks_and_each_token_is_near_the_b
     assert (logits.amax(2) - logits.gather(2, tokens[:, 15:, None])[..., 0]).max() < 0.25 * logits.std()
 
 
+@pytest.mark.parametrize("tree", [{}, {"num_tree_tokens": 20}], ids=str)
+def test_nan_in_a_draft_that_is_rejected_changes_no_token(device, tree):
+    engine, untouched = pair(device, tie_word_embeddings=False)
+    inputs, drafter = left_padded([6, 3], device), akin(untouched)
+    unused = sorted(set(range(VOCABULARY)) - set(untouched.generate(**inputs, **GREEDY).flatten().tolist()))
+    engine.module.get_input_embeddings().weight.data[unused] = torch.nan
+    speculated(engine, untouched, inputs, {"assistant_model": drafter, **tree})
+
+
 def test_a_second_turn_goes_on_from_the_cache_and_streams_each_token_once(device):
     class Streamer(list):
         put, end = list.append, lambda self: None

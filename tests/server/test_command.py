@@ -60,7 +60,7 @@ def test_the_start_shows_its_progress_and_a_curl_line_that_works(server):
     ("flags", "message"),
     [
         (["--drafter", "small", "--prompt-lookup-num-tokens", "4"], "give only one"),
-        (["--num-assistant-tokens", "4"], "give --drafter too"),
+        (["--num-assistant-tokens", "4"], "give --drafter or"),
         (["--prompt-lookup-num-tokens", "64"], "--prompt-lookup-num-tokens is 64"),
         (["--api-key", ""], "the API key is empty"),
         (["--client-timeout", "0"], "client_timeout is 0"),

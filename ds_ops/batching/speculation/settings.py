@@ -32,8 +32,8 @@ def read_drafting(has_drafter: bool, fixed: Any, lookup: Any, names: tuple[str, 
             raise ValueError(f"{name} is {count!r}: give a whole number from 1 to {MOST_DRAFTS}, or leave it out")
     if has_drafter and lookup is not None:
         raise ValueError(f"{drafter_name} and {lookup_name} are two sources of drafts: give only one")
-    if fixed is not None and not has_drafter:
-        raise ValueError(f"{fixed_name} counts a drafter's tokens: give {drafter_name} too, or leave it out")
-    if has_drafter:
-        return Drafting(USUAL_DRAFTS, True) if fixed is None else Drafting(int(fixed), False)
-    return None if lookup is None else Drafting(int(lookup), True)
+    if fixed is not None and not has_drafter and lookup is None:
+        raise ValueError(f"{fixed_name} counts drafts: give {drafter_name} or {lookup_name} too, or leave it out")
+    if fixed is not None:
+        return Drafting(int(min(fixed, lookup or fixed)), False)
+    return Drafting(int(lookup or USUAL_DRAFTS), True) if has_drafter or lookup else None

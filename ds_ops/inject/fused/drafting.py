@@ -56,7 +56,8 @@ class DraftingReader:
         if assistant is None:
             match = _count("max_matching_ngram_size", arguments, model) or LONGEST_MATCH
             drafts = _count("prompt_lookup_num_tokens", arguments, model) or USUAL_DRAFTS
-            return Drafting(match, _outline(drafts, {}), is_paced=True)
+            fixed = _count("num_assistant_tokens", arguments, model)
+            return Drafting(match, _outline(min(drafts, fixed or drafts), {}), is_paced=fixed is None)
         if stated("prompt_lookup_num_tokens", arguments, model) is not None:
             raise Unserved("both assistant_model and prompt_lookup_num_tokens are set")
         if stated("assistant_confidence_threshold", arguments, assistant, model):

@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -18,6 +19,7 @@ from ds_ops.cache.growing import GrowingWorkspace
 from ds_ops.models.batch import Batch
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.drafter import Drafter
+from ds_ops.options import VOID_ROUND
 from ds_ops.runtime.speculation.pacer import Pacer
 from ds_ops.runtime.speculation.proposers import EagleProposer, LookupProposer, ModelProposer, Proposer
 from ds_ops.runtime.speculation.stopwatch import Stopwatch
@@ -101,7 +103,7 @@ class Round(TokenStep):
         tree.history[:, length, None] = self.tokens
         tree.final_lengths.fill_(-1)[:sequences] = length + most_tokens - 1
         tree.rounds.zero_()
-        self._launched = 0
+        self._launched, self._was_void = 0, False
         self._unread.clear()
         return first
 
@@ -122,6 +124,8 @@ class Round(TokenStep):
     def launch(self) -> Tensor:
         pacer, outline = self._pacer, self._drafting.outline
         drafts = outline.drafts if pacer is None else pacer.choose(self._load)
+        if self._was_void:  # only a plain step can tell whether the NaN was a draft's
+            drafts, self._was_void = 0, False
         self.form = _Form(drafts, drafts > 0 and self._load == 0)
         self._proposer.prepare(outline.with_drafts(drafts))
         is_timed = pacer is not None and self.form in self._tried and pacer.needs_time(self._load, drafts)
@@ -137,7 +141,8 @@ class Round(TokenStep):
         rows = super().read(outcome)
         if outcome.shape[1] == 1:  # the outcome of `begin` is one token, with no count before it
             return rows
-        return [tokens[:gained] for gained, *tokens in rows]
+        self._was_void |= any(row[0] == VOID_ROUND for row in rows)
+        return [tokens[: max(gained, 0)] for gained, *tokens in rows]
 
     def note_gains(self, gains: list[int]) -> None:
         (drafts, load, stopwatch), pacer, shard = self._unread.popleft(), self._pacer, self.decoder.shard
@@ -153,6 +158,10 @@ class Round(TokenStep):
     def forward(self) -> Tensor:
         outline, tree = self._drafting.outline.with_drafts(self.form.drafts), self.tree
         taps, nodes, slots = self._proposer.propose(outline), slice(1, 1 + outline.size), tree.slots[1]
+        if (shard := self.decoder.shard) is not None and outline.drafts and self._drafting.decoder is not None:
+            # A rank whose drafter had rounded otherwise would spoil the target's pass.
+            for part in (tree.tokens, tree.positions, tree.ancestors) if outline.others else (tree.tokens,):
+                dist.broadcast(part, group=shard.group, group_src=0)
         is_chain = not outline.others and outline.size <= ops.MAX_DECODE_TOKENS
         positions = self.decoder.embedding.clamp_positions(tree.positions[:, nodes])
         ancestors = None if is_chain else tree.ancestors[:, : outline.size]
