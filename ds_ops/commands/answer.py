@@ -11,9 +11,10 @@ import transformers
 
 from ds_ops import inject
 from ds_ops.batching.text.prompts import PromptReader
-from ds_ops.inject.generate_arguments import stated
+from ds_ops.inject import generate_arguments
 from ds_ops.inject.named_model import causal_model, causal_model_dtype, check_drafter, drafter_model, injected
 from ds_ops.loading import pretrained
+from ds_ops.loading.quantized.description import stated
 from ds_ops.models.embedding import check_token_ids
 from ds_ops.runtime.defaults import DRAFTS
 
@@ -41,10 +42,8 @@ def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any])
     drafting = {} if drafter is None else {"assistant_model": drafter}
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)
-        if drafting and stated("num_assistant_tokens", {}, drafter, model) is None:
-            drafting["num_assistant_tokens"] = (
-                DRAFTS  # rounding follows it, so it must not follow the clock
-            )
+        if drafting and generate_arguments.stated("num_assistant_tokens", {}, drafter, model) is None:
+            drafting["num_assistant_tokens"] = DRAFTS  # rounding follows it, so it must not follow the clock
     streamer = transformers.TextStreamer(
         tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
     )

@@ -178,6 +178,10 @@ def test_a_drafter_speculates_and_changes_no_token(generate, untouched, drafter,
     assert re.search(rf"(?i)loop: +ds_ops, with .* {kind}.* drafter", said)
 
 
+def test_a_seed_fixes_the_number_of_drafts(generate):
+    assert re.search("ds_ops, with 5 tokens", generate("plain --drafter plain --seed 1 --report")[2])
+
+
 def test_a_seed_repeats_a_sample(generate):
     first, same, other = (generate(f"plain --temperature 2 --seed {seed}")[1] for seed in (1, 1, 2))
     assert first == same != other

@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from ds_ops import ops
 from ds_ops.ops import kernels
-from ds_ops.ops.layer_kernels import MAX_GATED_TOKENS, MAX_JOINED_TOKENS, MAX_OUTPUT_TOKENS
+from ds_ops.ops.layer_kernels import MAX_GATED_TOKENS, MAX_JOINED_TOKENS, MAX_OUTPUT_TOKENS, MAX_STAGED_BYTES
 from ds_ops.options import Norm, Projection
 from tests.oracle import assert_accurate
 
@@ -218,7 +218,7 @@ def test_any_projection_is_accurate(device, dtype):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:], ids=str)
-@pytest.mark.parametrize("tokens", [1, 8, 9, 30, 40, 100, 128, 150, 200])
+@pytest.mark.parametrize("tokens", [1, 8, 9, 30, 40, 48, 49, 100, 128, 150, 200])
 @pytest.mark.parametrize(
     ("inputs", "outputs"), [(8, 104), (768, 2304), (3080, 776), (1600, 40), (200, 4800), (200, 20008)]
 )
@@ -227,8 +227,10 @@ def test_weights_in_parts_or_transposed_are_read_where_they_lie(device, layout, 
     ran = check_projection((device, torch.bfloat16), (tokens, 1), inputs, outputs, *options, layout)
     if device.type == "cuda" and (layout != LAYOUTS[3] or not options[3]):  # no model has a gate in three parts
         most = MAX_GATED_TOKENS if options[3] else MAX_JOINED_TOKENS
-        assert ("project" in ran) == (tokens <= 8)
-        assert ("project_hopper" in ran) == (ON_HOPPER and 8 < tokens <= most and layout != "transposed")
+        is_crowded = ON_HOPPER and options[3] and layout != "transposed" and 2 * tokens * inputs > MAX_STAGED_BYTES
+        is_few = tokens <= 8 and not is_crowded
+        assert ("project" in ran) == is_few
+        assert ("project_hopper" in ran) == (ON_HOPPER and not is_few and tokens <= most and layout != "transposed")
         if options[3]:
             assert ("project_tiles_hopper" in ran) == (ON_HOPPER and tokens > most and layout != "transposed")
 

@@ -79,7 +79,7 @@ class _DrafterProposer(Proposer):
         self._workspace = None
 
     def _open(self, ids: Tensor, capacity: int) -> GrowingWorkspace:
-        self._workspace = GrowingWorkspace(self._decoder.keeps, *ids.shape, capacity)
+        self._workspace = GrowingWorkspace(self._decoder.keeps, len(ids), ids.shape[1], capacity)
         self._point_to(self._workspace)
         return self._workspace
 
@@ -203,7 +203,8 @@ class EagleProposer(_DrafterProposer):
 
     def propose(self, outline: Outline) -> Taps:
         """An entry lies in the slot before its token's, and has its token's position, which changes no distance."""
-        tree, states, results = self._target.tree, self._state, []
+        tree, states = self._target.tree, self._state
+        results: list[Tensor] = []
         ops.plant(self._target.progress, tree)
         self._slots = tree.slots - self._cached
         for growth in outline.growths():

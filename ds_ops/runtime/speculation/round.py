@@ -27,7 +27,7 @@ from ds_ops.runtime.speculation.tree import Outline, new_tree
 from ds_ops.runtime.step import Shape, graph_obstacle, least_on_any_rank
 from ds_ops.runtime.token_step import Request, TokenStep
 
-_FEW_KEYS_BYTES = 2**24  # of a layer's cache: up to here, `with_few_keys` is the quicker
+_FEW_KEYS_BYTES = 2**25  # of a layer's cache: up to here, `with_few_keys` is the quicker
 _USUAL_GROUP = 4  # of query heads to a KV head
 
 
