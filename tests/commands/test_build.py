@@ -5,8 +5,12 @@ import pytest
 from ds_ops import jit
 from ds_ops.__main__ import main
 from ds_ops.jit import store
-from ds_ops.jit.variants import model_variants
+from ds_ops.jit.variants import Variant, model_variants
 from tests.jit.sandbox import needs_cxx
+
+
+def with_speculation(arch, dtype, head_size):
+    return [*model_variants(arch, dtype, head_size), Variant("offer", dtype), Variant("tree", "float32")]
 
 
 @pytest.fixture
@@ -24,7 +28,7 @@ def test_it_fills_a_cache_that_then_serves_without_nvcc(sandbox, capsys):
     assert len(list(sandbox.cache.glob("host/*/*/*.so"))) == 1
 
     sandbox.remove_nvcc()
-    served = [jit.libraries(model_variants(arch, "bfloat16", 80), arch) for arch in [(8, 6), (9, 0)]]
+    served = [jit.libraries(with_speculation(arch, "bfloat16", 80), arch) for arch in [(8, 6), (9, 0)]]
     assert sum(map(len, served)) == store.kernel_count() == len(sandbox.compiled())
 
 
@@ -32,7 +36,7 @@ def test_with_no_gpu_and_no_options_it_asks_for_the_default_set(no_gpu, asked):
     assert main(["build"]) == 0
     models = [("float16", 64), ("float16", 128), ("bfloat16", 64), ("bfloat16", 128)]
     assert asked == {
-        arch: {variant for model in models for variant in model_variants(arch, *model)} for arch in [(8, 0), (9, 0)]
+        arch: {variant for model in models for variant in with_speculation(arch, *model)} for arch in [(8, 0), (9, 0)]
     }
 
 

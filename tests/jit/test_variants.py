@@ -10,7 +10,7 @@ import torch
 from ds_ops import Batcher, GlideLlamaConfig, GlideLlamaForCausalLM, Rotary, Sampling, attention_with_cache, jit, ops
 from ds_ops.fallback import quantized
 from ds_ops.jit.variants import HOPPER, prebuilt_variants
-from ds_ops.ops import choice, kernels, layer_kernels, quantized_kernels
+from ds_ops.ops import choice, choice_kernels, kernels, layer_kernels, quantized_kernels
 from ds_ops.options import Norm, Projection
 from tests.models.twins import FAMILIES, VOCABULARY, inject, left_padded, random_model
 from tests.ops.quantized import random_codes
@@ -49,7 +49,8 @@ def asked(monkeypatch):
             patch.setattr(torch.cuda, "get_device_properties", Mock())
             return load(*arguments, **options)
 
-    monkeypatch.setattr(quantized_kernels, "load", load_without_a_gpu)
+    for module in (quantized_kernels, choice_kernels):
+        monkeypatch.setattr(module, "load", load_without_a_gpu)
     for module in (kernels, layer_kernels):
         monkeypatch.setattr(module, "load", load_without_a_gpu)
         monkeypatch.setattr(module, "empty", lambda like, shape, _: like.new_empty(shape))
