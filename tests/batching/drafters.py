@@ -12,9 +12,9 @@ from ds_ops.batching import inputs
 from ds_ops.batching.speculation.pace import Pace
 
 
-def akin(model, noise=0.08):
+def akin(model, noise=0.08, seed=0):
     """A drafter that is often right."""
-    drafter, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    drafter, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
     for parameter in drafter.parameters():
         change = torch.randn(parameter.shape, generator=generator).to(parameter.device)
         parameter.data += noise * parameter.data.std() * change

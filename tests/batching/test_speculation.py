@@ -16,7 +16,7 @@ from ds_ops.ops import kernels
 from tests.batching.drafters import akin, assert_some_are_accepted, glide_for, paced, watching_drafts
 from tests.batching.oracle import alone, assert_greedy, assert_pool_is_idle, logits_of, random_prompt
 from tests.batching.test_sampling import PROMPTS, adjusted_greedy
-from tests.batching.test_tokens import counting_set_backs, long_rope, with_shared_prefixes
+from tests.batching.test_tokens import arriving_at_random, counting_set_backs, long_rope, with_shared_prefixes
 from tests.batching.tokenizers import byte_fallback_tokenizer, byte_level_tokenizer
 from tests.loading.eagle_checkpoints import eagle_for
 from tests.models.twins import FAMILIES, inject, random_model, twins, with_weights_in
@@ -29,16 +29,9 @@ def speculating(engine, drafter, *arguments, drafts=3, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_counts_of_drafts_cancels_and_shared_prefixes_in_a_pool_that_is_too_small(device, family):
     engine, untouched = twins(family, device, **{"sliding_window": 50} if family in ("mistral", "phi3") else {})
-    draw, requests = random.Random(family), []
     batcher = speculating(engine, akin(untouched, 0.04), drafts=None, cache_tokens=128, step_tokens=24)
     with paced(0, 0, 1, 2, 5, 7), counting_set_backs() as set_backs, batcher:
-        for prompt in with_shared_prefixes(draw, 10):
-            most = draw.randint(1, 30)
-            requests.append((prompt, most, batcher.submit(prompt, Sampling(max_new_tokens=most))))
-            if draw.random() < 0.3:
-                _, _, earlier = draw.choice(requests)
-                next(iter(earlier), None)
-                earlier.cancel()
+        requests = arriving_at_random(batcher, random.Random(family), 10, longest=30)
         results = [request.result(600) for _, _, request in requests]
         growing = [random_prompt(length) for length in (1, 5, 8, 13)]  # all begin, and cannot all go on
         results += batcher.generate(growing, Sampling(max_new_tokens=60))

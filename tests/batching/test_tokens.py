@@ -20,6 +20,20 @@ def with_shared_prefixes(draw, count, longest=70):
     return [draw.choice([[], *prefixes])[: draw.choice([32, longest])] + tail for tail in tails]
 
 
+def arriving_at_random(batcher, draw, count, longest, cancelled_share=1):
+    """(prompt, most tokens, request) for each. Now and then it waits for an earlier one's token, and may cancel it."""
+    requests = []
+    for prompt in with_shared_prefixes(draw, count):
+        most = draw.randint(1, longest)
+        requests.append((prompt, most, batcher.submit(prompt, Sampling(max_new_tokens=most))))
+        if draw.random() < 0.3:
+            _, _, earlier = draw.choice(requests)
+            next(iter(earlier), None)
+            if cancelled_share == 1 or draw.random() < cancelled_share:
+                earlier.cancel()
+    return requests
+
+
 def counting_set_backs():
     return mock.patch.object(Scheduler, "_set_back_newest", autospec=True, side_effect=Scheduler._set_back_newest)
 
@@ -28,16 +42,9 @@ def counting_set_backs():
 def test_random_arrivals_cancels_and_shared_prefixes_in_a_pool_that_is_far_too_small(device, family):
     # Where all layers have a window, only a wide one lets the sequences outgrow a pool.
     engine, untouched = twins(family, device, **{"sliding_window": 50} if family in ("mistral", "phi3") else {})
-    draw, requests, before = random.Random(family), [], kernels.launches.copy()
+    draw, before = random.Random(family), kernels.launches.copy()
     with counting_set_backs() as set_backs, Batcher(engine, cache_tokens=112, step_tokens=24) as batcher:
-        for prompt in with_shared_prefixes(draw, 24):
-            most = draw.randint(1, 40)
-            requests.append((prompt, most, batcher.submit(prompt, Sampling(max_new_tokens=most))))
-            if draw.random() < 0.3:
-                _, _, earlier = draw.choice(requests)
-                next(iter(earlier), None)
-                if draw.random() < 0.5:
-                    earlier.cancel()
+        requests = arriving_at_random(batcher, draw, 24, longest=40, cancelled_share=0.5)
         results = [request.result(600) for _, _, request in requests]
         growing = [random_prompt(length) for length in (3, 5, 8, 13)]  # all begin, and cannot all go on
         results += batcher.generate(growing, Sampling(max_new_tokens=70))

@@ -11,6 +11,7 @@ from ds_ops import ops
 from ds_ops.ops import kernels
 from ds_ops.options import ENDS, SEEN, Choice, Growth
 from ds_ops.runtime.speculation.tree import Outline, new_tree
+from tests.ops import test_tree
 from tests.ops.test_choose import progress_of
 
 SAMPLED = Choice(samples=True, penalty=1.7, temperature=0.8, top_k=40, top_p=0.95, seed=11)
@@ -36,13 +37,10 @@ def planted(histories, vocabulary, device, choice=None, size=1, longest_match=12
 
 def lay_out(tree, parents, tokens):
     """Gives every tree these parents. Returns each node's branch."""
-    branches = [[0]]
-    for node, parent in enumerate(parents[1:], 1):
-        branches.append([*branches[parent], node])
-    for node, branch in enumerate(branches):
-        tree.ancestors[:, node] = sum(1 << each for each in branch) - (2**64 if node == 63 else 0)
+    parents = [-1, *parents[1:]]
+    tree.ancestors[:, : len(parents)] = test_tree.ancestors_of([parents], tree.ancestors.device)
     tree.tokens[:, 2 : 1 + len(parents)] = torch.tensor(tokens)[..., 1:]
-    return branches
+    return [test_tree.branch(parents, node) for node in range(len(parents))]
 
 
 def looked_up(history, count, longest_match):

@@ -1,6 +1,6 @@
 """Speculation on two real ranks, with uneven shares of the heads, against one rank."""
 
-import copy
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ import torch
 import ds_ops
 from ds_ops.inject.tiers import fused_forward
 from ds_ops.models.batch import Source
+from tests.batching import drafters
 from tests.inject.test_drafters import SMALL_HEAD, glide_for, reading
 from tests.inject.test_eagle_generate import NEW_TOKENS, PROMPTS, rows_of
 from tests.loading.eagle_checkpoints import eagle_for
@@ -15,26 +16,21 @@ from tests.loading.test_eagle import VARIANTS, Pair, assert_computes, batch_of, 
 from tests.models.twins import assert_same_logits, inject, token_ids
 from tests.parallel.test_tensor_parallel import TWO, uneven_model
 
-
-def akin(model, seed=1):
-    drafter, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
-    for parameter in drafter.parameters():
-        parameter.data += 0.05 * parameter.data.std() * torch.randn(parameter.shape, generator=generator)
-    return drafter
+akin = partial(drafters.akin, noise=0.05, seed=1)
 
 
 def drafting_with(kind, model, device, folder, settings):
     if kind == "lookup":
         return {"prompt_lookup_num_tokens": 3}
-    drafters = {
+    makers = {
         "small model": lambda: akin(model),
-        "unequal": lambda: akin(model, 1 + (torch.distributed.get_rank() if settings else 0)),
+        "unequal": lambda: akin(model, seed=1 + (torch.distributed.get_rank() if settings else 0)),
         "engine": lambda: inject(akin(model), device, **settings),
         "glide": lambda: glide_for(6, 3),
         "small head": lambda: glide_for(6, 3, SMALL_HEAD),
         "eagle": lambda: folder,
     }
-    return {"assistant_model": drafters[kind](), "num_assistant_tokens": 3}
+    return {"assistant_model": makers[kind](), "num_assistant_tokens": 3}
 
 
 @pytest.fixture(scope="module")
