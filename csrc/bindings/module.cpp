@@ -2,6 +2,7 @@
 // ds_ops.ops has checked the shapes, dtypes and devices of an attention call before anything here runs.
 #include "bindings/attention.h"
 #include "bindings/choices.h"
+#include "bindings/experts.h"
 #include "bindings/layers.h"
 #include "bindings/quantized.h"
 
@@ -34,6 +35,7 @@ PYBIND11_MODULE(ds_ops_binding, module) {
            "project_quantized(out, adds, x, norm, projection, activation, codes, scales). False as for project.")
       .def("expand", layers::expand, "expand(out, weights)")
       .def("round_tokens", layers::round_tokens, "round_tokens(codes, scales, x, norm). False as for project.")
+      .def("mix", experts::mix, "mix(out, adds, x, logits, routing, experts, activation, scratch, lists)")
       .def("embed", layers::embed, "embed(out, adds, ids, table, offset)")
       .def("choose", choices::choose,
            "choose(logits, scratch, vocabulary, progress). False, and no launch, if scratch is None and the scores do "

@@ -27,7 +27,7 @@ constexpr bool kHasTerms = !std::is_void_v<MaskElement> || !std::is_void_v<KeyBi
 
 using Stored = std::conditional_t<kFp8Cache, uint8_t, Element>;  // what the cache holds
 
-enum class Weights { kPlain, kFp8, kInt8, kInt4 };
+enum class Weights { kPlain, kFp8, kInt8, kInt4, kMxfp4 };
 constexpr Weights kWeights = Weights::DS_OPS_WEIGHTS;
 constexpr bool kQuantized = kWeights != Weights::kPlain;
 constexpr int kGroup = DS_OPS_GROUP;  // the inputs that share a scale of quantised weights; 0 for a whole row

@@ -17,7 +17,7 @@ _C_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16", "float32": "float", "b
 class Variant(NamedTuple):
     """One compiled kernel. Whatever is not a field here is a run-time parameter."""
 
-    kernel: str  # the stem of a .cu file in csrc/attention or csrc/layers
+    kernel: str  # the stem of a .cu file in csrc/attention, csrc/layers or csrc/experts
     dtype: str
     head_size: int = 0  # rounded up to a multiple of 16; 0 where the kernel serves every size
     rows: int = 0  # decode only: the query rows (heads of a group x new tokens) that share one pass over K and V
@@ -36,7 +36,8 @@ class Variant(NamedTuple):
     @property
     def source(self) -> str:
         """The source file, relative to csrc."""
-        return f"{'layers' if self.kernel in _LAYER_KERNELS else 'attention'}/{self.kernel}.cu"
+        folder = "experts" if self.kernel == "mix" else "layers" if self.kernel in _LAYER_KERNELS else "attention"
+        return f"{folder}/{self.kernel}.cu"
 
     @property
     def name(self) -> str:

@@ -12,6 +12,7 @@ from ds_ops.ops.choice import (
     prepare_quantized,
 )
 from ds_ops.ops.eager import fused_decode
+from ds_ops.ops.experts import experts_obstacle, mix_experts
 from ds_ops.ops.functional import attention, attention_with_cache
 from ds_ops.ops.kernels import MAX_DECODE_TOKENS, attend_placed, place_of, with_few_keys
 from ds_ops.ops.layers import choose, embed, move, normalize, normalize_heads, project, project_with_norm
@@ -36,9 +37,11 @@ __all__ = [
     "attention_with_cache",
     "choose",
     "embed",
+    "experts_obstacle",
     "fused_decode",
     "grow",
     "has_extension",
+    "mix_experts",
     "move",
     "normalize",
     "normalize_heads",

@@ -112,7 +112,7 @@ def run(
                 raise
             cause = str(error)
             _missing[device, head_size, cause] = None
-            _warn_once(cause)
+            warn_once(cause)
     else:
         _refuse_if_forbidden(cause)
     return fallback(*arguments)
@@ -126,7 +126,7 @@ def _obstacle(device: torch.device, head_size: int | None, fp8_cache: bool) -> s
     cause = _hardware_obstacle(device, head_size, fp8_cache)
     # Nobody expects CUDA kernels on a CPU, so only a GPU is worth a warning.
     if cause is not None and backend == "auto" and device.type == "cuda":
-        _warn_once(cause)
+        warn_once(cause)
     return cause
 
 
@@ -161,7 +161,7 @@ def _refuse_if_forbidden(cause: str) -> None:
         raise jit.Unavailable(f"{cause}. DS_OPS_BACKEND=cuda forbids the fallback: unset it to run on PyTorch")
 
 
-def _warn_once(cause: str) -> None:
+def warn_once(cause: str) -> None:
     if cause not in _warned:
         _warned.add(cause)
         _logger.warning("ds_ops falls back to PyTorch, which is slower: %s", cause)

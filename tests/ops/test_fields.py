@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ds_ops import options
+from ds_ops import expert_options, options
 from ds_ops.ops.choice_kernels import TREE_STAGES
 from ds_ops.ops.layer_kernels import ACTIVATIONS
 
@@ -23,6 +23,11 @@ def listed(header, opening):
 @pytest.mark.parametrize("name", TUPLES)
 def test_the_binding_reads_a_tuples_fields_in_their_order(name):
     assert listed("bindings/fields.h", rf"struct {name}Field {{\s*enum {{") == getattr(options, name)._fields
+
+
+@pytest.mark.parametrize("name", ["Routing", "ClampedGate", "ExpertMatrices", "Experts"])
+def test_the_binding_reads_the_experts_fields_in_their_order(name):
+    assert listed("bindings/experts.h", rf"struct {name}Field {{\s*enum {{") == getattr(expert_options, name)._fields
 
 
 def test_every_tuple_that_the_binding_reads_is_held():

@@ -1,0 +1,175 @@
+// A mixture of experts, from the router's logits on: `route` lists each expert's pairs, `multiply` runs once for each of
+// the experts' two matrices, and `gather` adds up a token's parts in the order of its picks.
+//
+// The lists are in no fixed order. A pair's sums are the same at any place of any tile, so results repeat all the same.
+//
+// A few tokens seldom share an expert. They need no lists: each block has one pair, and picks its expert by itself.
+#include "experts/pick.cuh"
+#include "experts/products.cuh"
+#include "runtime/launch.cuh"
+
+namespace ds_ops {
+
+#ifndef NARROW_RING
+#define NARROW_RING 54
+#endif
+#ifndef NARROW_LINE
+#define NARROW_LINE 128
+#endif
+#ifndef NARROW_WARPS
+#define NARROW_WARPS 4
+#endif
+#ifndef NARROW_MEAN
+#define NARROW_MEAN 6
+#endif
+
+// For experts with few tokens, whose time is that of reading the weights.
+struct Narrow {
+  static constexpr int kWarps = NARROW_WARPS, kBlocksOnSm = 4, kRingBytes = NARROW_RING << 10, kMostLineBytes = NARROW_LINE;
+  static constexpr int kFewestTokens = 8, kMostTokens = 16;
+  static constexpr bool kUsesWgmma = false;
+};
+
+// Two blocks share an SM, so that one multiplies while the other waits or stores.
+struct Wide {
+  static constexpr bool kUsesWgmma = __CUDA_ARCH_LIST__ == 900;
+  static constexpr int kWarps = 8, kBlocksOnSm = 2, kRingBytes = (kUsesWgmma ? 108 : 78) << 10, kMostLineBytes = 128;
+  static constexpr int kFewestTokens = kUsesWgmma ? 32 : 64, kMostTokens = kUsesWgmma && !kSumsGroups ? 128 : 64;
+};
+
+constexpr int kNarrowMeanTokens = NARROW_MEAN;  // of an expert
+constexpr int kRingAlignment = 1024;
+constexpr int kRouteThreads = 1024, kTokensOfOneRouter = 64, kGatherThreads = 128;
+
+// A warp takes a token at a time. One block clears the counts by itself.
+__global__ void __launch_bounds__(kRouteThreads) route(const __grid_constant__ ExpertsParams p) {
+  constexpr int kWarps = kRouteThreads / kWarp;
+  ptx::let_next_kernel_start();
+  ptx::wait_for_earlier_kernels();
+  if (gridDim.x == 1 && threadIdx.x < p.routing.experts) p.counts[threadIdx.x] = 0;
+  __syncthreads();
+  for (int token = blockIdx.x * kWarps + warp(); token < p.tokens; token += gridDim.x * kWarps) {
+    const Pick pick = pick_experts(p.routing, token);
+    if (const int pair = token * p.routing.top_k + lane(); lane() < p.routing.top_k) {
+      p.shares[pair] = pick.share;
+      p.lists[int64_t(pick.expert) * p.tokens + atomicAdd(p.counts + pick.expert, 1)] = pair;
+    }
+    __syncwarp();
+  }
+}
+
+// Tiles of tokens are numbered through all experts. The count stays 0 for a number past the last.
+template <int kTileTokens>
+__device__ void find_tile(const ExpertsParams& p, int number, Work& work) {
+  constexpr int kHeld = 4;
+  for (int base = 0; base < p.routing.experts; base += kHeld * kWarp) {
+    int counts[kHeld];
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const int expert = base + i * kWarp + lane();
+      counts[i] = expert < p.routing.experts ? __ldcg(p.counts + expert) : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const int tiles = ceil_div(counts[i], kTileTokens), end = running_sum(tiles);
+      if (const unsigned past = __ballot_sync(kAllLanes, number < end)) {
+        const int owner = __ffs(past) - 1, first = (number - __shfl_sync(kAllLanes, end - tiles, owner)) * kTileTokens;
+        work.expert = base + i * kWarp + owner;
+        work.count = min(__shfl_sync(kAllLanes, counts[i], owner) - first, kTileTokens);
+        work.list = p.lists + int64_t(work.expert) * p.tokens + first;
+        return;
+      }
+      number -= __shfl_sync(kAllLanes, end, kWarp - 1);
+    }
+  }
+}
+
+// With the fewest products that hold the tokens.
+template <typename Shape, bool kTransposed, int kTokens = Shape::kFewestTokens>
+__device__ void run_fitting(const ExpertsParams& p, const Work& work, char* ring, int* pairs, float* shares) {
+  if constexpr (kTokens < Shape::kMostTokens) {
+    if (work.count > kTokens) {
+      return run_fitting<Shape, kTransposed, kTokens + Shape::kFewestTokens>(p, work, ring, pairs, shares);
+    }
+  }
+  Products<Shape, Stage<Shape, kTokens, kTransposed>>(p, work, ring, pairs, shares).run();
+}
+
+// The first launch lets the second start only once the picks are settled. So that one fetches its weights early.
+template <typename Shape, bool kTransposed>
+__global__ void __launch_bounds__(Shape::kWarps* kWarp, Shape::kBlocksOnSm)
+    multiply(const __grid_constant__ ExpertsParams p, bool is_output, int row_tiles) {
+  __shared__ int pairs[Shape::kMostTokens];
+  __shared__ float shares[Shape::kMostTokens];
+  extern __shared__ char memory[];
+  if (!is_output) ptx::wait_for_earlier_kernels();
+  ptx::let_next_kernel_start();
+  const int number = blockIdx.x / row_tiles;
+  Work work{is_output, 0, int(blockIdx.x % row_tiles)};
+  if (Shape::kFewestTokens > Narrow::kFewestTokens || p.lists) {
+    find_tile<Shape::kMostTokens>(p, number, work);
+    if (!work.count) return;
+  } else {
+    const Pick picks = pick_experts(p.routing, number / p.routing.top_k);
+    work.expert = __shfl_sync(kAllLanes, picks.expert, number % p.routing.top_k);
+    work.lone_share = __shfl_sync(kAllLanes, picks.share, number % p.routing.top_k);
+    work.lone_pair = number, work.count = 1;
+  }
+  run_fitting<Shape, kTransposed>(p, work, memory + (-ptx::shared_address(memory) & (kRingAlignment - 1)), pairs, shares);
+}
+
+__global__ void __launch_bounds__(kGatherThreads) gather(const __grid_constant__ ExpertsParams p) {
+  using Piece = RowPiece<true>;
+  ptx::let_next_kernel_start();
+  const int width = p.output.rows, pieces = width / kPiece;
+  const unsigned number = blockIdx.x * kGatherThreads + threadIdx.x, token = number / pieces;
+  const int start = number % pieces * kPiece;
+  const Element* const parts = static_cast<const Element*>(p.parts) + int64_t(token) * p.routing.top_k * width;
+  Element* const out = static_cast<Element*>(p.out) + int64_t(token) * width;
+  ptx::wait_for_earlier_kernels();
+  if (token >= p.tokens) return;
+  Piece sum = p.adds ? Piece::load(out, start, width) : Piece{};
+  constexpr int kAtOnce = 8;
+  for (int first = 0; first < p.routing.top_k; first += kAtOnce) {
+#pragma unroll
+    for (int pick = first; pick < first + kAtOnce; ++pick) {  // with no branch, so that the loads overlap
+      const bool exists = pick < p.routing.top_k;
+      sum.update(Piece::load(parts + (exists ? pick : first) * width, start, width),
+                 [=](float total, float part) { return exists ? total + part : total; });
+    }
+  }
+  sum.store(out, start, width);
+}
+
+template <typename Shape>
+void launch_products(const ExpertsParams& p, bool is_output) {
+  const ExpertMatrices& matrices = is_output ? p.output : p.input;
+  const int pairs = p.tokens * p.routing.top_k, row_tiles = ceil_div(matrices.rows, Shape::kWarps * kWarpRows);
+  const int most_tiles = p.lists ? std::min(pairs, p.routing.experts + pairs / Shape::kMostTokens) : pairs;
+  const Grid grid{int64_t(most_tiles) * row_tiles, Shape::kWarps * kWarp, Shape::kRingBytes + kRingAlignment,
+                  /*shares_sm=*/true};
+  if constexpr (!kQuantized) {
+    if (matrices.transposed) return launch<multiply<Shape, true>>(grid, p, is_output, row_tiles);
+  }
+  launch<multiply<Shape, false>>(grid, p, is_output, row_tiles);
+}
+
+void launch_mix(const ExpertsParams& p) {
+  const int64_t pairs = int64_t(p.tokens) * p.routing.top_k;
+  check_work_count(pairs * std::max(p.input.inputs, p.output.inputs) / kPiece);
+  if (p.lists) {
+    const int blocks = p.tokens <= kTokensOfOneRouter ? 1 : ceil_div(p.tokens, kRouteThreads / kWarp);
+    if (blocks > 1) check(cudaMemsetAsync(p.counts, 0, p.routing.experts * sizeof(int), cudaStream_t(p.stream)));
+    launch<route>({blocks, kRouteThreads, 0, /*shares_sm=*/true}, p);
+  }
+  for (const bool is_output : {false, true}) {
+    const bool is_narrow = !p.lists || pairs <= kNarrowMeanTokens * p.routing.experts;
+    is_narrow ? launch_products<Narrow>(p, is_output) : launch_products<Wide>(p, is_output);
+  }
+  const int64_t pieces = int64_t(p.tokens) * p.output.rows / kPiece;
+  launch<gather>({ceil_div<int64_t>(pieces, kGatherThreads), kGatherThreads, 0, /*shares_sm=*/true}, p);
+}
+
+}  // namespace ds_ops
+
+DS_OPS_EXPORT const char* ds_ops_launch(const ds_ops::ExpertsParams* p) { return run_launcher(ds_ops::launch_mix, *p); }

@@ -1,0 +1,60 @@
+"""A mixture of experts, one expert at a time. It waits for the device, to learn which ones were picked."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ds_ops.expert_options import ClampedGate, ExpertMatrices, Experts, Routing
+from ds_ops.fallback import quantized
+from ds_ops.fallback.layers import activate
+from ds_ops.options import QuantizedWeight
+
+
+def mix_experts(x: Tensor, logits: Tensor, routing: Routing, experts: Experts, add_to: Tensor | None) -> Tensor:
+    picks, shares = _route(logits.flatten(0, 1).float(), routing)
+    rows, (picked, pairs) = x.flatten(0, 1), picks.flatten().sort(stable=True)
+    numbers, counts = picked.unique_consecutive(return_counts=True)
+    parts = x.new_empty(len(pairs), x.shape[2])
+    for number, own in zip(numbers.tolist(), pairs.split(counts.tolist()), strict=True):
+        inner = _gate(_linear(rows[own // routing.top_k], experts.input, number, experts.number), experts)
+        parts[own] = (_linear(inner, experts.output, number, experts.number) * shares.view(-1, 1)[own]).to(x.dtype)
+    total = parts.view(*x.shape[:2], routing.top_k, x.shape[2]).sum(2, dtype=torch.float32)
+    return total.to(x.dtype) if add_to is None else add_to.add_(total)
+
+
+def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """The picks and their shares, [tokens, top_k]."""
+    scores = logits.sigmoid() if routing.is_sigmoid else logits.softmax(1)
+    keys = scores if routing.is_sigmoid else logits
+    if routing.choice_bias is not None:
+        keys = keys + routing.choice_bias
+    if routing.kept_groups < routing.groups:
+        grouped = keys.unflatten(1, (routing.groups, -1))
+        dropped = _ranked(grouped.topk(2).values.sum(2))[:, routing.kept_groups :, None]
+        keys = grouped.scatter(1, dropped.expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
+    picks = _ranked(keys)[:, : routing.top_k]
+    shares = scores.gather(1, picks)
+    if routing.renormalizes:
+        shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
+    return picks, shares * routing.scale
+
+
+def _ranked(keys: Tensor) -> Tensor:
+    return keys.argsort(dim=1, descending=True, stable=True)
+
+
+def _linear(x: Tensor, matrices: ExpertMatrices, number: int, of: int) -> Tensor:
+    weight, bias = matrices.weight, None if matrices.bias is None else matrices.bias[number]
+    if not isinstance(weight, QuantizedWeight):
+        return F.linear(x, weight[number], bias)
+    rows = weight.shape[0] // of
+    return quantized.linear(x, quantized.rows_of(weight, number * rows, (number + 1) * rows), bias)
+
+
+def _gate(both: Tensor, experts: Experts) -> Tensor:
+    gate, scaled = (both[:, ::2], both[:, 1::2]) if experts.is_interleaved else both.chunk(2, 1)
+    if not isinstance(experts.activation, ClampedGate):
+        return activate(gate, experts.activation, False) * scaled
+    limit, alpha = experts.activation
+    gate = gate.clamp(max=limit)
+    return gate * (gate * alpha).sigmoid() * (scaled.clamp(-limit, limit) + 1)

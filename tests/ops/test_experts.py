@@ -1,0 +1,145 @@
+"""Mixtures of experts against float64 arithmetic."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ds_ops import ops
+from ds_ops.expert_options import ClampedGate, Routing
+from ds_ops.fallback import quantized
+from ds_ops.ops import kernels
+from tests.ops.experts import Mixture, mxfp4_codes
+from tests.ops.test_layers import randn
+from tests.oracle import assert_accurate
+
+HALVES = [torch.float16, torch.bfloat16]
+FORMS = ["plain", "transposed", "mxfp4", "fp8 channel", "fp8 block", "int8 channel", "int4 g128", "int4 g32 zeros"]
+GPT_OSS = {"activation": ClampedGate(1.0, 1.702), "bias": True, "turns": True}  # a limit that many values pass
+
+
+def uneven_logits(tokens, number, like):
+    """Some experts are far more popular than others, so their tiles have every size."""
+    return randn(*tokens, number, like=like) + randn(number, like=like)
+
+
+def check(like, mixture, tokens, adds=True, logits=None):
+    experts, before = mixture.experts, kernels.launches["mix"]
+    x = randn(*tokens, experts.input.weight.shape[-1], like=like)
+    logits = uneven_logits(tokens, experts.number, like) if logits is None else logits
+    residual = randn(*x.shape, like=like) if adds else None
+    add_to = residual.clone() if adds else None
+    result = ops.mix_experts(x, logits, mixture.routing, experts, add_to=add_to)
+    assert_accurate(result, partial(mixture.expected, x, logits, residual))
+    assert result is add_to or not adds
+    assert kernels.launches["mix"] - before == (x.is_cuda and like[1] in HALVES)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_of_weights_at_each_size_of_tile(device, dtype, form):
+    like = device, dtype
+    torch.manual_seed(0)
+    # Whole blocks of scales, or else widths that end within a tile, a stage and a run. A GPU's fill the ring twice.
+    widths = (256, 128) if form == "fp8 block" else (200, 72)
+    widths = widths if device.type == "cpu" else (widths[0] + 2048, widths[1] + 640)
+    mixture = Mixture.random(like, Routing(2), 16, *widths, form, **GPT_OSS if form in FORMS[1:3] else {})
+    for tokens in [(1, 1), (2, 1), (3, 13), (1, 64), (2, 33)] + [(1, 300), (1, 1100)] * (device.type == "cuda"):
+        check(like, mixture, tokens)
+
+
+@pytest.mark.parametrize("tokens", [(1, 1), (2, 1), (1, 40), (1, 70)])
+@pytest.mark.parametrize("number", [32, 160])
+@pytest.mark.parametrize(
+    "routing",
+    [
+        Routing(8),
+        Routing(4, renormalizes=False, scale=1.5),
+        Routing(6, is_sigmoid=True, renormalizes=False),
+        Routing(10, is_sigmoid=True, scale=2.5, choice_bias=True),
+        Routing(5, is_sigmoid=True, choice_bias=True, groups=8, kept_groups=3),
+    ],
+)
+def test_each_router(device, routing, number, tokens):
+    like = device, torch.bfloat16
+    torch.manual_seed(0)
+    routing = routing._replace(choice_bias=routing.choice_bias and 0.3 * torch.randn(number, device=device) - 0.5)
+    logits = uneven_logits(tokens, number, (device, torch.float32 if routing.is_sigmoid else like[1]))
+    check(like, Mixture.random(like, routing, number, 64, 32), tokens, logits=logits)
+
+
+@settings(max_examples=30)
+@given(st.data())
+def test_any_shape(device, data):
+    def draw(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    like, number = (device, draw(*HALVES, torch.float32)), draw(1, 3, 8, 33, 129)
+    torch.manual_seed(data.draw(st.integers(0, 99)))
+    widths = [8 * data.draw(st.integers(1, 20)) for _ in range(2)]
+    features = draw(*FORMS[:3]), draw("silu", "gelu_tanh", "relu", GPT_OSS["activation"]), draw(0, 1), draw(0, 1) == 1
+    mixture = Mixture.random(like, Routing(data.draw(st.integers(1, min(number, 9)))), number, *widths, *features)
+    check(like, mixture, (draw(1, 2), draw(1, 3, 17, 70)), adds=draw(False, True))
+
+
+@pytest.mark.parametrize("tokens", [1, 50])
+def test_among_equal_logits_the_lower_numbers_are_picked(device, tokens):
+    like = device, torch.bfloat16
+    logits = torch.randint(1, 4, (1, tokens, 70), device=device).to(like[1])
+    check(like, Mixture.random(like, Routing(5), 70, 32, 16), (1, tokens), logits=logits)
+
+
+@pytest.mark.parametrize("tokens", [2, 30, 700])
+def test_results_repeat_and_a_token_of_nan_harms_no_other(device, tokens):
+    like = device, torch.bfloat16
+    torch.manual_seed(0)
+    routing, experts, _ = Mixture.random(like, Routing(4), 32, 136, 72)
+    x, logits = randn(1, tokens, 136, like=like), uneven_logits((1, tokens), 32, like)
+    first = ops.mix_experts(x, logits, routing, experts)
+    assert all(torch.equal(first, ops.mix_experts(x, logits, routing, experts)) for _ in range(3))
+    x[0, 0], logits[0, 0] = torch.nan, torch.nan
+    spoilt = ops.mix_experts(x, logits, routing, experts)
+    assert spoilt[0, 0].isnan().all()
+    torch.testing.assert_close(spoilt[0, 1:], first[0, 1:])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("tokens", [1, 20, 200])
+def test_a_graph_follows_new_picks(tokens):
+    like = torch.device("cuda"), torch.bfloat16
+    mixture = Mixture.random(like, Routing(4), 32, 136, 72)
+    x, logits = randn(1, tokens, 136, like=like), uneven_logits((1, tokens), 32, like)
+    ops.mix_experts(x, logits, *mixture[:2])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = ops.mix_experts(x, logits, *mixture[:2])
+    for _ in range(2):
+        logits.copy_(uneven_logits((1, tokens), 32, like))
+        graph.replay()
+        assert_accurate(result, partial(mixture.expected, x, logits, None))
+
+
+def test_mxfp4_unpacks_to_what_was_packed():
+    codes, values = mxfp4_codes(5, 96, "cpu")
+    weight = quantized.pack(codes)
+    assert torch.equal(quantized.expand(weight, torch.float64), values)
+    assert all(map(torch.equal, quantized.unpack(weight)[1:3], codes[1:3]))
+    assert 8 * (weight.codes.nbytes + weight.scales.nbytes) == 4.25 * values.numel()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({}, None),
+        ({"like": ("cpu", torch.float32)}, "half precision"),
+        ({"number": 513}, "512 experts"),
+        ({"inner": 12}, "multiples of 8"),
+        ({"width": 12}, "multiples of 8"),
+        ({"activation": torch.sin}, "activation"),
+    ],
+)
+def test_what_the_kernels_cannot_take_is_named(changes, cause):
+    settings = {"like": ("cpu", torch.bfloat16), "routing": Routing(2), "number": 4, "width": 16, "inner": 8} | changes
+    obstacle = ops.experts_obstacle(*Mixture.random(**settings)[:2], settings["like"][1])
+    assert cause in obstacle if cause else obstacle is None
