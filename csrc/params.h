@@ -32,6 +32,14 @@ struct Scoring {
   float to_tanh;     // q.k -> the softcap's argument
 };
 
+// A logit for each query head, read where the model keeps it.
+struct Sinks {
+  enum Type { kFloat32, kFloat16, kBfloat16 };
+  const void* data;  // null for none
+  int64_t head_bytes;
+  Type type;
+};
+
 struct Rotary {
   const float* inv_freq;
   int pairs;  // 0 for no rotation
@@ -101,6 +109,7 @@ struct Params : Queue {
   Table<int64_t> ancestors;  // [B, S]: bit j says that a new token follows from new token j, or is it
   Partition partition;
   Table<float> cache_scales[2];  // [Hkv], of an FP8 cache's keys and of its values
+  Sinks sinks;
 };
 
 // The two symbols of a kernel library. A launch returns null, the text of its error, or "" to decline the call.

@@ -53,6 +53,8 @@ class Options(NamedTuple):
     With `ancestors` a causal call's new tokens form a tree: bit j says that a token follows from the earlier new token
     j, or is it. A token then stands right behind its parent, and of the new tokens sees its own branch alone.
 
+    A head's sink is one more logit in its softmax, with no value. It is not scaled, softcapped, biased or hidden.
+
     A tuple, because a frozen dataclass takes several times as long to build, once for each decode call.
     """
 
@@ -66,6 +68,7 @@ class Options(NamedTuple):
     ancestors: Tensor | None = None  # int64 [B, S]
     block_table: Tensor | None = None  # int32 [B, pages]: the caches are then [blocks, Hkv, block_size, D]
     cache_scales: CacheScales | None = None  # the caches are then FP8
+    sinks: Tensor | None = None  # float16, bfloat16 or float32 [H], with any stride
 
 
 class Rotation(NamedTuple):

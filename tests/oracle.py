@@ -23,8 +23,8 @@ def visible(tokens, key_count, device, *, causal=False, window=None, mask=None, 
     return sees
 
 
-def weights(scores, *, scale=1.0, softcap=None, alibi_slopes=None, **rules):
-    """The weights of scores [B, H, S, T]. `alibi_slopes` is [H] or [B, H]; `rules` are the options of `visible`."""
+def weights(scores, *, scale=1.0, softcap=None, alibi_slopes=None, sinks=None, **rules):
+    """The weights of scores [B, H, S, T]. `alibi_slopes` is [H] or [B, H], `sinks` [H]; `rules` go to `visible`."""
     dtype, (tokens, key_count) = scores.dtype, scores.shape[2:]
     scores = scores * scale
     if softcap is not None:
@@ -36,7 +36,10 @@ def weights(scores, *, scale=1.0, softcap=None, alibi_slopes=None, **rules):
         if term is not None and term.dtype != torch.bool:
             scores = scores + _fit(term, key_count).to(dtype)
     sees = visible(tokens, key_count, scores.device, **rules)
-    return torch.where(sees, torch.where(sees, scores, -torch.inf).softmax(-1), 0)
+    logits = torch.where(sees, scores, -torch.inf)
+    if sinks is not None:
+        logits = torch.cat((logits, sinks.to(dtype).view(1, -1, 1, 1).expand(*scores.shape[:3], 1)), 3)
+    return torch.where(sees, logits.softmax(-1)[..., :key_count], 0)
 
 
 def attention(q, k, v, *, scale=None, **options):

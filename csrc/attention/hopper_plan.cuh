@@ -60,6 +60,7 @@ struct Shared {
   Panels<kKeys> k[kStages], v[kStages];
   Step steps[kStages];
   BlockOutput outputs[kOutputs];
+  float sinks[kOutputs];  // of each output's head
   alignas(8) float terms[kStages][kKeys];
   Ring<kQueryStages> q_ring;
   Ring<kStages> k_ring;  // guards steps and terms too

@@ -5,6 +5,7 @@
 #include "attention/fp8.cuh"
 #include "attention/hopper_plan.cuh"
 #include "attention/mask.cuh"
+#include "attention/sinks.cuh"
 #include "ptx/tma.cuh"
 
 namespace ds_ops {
@@ -58,6 +59,7 @@ class Producer {
     const float key_scale = kFp8Cache ? *cache_scale(p_, false, kv_head) : 1;
     if (lane() == 0) {
       if (kFp8Cache) shared_.value_scales[blocks_fed_ % kOutputs] = *cache_scale(p_, true, kv_head);
+      shared_.sinks[blocks_fed_ % kOutputs] = sink_of(p_, head);
       shared_.outputs[blocks_fed_++ % kOutputs] = {
           HeadVectors(p_.out, sequence.batch, head)[sequence.first_query + block.first], -block.first, sequence.broken};
     }

@@ -12,6 +12,7 @@
 
 #include "attention/hopper_expander.cuh"
 #include "attention/hopper_producer.cuh"
+#include "attention/sinks.cuh"
 #include "attention/softmax.cuh"
 #include "ptx/wgmma.cuh"
 #include "runtime/counters.cuh"
@@ -158,12 +159,14 @@ class Consumer {
 
   __device__ void store_block() {
     const float scale = kFp8Cache ? shared_.value_scales[blocks_stored_ % kOutputs] : 1;
+    const float sink = shared_.sinks[blocks_stored_ % kOutputs];
     const BlockOutput output = shared_.outputs[blocks_stored_++ % kOutputs];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row_ + fragment_row(half);
+      const float of_sink = sink_weight(sink, softmax_.reference[half]);
       store_row(output.first_row + row * p_.out.token, row >= output.skipped_rows, out_, half,
-                normaliser(quad_sum(softmax_.lane_sum[half]), output.broken) * scale, p_.head_size);
+                normaliser(quad_sum(softmax_.lane_sum[half]), output.broken, of_sink) * scale, p_.head_size);
     }
   }
 

@@ -2,6 +2,7 @@
 //
 // A block computes kRows queries of one head, 16 to a warp. Shared memory holds their Q and two stages of K and V:
 // one is copied while the other is used, and a single __syncthreads() a tile separates the two.
+#include "attention/sinks.cuh"
 #include "attention/warp_attention.cuh"
 #include "runtime/launch.cuh"
 
@@ -95,10 +96,11 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_con
   }
 
   const HeadVectors out(p.out, sequence.batch, head);
-  const float scale = kFp8Cache ? *cache_scale(p, true, kv_head) : 1;
+  const float scale = kFp8Cache ? *cache_scale(p, true, kv_head) : 1, sink = sink_of(p, head);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float factor = normaliser(quad_sum(attention.softmax.lane_sum[half]), sequence.broken) * scale;
+    const float of_sink = sink_weight(sink, attention.softmax.reference[half]);
+    const float factor = normaliser(quad_sum(attention.softmax.lane_sum[half]), sequence.broken, of_sink) * scale;
     Element* const row = out[sequence.first_query + query(half)];
     if constexpr (kHasFp8Products) {
       store_row_of_fours(row, query(half) >= 0, attention.out, half, factor);

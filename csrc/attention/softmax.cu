@@ -3,6 +3,7 @@
 // A block takes one row and passes over it three times, for the maximum, the sum and the weights. The later passes
 // come from the cache.
 #include "attention/mask.cuh"
+#include "attention/sinks.cuh"
 #include "attention/softmax.cuh"
 #include "ptx/sync.cuh"
 #include "runtime/launch.cuh"
@@ -44,7 +45,8 @@ __global__ void __launch_bounds__(kThreads) softmax(const __grid_constant__ Para
   top = finite_reference(reduce_block(top, maxima, [](float a, float b) { return fmaxf(a, b); }));
   const auto weight = [&](int key) { return ptx::exp2((score(key) - top) * p.scoring.to_log2); };
   for (int key = keys.begin + threadIdx.x; key < keys.end; key += kThreads) sum += weight(key);
-  const float factor = normaliser(reduce_block(sum, sums, [](float a, float b) { return a + b; }), false);
+  const float of_sink = ptx::exp2(fmaf(sink_of(p, head), p.scoring.from_logit, -top) * p.scoring.to_log2);
+  const float factor = normaliser(reduce_block(sum, sums, [](float a, float b) { return a + b; }), false, of_sink);
 
   Element* out = HeadVectors(p.out, batch, head)[query];
   for (int key = threadIdx.x; key < p.capacity; key += kThreads) out[key] = weight(key) * factor;

@@ -9,8 +9,8 @@ namespace ds_ops {
 __device__ inline float finite_reference(float reference) { return reference == -INFINITY ? 0 : reference; }
 
 // What a row's weighted values are multiplied by in the end: zeros for a row with no key, NaN for a broken sequence.
-__device__ inline float normaliser(float sum, bool broken) {
-  const float inverse = kIsFloat32 ? 1 / sum : ptx::reciprocal(sum);
+__device__ inline float normaliser(float sum, bool broken, float of_sink = -0.f) {
+  const float inverse = kIsFloat32 ? 1 / (sum + of_sink) : ptx::reciprocal(sum + of_sink);
   return broken ? NAN : sum == 0 ? 0 : inverse;
 }
 

@@ -41,6 +41,15 @@ inline ScoreTerm score_term(const Tensor& t, int capacity) {
   return {t.data(), t.stride(0), t.stride(1), t.stride(2), t.stride(3), keys};
 }
 
+// [H]
+inline Sinks read_sinks(py::handle sinks) {
+  if (sinks.is_none()) return {};
+  const Tensor t(sinks);
+  const bool is_bfloat16 = sinks.attr("dtype").is(py::module_::import("torch").attr("bfloat16"));
+  const Sinks::Type half = is_bfloat16 ? Sinks::kBfloat16 : Sinks::kFloat16;
+  return {t.data(), t.stride(0) * t.element_bytes(), t.element_bytes() == 4 ? Sinks::kFloat32 : half};
+}
+
 inline void read_options(const py::tuple& options, Params& p) {
   p.before = p.capacity;
   p.after = options[OptionsField::kCausal].cast<bool>() ? 0 : p.queries;
@@ -58,6 +67,7 @@ inline void read_options(const py::tuple& options, Params& p) {
   p.mask = score_term(Tensor(options[OptionsField::kMask]), p.capacity);
   p.key_bias = score_term(Tensor(options[OptionsField::kKeyBias]), p.capacity);
   p.ancestors = table<int64_t>(Tensor(options[OptionsField::kAncestors]));
+  p.sinks = read_sinks(options[OptionsField::kSinks]);
 }
 
 inline void read_pages(const Tensor& block_table, const Tensor& k, Params& p) {

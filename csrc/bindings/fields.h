@@ -13,7 +13,19 @@ struct CacheScalesField {
 };
 
 struct OptionsField {
-  enum { kScale, kCausal, kWindow, kSoftcap, kAlibiSlopes, kMask, kKeyBias, kAncestors, kBlockTable, kCacheScales };
+  enum {
+    kScale,
+    kCausal,
+    kWindow,
+    kSoftcap,
+    kAlibiSlopes,
+    kMask,
+    kKeyBias,
+    kAncestors,
+    kBlockTable,
+    kCacheScales,
+    kSinks
+  };
 };
 
 struct RotationField {

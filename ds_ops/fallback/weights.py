@@ -84,12 +84,19 @@ def weigh(scores: Tensor, rows: range, keys: range, lengths: Lengths, options: O
             hiders.append(term <= HIDING_TERM)
 
     if not hiders:
-        return scores.softmax(-1), None
+        return _softmax(scores, options.sinks), None
     hidden = hiders[0]
     for hider in hiders[1:]:
         hidden = hidden | hider
     # Filling, unlike adding, drops a NaN: first that of a hidden key, then that of a row which sees no key.
-    return scores.masked_fill_(hidden, -torch.inf).softmax(-1).masked_fill_(hidden, 0), hidden
+    return _softmax(scores.masked_fill_(hidden, -torch.inf), options.sinks).masked_fill_(hidden, 0), hidden
+
+
+def _softmax(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    if sinks is None:
+        return scores.softmax(-1)
+    logits = sinks.to(scores.dtype).clamp(max=torch.finfo(scores.dtype).max)  # or the softmax would take inf - inf
+    return torch.cat((scores, logits[:, None, None].expand(*scores.shape[:3], 1)), -1).softmax(-1)[..., :-1]
 
 
 def _in_tree(ancestors: Tensor, rows: range, slots: Tensor, first_new: Tensor | int) -> tuple[Tensor, Tensor, Tensor]:

@@ -343,7 +343,7 @@ def _check_rotation(rotation: Rotation, batch: int, tokens: int, head_size: int,
 
 
 def _check_options(options: Options, batch: int, heads: int, tokens: int, device: torch.device) -> None:
-    scale, causal, window, softcap, slopes, mask, key_bias, ancestors, _, _ = options
+    scale, causal, window, softcap, slopes, mask, key_bias, ancestors, _, _, sinks = options
     check_positive("scale", scale)
     if causal is not True and causal is not False:
         raise TypeError(f"causal must be True or False, not {causal!r}")
@@ -366,6 +366,10 @@ def _check_options(options: Options, batch: int, heads: int, tokens: int, device
         _check_kind("ancestors", ancestors, (torch.int64,), device)
         if ancestors.shape != (batch, tokens) or tokens > MAX_TREE_TOKENS or not causal:
             raise ValueError(f"ancestors must be [B, S] for a causal call of up to {MAX_TREE_TOKENS} tokens")
+    if sinks is not None:
+        _check_kind("sinks", sinks, DTYPES, device)
+        if sinks.shape != (heads,):
+            raise ValueError(f"sinks must be [H] = [{heads}], one logit for each query head, not {list(sinks.shape)}")
 
 
 def check_positive(name: str, value: float) -> None:

@@ -23,6 +23,7 @@ def attention(
     mask: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attends q [B, S, H, D] to k and v [B, T, Hkv, D], and returns q's shape. It has no backward.
 
@@ -39,17 +40,19 @@ def attention(
             keep; floats are added.
         cu_seqlens_q: int32 [B + 1], where each of B packed sequences starts. q is then [total, H, D].
         cu_seqlens_k: the same for k and v, which are then [total, Hkv, D].
+        sinks: [H], in float16, bfloat16 or float32: for each head one more logit in the softmax, which has no value.
+            No other option applies to it.
     """
     packed = cu_seqlens_q is not None or cu_seqlens_k is not None
     check_rank("q", q, *(("total, H, D", 3) if packed else ("B, S, H, D", 4)))
     check_rank("k", k, *(("total, Hkv, D", 3) if packed else ("B, T, Hkv, D", 4)))
     check_is_tensor("v", v)
-    _check_optional_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    _check_optional_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, sinks=sinks)
     if mask is not None:
         if packed:
             refuse_packed_mask()
         mask = broadcast_mask(mask, k.shape[1], may_be_short=False)
-    options = Options(_scale(scale, q), causal, window, softcap, _slopes(alibi_slopes), mask)
+    options = Options(_scale(scale, q), causal, window, softcap, _slopes(alibi_slopes), mask, sinks=sinks)
     return routing.attend(q, k, v, options, cu_seqlens_q, cu_seqlens_k)
 
 
@@ -73,6 +76,7 @@ def attention_with_cache(
     cu_seqlens_q: Tensor | None = None,
     k_scale: Tensor | float | None = None,
     v_scale: Tensor | float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Rotates q [B, S, H, D] and k, appends k and v [B, S, Hkv, D] to the caches in place, and attends to them.
 
@@ -101,7 +105,7 @@ def attention_with_cache(
     check_rank("k_cache", k_cache, "B, Hkv, capacity, D", 4)
     check_is_tensor("v_cache", v_cache)
     check_is_tensor("cache_lengths", cache_lengths)
-    _check_optional_tensors(k=k, v=v)
+    _check_optional_tensors(k=k, v=v, sinks=sinks)
     capacity = k_cache.shape[2]
     if block_table is not None:
         check_rank("block_table", block_table, "B, pages", 2)
@@ -121,7 +125,7 @@ def attention_with_cache(
     if k_cache.dtype is FP8 or k_scale is not None or v_scale is not None:
         scales = CacheScales(_cache_scale("k_scale", k_scale, q), _cache_scale("v_scale", v_scale, q))
     slopes = _slopes(alibi_slopes)
-    options = Options(_scale(scale, q), causal, window, softcap, slopes, mask, None, None, block_table, scales)
+    options = Options(_scale(scale, q), causal, window, softcap, slopes, mask, None, None, block_table, scales, sinks)
     context = routing.attend_cached(Operands(q, k_cache, v_cache, k, v, cache_lengths, cu_seqlens_q), rotation, options)
     return context if cu_seqlens_q is None else context[0]
 

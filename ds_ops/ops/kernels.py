@@ -324,7 +324,7 @@ def _launch(
 def _kernel(
     name: str, like: Tensor, head_size: int, rows: int, options: Options, ragged: bool = False, teams: bool = False
 ) -> _Kernel:
-    _, _, _, softcap, slopes, mask, key_bias, ancestors, block_table, cache_scales = options
+    _, _, _, softcap, slopes, mask, key_bias, ancestors, block_table, cache_scales, _ = options
     return load(
         name,
         like.device,

@@ -15,25 +15,32 @@ _OPTIONS = (
     "float scale, bool causal, SymInt? window, float? softcap, Tensor? alibi_slopes, Tensor? mask, Tensor? key_bias, "
     "Tensor? ancestors, Tensor? block_table"
 )
+_SINKS = "Tensor? sinks=None"
+_ALL_OPTIONS = f"{_OPTIONS}, {_SINKS}"
 _ROTATION = "Tensor? inv_freq, bool interleaved, float rotary_scale, Tensor? positions"
 NO_ROTATION = (None, False, 1.0, None)
 _OPTION_COUNT = Options._fields.index("cache_scales")
 
 
 def fields_of(options: Options) -> tuple[Any, ...]:
-    """As the schemas take them. The scales of a cache come apart from these."""
+    """As the schemas take them. The scales of a cache and the sinks come apart from these."""
     return eager.without_endless_window(options)[:_OPTION_COUNT]
+
+
+def _options(fields: tuple[Any, ...]) -> Options:
+    """From `fields_of`, and then the sinks, which torch leaves out where they are None."""
+    return Options._make((*fields[:_OPTION_COUNT], None, fields[-1] if len(fields) > _OPTION_COUNT else None))
 
 
 @torch.library.custom_op(
     "ds_ops::attend",
     mutates_args=(),
-    schema=f"(Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, {_OPTIONS}) -> Tensor",
+    schema=f"(Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, {_ALL_OPTIONS}) -> Tensor",
 )
 def attend(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, *options: Any
 ) -> Tensor:
-    return eager.attend(q, k, v, Options(*options), cu_seqlens_q, cu_seqlens_k)
+    return eager.attend(q, k, v, _options(options), cu_seqlens_q, cu_seqlens_k)
 
 
 def _attend_cached(
@@ -48,8 +55,8 @@ def _attend_cached(
 ) -> Tensor:
     options_end = len(NO_ROTATION) + _OPTION_COUNT
     rotation = None if fields[0] is None else Rotation(*fields[: len(NO_ROTATION)])
-    options = Options(*fields[len(NO_ROTATION) : options_end])
-    cu_seqlens_q, k_scale, v_scale = (*fields[options_end:], None, None, None)[:3]  # torch leaves defaults out
+    cu_seqlens_q, k_scale, v_scale, sinks = (*fields[options_end:], *[None] * 4)[:4]  # torch leaves defaults out
+    options = _options((*fields[len(NO_ROTATION) : options_end], sinks))
     if (k_scale is None) != (v_scale is None):
         raise ValueError(f"{'k' if k_scale is None else 'v'}_scale is missing: give both scales, or neither")
     if k_scale is not None and v_scale is not None:
@@ -58,10 +65,10 @@ def _attend_cached(
     return eager.attend_cached(operands, rotation, options, force_fallback)
 
 
-# The last three have defaults, so that a program that was exported without them still runs.
+# The last four have defaults, so that a program that was exported without them still runs.
 _AFTER_CACHES = (
     f"Tensor? k, Tensor? v, Tensor? cache_lengths, bool force_fallback, {_ROTATION}, {_OPTIONS}, "
-    "Tensor? cu_seqlens_q=None, Tensor? k_scale=None, Tensor? v_scale=None"
+    f"Tensor? cu_seqlens_q=None, Tensor? k_scale=None, Tensor? v_scale=None, {_SINKS}"
 )
 attend_cached = torch.library.custom_op(
     "ds_ops::attend_cached",
@@ -79,10 +86,10 @@ attend_stored = torch.library.custom_op(
 
 
 @torch.library.custom_op(
-    "ds_ops::softmax", mutates_args=(), schema=f"(Tensor scores, bool force_fallback, {_OPTIONS}) -> Tensor"
+    "ds_ops::softmax", mutates_args=(), schema=f"(Tensor scores, bool force_fallback, {_ALL_OPTIONS}) -> Tensor"
 )
 def softmax(scores: Tensor, force_fallback: bool, *options: Any) -> Tensor:
-    return eager.softmax(scores, Options(*options), force_fallback)
+    return eager.softmax(scores, _options(options), force_fallback)
 
 
 @torch.library.custom_op("ds_ops::rotate", mutates_args=())

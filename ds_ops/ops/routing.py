@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from ds_ops.ops import eager, library, no_backward
 from ds_ops.options import Operands, Options, Rotation
@@ -21,7 +22,8 @@ def attend(
 
     With `heads_first`, q is [B, H, S, D] and k and v are [B, Hkv, T, D]. The result is [B, S, H, D] all the same.
     """
-    is_direct = unwatched(q, k, v, cu_seqlens_q, cu_seqlens_k, options.alibi_slopes, options.mask, options.key_bias)
+    terms = options.alibi_slopes, options.mask, options.key_bias, options.sinks
+    is_direct = unwatched(q, k, v, cu_seqlens_q, cu_seqlens_k, *terms)
     if heads_first:
         q = q.transpose(1, 2)
         if is_direct:
@@ -29,7 +31,8 @@ def attend(
         k, v = k.transpose(1, 2), v.transpose(1, 2)
     if is_direct:
         return eager.attend(q, k, v, options, cu_seqlens_q, cu_seqlens_k)
-    return no_backward.call(library.attend, q, k, v, cu_seqlens_q, cu_seqlens_k, *library.fields_of(options))
+    fields = *library.fields_of(options), options.sinks
+    return no_backward.call(library.attend, q, k, v, cu_seqlens_q, cu_seqlens_k, *fields)
 
 
 def attend_cached(
@@ -37,14 +40,16 @@ def attend_cached(
 ) -> Tensor:
     """Rotates q [B, S, H, D] and k, appends k and v [B, S, Hkv, D] to the caches, and attends to them."""
     inv_freq, _, _, positions = rotation_fields = rotation or library.NO_ROTATION
-    terms = options.alibi_slopes, options.mask, options.key_bias, options.block_table
+    terms = options.alibi_slopes, options.mask, options.key_bias, options.block_table, options.sinks
     scales = options.cache_scales or ()
     if unwatched(*operands, inv_freq, positions, *terms, *scales):
         return eager.attend_cached(operands, rotation, options, force_fallback)
     op = library.attend_stored if operands.k is None else library.attend_cached
     *tensors, cu_seqlens_q, _, _ = operands
     fields = *rotation_fields, *library.fields_of(options)
-    return no_backward.call(op, *tensors, force_fallback, *fields, cu_seqlens_q, *scales)
+    return no_backward.call(
+        op, *tensors, force_fallback, *fields, cu_seqlens_q, *(scales or (None, None)), options.sinks
+    )
 
 
 def rotate(x: Tensor, angles: Tensor, *, interleaved: bool = False) -> Tensor:
@@ -56,9 +61,9 @@ def rotate(x: Tensor, angles: Tensor, *, interleaved: bool = False) -> Tensor:
 
 def softmax(scores: Tensor, options: Options, *, force_fallback: bool = False) -> Tensor:
     """The weights of unscaled scores [B, H, S, T], computed in float32, in the scores' dtype."""
-    if unwatched(scores, options.alibi_slopes, options.mask, options.key_bias):
+    if unwatched(scores, options.alibi_slopes, options.mask, options.key_bias, options.sinks):
         return eager.softmax(scores, options, force_fallback)
-    return no_backward.call(library.softmax, scores, force_fallback, *library.fields_of(options))
+    return no_backward.call(library.softmax, scores, force_fallback, *library.fields_of(options), options.sinks)
 
 
 def unwatched(*tensors: Tensor | None) -> bool:
@@ -72,6 +77,8 @@ def unwatched(*tensors: Tensor | None) -> bool:
         return False
     records_grad = torch.is_grad_enabled()
     for tensor in tensors:
-        if tensor is not None and (type(tensor) is not Tensor or (records_grad and tensor.requires_grad)):
+        if tensor is None:
+            continue
+        if (type(tensor) is not Tensor and type(tensor) is not Parameter) or (records_grad and tensor.requires_grad):
             return False
     return True

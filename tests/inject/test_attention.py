@@ -22,6 +22,16 @@ def pair(device, original="sdpa", model_type="starcoder2", **options):
     return inject(copy.deepcopy(model), device), model.to(device)
 
 
+def recording(targets):
+    """A backend for torch.compile that notes what its graphs call."""
+
+    def backend(graph, _):
+        targets.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    return backend
+
+
 def generated(model, inputs, **options):
     return torch.stack(model.generate(**inputs, **GREEDY, disable_compile=True, **options).logits)
 
@@ -165,6 +175,54 @@ def test_an_unknown_argument_that_it_reads_goes_to_the_original_attention(device
     assert (ds_ops.report(engine).unserved, attend.called) == ({f"{option} was passed": 4}, False)
 
 
+def pair_with_sinks(device, model_type="gpt_oss"):
+    """The sinks differ, and are large enough to take much of the weight."""
+    model = small_model(model_type, "eager")
+    for name, parameter in model.named_parameters():
+        if name.endswith("sinks"):
+            parameter.data = 2 * torch.randn_like(parameter) + 2
+    return inject(copy.deepcopy(model), device), model.to(device)
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "granite_swa", "mimo_v2_flash"])
+@torch.no_grad()
+def test_sinks_reach_the_op_as_the_layers_own_parameter(device, attend, model_type):
+    engine, untouched = pair_with_sinks(device, model_type)
+    inputs = left_padded([9, 3], device)
+    assert_same_logits(engine(**inputs).logits, untouched(**inputs).logits)  # also where padding sees its sink alone
+    for call, layer in zip(attend.call_args_list, engine.model.layers, strict=True):
+        assert call.args[3].sinks is layer.self_attn.sinks
+    assert_same_logits(generated(engine, inputs), generated(untouched, inputs))
+    assert_ran_on_ds_ops(engine)
+    assert ds_ops.report(engine).layers == 4
+
+
+def test_sinks_that_are_trained_alone_get_their_gradient(device):
+    engine, untouched = pair_with_sinks(device)
+    ids, gradients = token_ids(2, 8, device), []
+    for model in (engine.module, untouched):
+        sinks = model.requires_grad_(False).model.layers[0].self_attn.sinks.requires_grad_()
+        gradients += torch.autograd.grad(model(ids, labels=ids).loss, sinks)
+    assert_same_logits(*gradients)
+
+
+@torch.no_grad()
+def test_sinks_that_the_original_attention_would_not_read_are_left_to_it(device, attend):
+    engine, untouched = pair(device, "eager")
+    inputs = {"input_ids": token_ids(2, 8, device), "s_aux": torch.ones(4, device=device)}
+    assert_same_logits(engine(**inputs).logits, untouched(**inputs).logits)
+    assert (ds_ops.report(engine).unserved, attend.called) == ({"s_aux was passed": 4}, False)
+
+
+@torch.no_grad()
+def test_a_compiled_layer_with_sinks_holds_the_op(device):
+    engine, untouched = pair_with_sinks(device)
+    targets, ids, layer = [], token_ids(1, 8, device), engine.model.layers[0].self_attn
+    layer.compile(backend=recording(targets), fullgraph=True)
+    assert_same_logits(engine(ids).logits, untouched(ids).logits)
+    assert any("ds_ops" in target for target in targets)
+
+
 @torch.no_grad()
 def test_autocast_gives_the_op_one_dtype(attend):
     engine, _ = pair(torch.device("cpu"))
@@ -221,13 +279,8 @@ def test_copies_of_an_injected_model_work_and_a_saved_one_is_stock(device, tmp_p
 
 def test_a_compiled_forward_holds_the_op_and_takes_the_masks_of_generate(device):
     targets = []
-
-    def backend(graph, _):
-        targets.extend(str(node.target) for node in graph.graph.nodes)
-        return graph
-
     engine, untouched = pair(device, num_hidden_layers=1)
     inputs = left_padded([8, 3], device)
-    engine.module.forward = torch.compile(engine.module.forward, backend=backend, fullgraph=True)
+    engine.module.forward = torch.compile(engine.module.forward, backend=recording(targets), fullgraph=True)
     assert_same_logits(generated(engine, inputs, cache_implementation="static"), generated(untouched, inputs))
     assert any("ds_ops" in target for target in targets)

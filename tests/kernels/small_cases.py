@@ -11,7 +11,7 @@ from ds_ops.ops import kernels, quantized_kernels
 from ds_ops.options import Choice, Norm, Operands, Options, Projection
 from ds_ops.runtime.speculation.tree import Outline
 from tests.ops.fp8_cache import Fp8Call
-from tests.ops.harness import BF16, FP32, Target, frequencies
+from tests.ops.harness import BF16, FP16, FP32, Target, frequencies
 from tests.ops.paging import scatter
 from tests.ops.quantized import random_codes
 from tests.ops.ragged import RaggedBatch
@@ -30,6 +30,11 @@ def step(tokens, lengths, masked=False, dtype=BF16, **shape):
     return ds_ops.attention_with_cache(*tensors, cache_lengths=target.ints(lengths), rotary=rotary, mask=mask)
 
 
+def with_sinks(tokens, lengths, sink_dtype, heads=6, **shape):
+    tensors, sinks = target.step(tokens, lengths, heads=heads, **shape), target.sinks(heads, max(lengths), sink_dtype)
+    return ds_ops.attention_with_cache(*tensors, cache_lengths=target.ints(lengths), sinks=sinks)
+
+
 def with_all_terms(tokens, **shape):
     q, k, v = target.qkv(tokens, 200, **shape)
     terms = target.slopes(1, 4), target.keep(2, 1, 1, 200), target.randn(2, 4, 1, 190)
@@ -45,18 +50,18 @@ def paged(tokens, lengths, block_size):
 
 def ragged(counts, lengths, block_size=None):
     batch = RaggedBatch(target, counts, lengths, block_size)
-    return batch.attend(rotary=ds_ops.Rotary(frequencies(64)))
+    return batch.attend(rotary=ds_ops.Rotary(frequencies(64)), sinks=target.sinks(4, 100, BF16))
 
 
 def on_fp8_cache(tokens, lengths, block_size=None, **shape):
     return Fp8Call(target._replace(prefill="any"), tokens, lengths, block_size, **shape).attend(
-        target.rotation(64), causal=True
+        target.rotation(64), causal=True, sinks=target.sinks(shape.get("heads", 4), 100)
     )
 
 
 def tree(tokens):
     ancestors = ancestors_of([[token // 3 - 1 if token > 2 else token - 1 for token in range(tokens)]], target.device)
-    options = Options(0.1, True, ancestors=ancestors)
+    options = Options(0.1, True, ancestors=ancestors, sinks=target.sinks(4, 300))
     return ops.attend_cached(Operands(*target.step(tokens, [300]), target.ints([300])), None, options)
 
 
@@ -117,6 +122,10 @@ def results():
     yield step(16, [700], heads=10, kv_heads=2)  # the most rows, in two groups
     yield from (step(tokens, [3, 150], size=size) for tokens in (1, 140) for size in (72, 256))
     yield from (with_all_terms(tokens) for tokens in (2, 150))
+    yield with_sinks(1, [0, 1500, 70], BF16)
+    yield with_sinks(3, [12000], FP16, heads=3, kv_heads=1)
+    yield with_sinks(20, [9] * 40, BF16)
+    yield with_sinks(40, [0, 9], FP32, dtype=FP32)
     yield packed()
     yield paged(2, [300, 15, 40], 16)
     yield paged(150, [30, 0], 48)
@@ -136,7 +145,7 @@ def results():
         yield packed()
         yield ragged([1, 150], [70, 30], 16)
     yield step(40, [0, 9], dtype=FP32)
-    yield ops.softmax(target.randn(1, 2, 3, 300), Options(1.0, causal=True))
+    yield ops.softmax(target.randn(1, 2, 3, 300), Options(1.0, causal=True, sinks=target.sinks(2, 300, BF16)))
     yield project(3, 1096, 5001, gated=False)  # several tiles to a block, and a partial chunk
     yield project(5, 3080, 2500, gated=False, normed=False)  # the tokens stream
     yield project(8, 72, 150, gated=True)

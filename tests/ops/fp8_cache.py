@@ -9,7 +9,7 @@ from ds_ops import ops
 from ds_ops.ops import kernels
 from ds_ops.options import FP8, CacheScales, Operands
 from tests import oracle
-from tests.ops.harness import BF16, FP32, cached_attention, options_for
+from tests.ops.harness import BF16, FP32, cached_attention, options_for, options_of_sequence
 from tests.ops.paging import gathered, scatter
 
 
@@ -67,7 +67,7 @@ class Fp8Call:
         def reference(dtype):
             parts = []
             for sequence, (count, tokens) in enumerate(zip(self.key_counts, pairwise(self.bounds), strict=True)):
-                own = {name: x[None, sequence] if torch.is_tensor(x) else x for name, x in options.items()}
+                own = options_of_sequence(options, sequence)
                 caches, turn = (keys[None, sequence], values[None, sequence]), _of_sequence(rotation, sequence)
                 q = self.q[:, slice(*tokens)].to(dtype)
                 parts.append(cached_attention(q, *caches, None, None, [count], turn, **own))

@@ -4,6 +4,7 @@ On a GPU each combination of dtype, head size, softcap, ALiBi and mask dtype is 
 bfloat16 and heads of 64 unless they are about those.
 """
 
+import math
 from collections import Counter
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
@@ -39,6 +40,10 @@ class Target(NamedTuple):
 
     def slopes(self, *shape):
         return (2 ** (-8 * torch.rand(shape))).to(self.device)
+
+    def sinks(self, heads, keys, dtype=FP32):
+        """They all differ, and take from about a sixth to three quarters of the weight beside `keys` random keys."""
+        return (math.log(keys) + torch.linspace(-1, 1.5, heads)[torch.randperm(heads)]).to(self.device, dtype)
 
     def ints(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.device)
@@ -125,7 +130,7 @@ def check_packed(target, q, k, v, q_lengths, k_lengths, **options):
         parts = []
         for sequence, (rows, keys) in enumerate(zip(pairwise(q_bounds), pairwise(k_bounds), strict=True)):
             own = q[None, slice(*rows)].to(dtype), k[None, slice(*keys)], v[None, slice(*keys)]
-            parts.append(oracle.attention(*own, **_of_sequence(options, sequence))[0])
+            parts.append(oracle.attention(*own, **options_of_sequence(options, sequence))[0])
         return torch.cat(parts)
 
     _assert_accurate(context, q, reference)
@@ -162,7 +167,9 @@ def cached_attention(q, k_cache, v_cache, k, v, lengths, rotation, **options):
         keys, values = (cache[sequence, :, :length].transpose(0, 1).to(q.dtype) for cache in (k_cache, v_cache))
         if k is not None:
             keys, values = torch.cat((keys, k[sequence])), torch.cat((values, v[sequence].to(q.dtype)))
-        parts.append(oracle.attention(q[None, sequence], keys[None], values[None], **_of_sequence(options, sequence)))
+        parts.append(
+            oracle.attention(q[None, sequence], keys[None], values[None], **options_of_sequence(options, sequence))
+        )
     return torch.cat(parts)
 
 
@@ -205,8 +212,8 @@ def _rotated(x, key_counts, rotation):
     return oracle.rotate(x, positions, rotation.inv_freq, rotation.interleaved, rotation.scale)
 
 
-def _of_sequence(options, sequence):
+def options_of_sequence(options, sequence):
     return {
-        name: value[None, sequence] if torch.is_tensor(value) and len(value) > 1 else value
+        name: value[None, sequence] if torch.is_tensor(value) and len(value) > 1 and name != "sinks" else value
         for name, value in options.items()
     }

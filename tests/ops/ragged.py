@@ -9,7 +9,7 @@ import ds_ops
 from ds_ops.ops import kernels
 from ds_ops.options import Rotation
 from tests import oracle
-from tests.ops.harness import FP32, assert_appended, cached_attention
+from tests.ops.harness import FP32, assert_appended, cached_attention, options_of_sequence
 from tests.ops.paging import gathered, scatter
 
 
@@ -55,7 +55,7 @@ class RaggedBatch:
             call = *(cache[None, sequence] for cache in self.old_caches), *new, [self.lengths[sequence]], rotation
             assert_appended(*(cache[None, sequence] for cache in caches), *call)
             if is_served:
-                own = {name: x[None, sequence] if torch.is_tensor(x) else x for name, x in options.items()}
+                own = options_of_sequence(options, sequence)
                 calls.append((tokens, call, own))
 
         def reference(dtype):

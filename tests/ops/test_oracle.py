@@ -23,6 +23,23 @@ def test_attention_is_torchs_with_a_causal_mask_aligned_to_the_last_key():
     torch.testing.assert_close(oracle.attention(q, k, v, causal=True), expected.transpose(1, 2))
 
 
+def test_a_sink_is_one_more_key_whose_value_is_zeros():
+    (q, k, v), sinks = CPU.qkv(5, 12, dtype=torch.float64), CPU.sinks(4, 12, torch.float64)
+    longer = (torch.cat((x, torch.zeros_like(x[:, :1])), 1).transpose(1, 2) for x in (k, v))
+    bias = torch.cat((sinks.new_zeros(4, 1, 12), sinks.view(4, 1, 1)), 2)
+    expected = scaled_dot_product_attention(q.transpose(1, 2), *longer, attn_mask=bias, enable_gqa=True)
+    torch.testing.assert_close(oracle.attention(q, k, v, sinks=sinks), expected.transpose(1, 2))
+
+
+@pytest.mark.parametrize("keys", [20, 11_000])
+@pytest.mark.parametrize("times", [0, 2])
+def test_the_tolerance_catches_a_sink_that_does_not_count_once(keys, times):
+    (q, k, v), sinks = CPU.qkv(1, keys), CPU.sinks(4, keys)
+    faulty = oracle.attention(q.double(), k, v, sinks=sinks + torch.tensor(times).log()).to(BF16)
+    with pytest.raises(AssertionError, match="too far from float64"):
+        oracle.assert_accurate(faulty, lambda dtype: oracle.attention(q.to(dtype), k, v, sinks=sinks))
+
+
 @pytest.mark.parametrize(
     ("causal", "seen"), [(True, [[0, 1, 1, 0], [0, 0, 1, 1]]), (False, [[0, 1, 1, 1], [0, 0, 1, 1]])]
 )

@@ -49,7 +49,10 @@ def draw_features(data, target, build, batch, heads, tokens, keys):
         "mask": lambda: target.keep(or_one(batch), or_one(heads), or_one(tokens), length()),
         "key_bias": lambda: target.randn(or_one(batch), or_one(heads), 1, length(), dtype=build.dtype),
     }
-    return {feature: makers[feature]() for feature in build.features}
+    features = {feature: makers[feature]() for feature in build.features}
+    if sink_dtype := data.draw(st.sampled_from([None, None, BF16, FP16, FP32])):  # any build takes sinks
+        features["sinks"] = target.sinks(heads, data.draw(st.sampled_from([2, 30, 300])), sink_dtype)
+    return features
 
 
 @examples

@@ -62,6 +62,12 @@ def test_peaked_scores_are_merged_across_teams(teams, lengths, block_size):
     call.check(causal=True)
 
 
+@pytest.mark.parametrize("lengths", [[40_000], [3000, 2000, 2500], [70] * 300], ids=["long", "uneven", "even"])
+def test_a_sink_counts_once_across_teams(teams, lengths):
+    call = Fp8Call(teams, 1, lengths, 64, heads=8, kv_heads=4, size=128)
+    call.check(causal=True, sinks=teams.sinks(8, lengths[0]))
+
+
 @pytest.mark.parametrize("block_size", [None, 16])
 def test_every_term_of_a_score(teams, block_size):
     terms = {"mask": teams.keep(3, 1, 2, 402), "alibi_slopes": teams.slopes(3, 4), "softcap": 2.0}

@@ -42,8 +42,16 @@ def branches_on_the_name(model: nn.Module) -> bool:
     return any(map(_reads_the_name, {type(module).__module__ for module in model.modules()}))
 
 
+def has_head_sinks(layer: nn.Module) -> bool:
+    """Whether a layer keeps a sink for each head, and its eager attention reads them there, as gpt-oss's does."""
+    eager = eager_function(layer.__class__)
+    reads_them = eager is not None and "sinks" in inspect.unwrap(eager).__code__.co_names
+    return reads_them and getattr(layer, "sinks", None) is not None
+
+
 def has_sinks(layer: nn.Module) -> bool:
-    return getattr(layer, "sinks", None) is not None or hasattr(layer, "sink_proj")
+    """Whether a layer has sinks of any other kind, which the op does not compute."""
+    return hasattr(layer, "sink_proj") or (getattr(layer, "sinks", None) is not None and not has_head_sinks(layer))
 
 
 def stated_head_size(layer: nn.Module) -> int | None:

@@ -60,7 +60,7 @@ def obstacle(model: Any) -> str | None:
                 "choose attn_implementation='sdpa'"
             )
     if all(map(has_sinks, layers)):
-        return "every layer has attention sinks, which ds_ops does not compute"
+        return "every layer has attention sinks other than one for each head, which ds_ops does not compute"
     return None
 
 

@@ -12,7 +12,7 @@ from transformers.utils.output_capturing import _active_collector
 
 from ds_ops import ops
 from ds_ops.inject.attention.callers import eager_function
-from ds_ops.inject.attention.limits import LIMITS, limits_of, unfit_call, unfit_tensors, unfit_term
+from ds_ops.inject.attention.limits import LIMITS, limits_of, unfit_call, unfit_sinks, unfit_tensors, unfit_term
 from ds_ops.inject.attention.masks import Band, LazyMask, cut
 from ds_ops.inject.tally import Tally
 from ds_ops.ops import DTYPES
@@ -62,12 +62,14 @@ def attend(
         adopt(module, LayerTally())  # the layer was put in after injection
     tally = getattr(module, TALLY)
     shapes = query.shape, key.shape, value.shape
-    bias = arguments.get("position_bias")
+    bias, sinks = arguments.get("position_bias"), arguments.get("s_aux")
 
     obstacle = (
         "the model is being exported"
         if is_exported
-        else unfit_call(original, module, extras, arguments) or unfit_tensors(query, key, value, shapes)
+        else unfit_call(original, module, extras, arguments)
+        or unfit_tensors(query, key, value, shapes)
+        or unfit_sinks(sinks, query)
     )
     if obstacle is None and (attention_mask is not None or bias is not None):
         attention_mask = cut(attention_mask, shapes[1][2])
@@ -84,7 +86,7 @@ def attend(
         band, term = _read_mask(original, module, tokens, key_count, attention_mask, arguments, is_compiled)
         mask = band.padding if term is None and bias is None else _joined(band, term, bias, key)
         scale = arguments.get("scaling") or head_size**-0.5
-        options = Options(scale, band.causal, band.window, arguments.get("softcap"), None, mask)
+        options = Options(scale, band.causal, band.window, arguments.get("softcap"), None, mask, sinks=sinks)
         if (
             band.key_count == key_count
             and head_size == value_size
@@ -94,7 +96,8 @@ def attend(
             output = ops.attend(query, key, value, options, heads_first=True)
         else:
             output = _attend_converted(module, query, key, value, band.key_count, options)
-        if term is not None or band.masked_rows is not None:
+        # A sink takes all the weight of a query that sees no key, so with one the zeros are right.
+        if sinks is None and (term is not None or band.masked_rows is not None):
             output = _fill_masked_rows(original, output, value, band, term)
         return output, ops.softmax(query @ key.mT, options) if with_weights and module in with_weights else None
 

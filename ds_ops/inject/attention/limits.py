@@ -8,7 +8,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ds_ops import ops
-from ds_ops.inject.attention.callers import eager_function, has_sinks, options_read
+from ds_ops.inject.attention.callers import eager_function, has_head_sinks, has_sinks, options_read
 from ds_ops.ops.checks import DTYPES, LEAST_FACTOR, MOST_FACTOR
 
 LIMITS = "_ds_ops_limits"  # the attribute of an attention layer that holds its `Limits`
@@ -23,20 +23,27 @@ _AUTOGRAD = "autograd is recording: call the model under torch.no_grad()"
 class Limits(NamedTuple):
     """Facts about a layer that are looked up once, since its attention runs for every token."""
 
-    has_sinks: bool
+    has_other_sinks: bool
     unknown_options: tuple[str, ...]
+    has_head_sinks: bool = False  # an earlier release pickled a layer without this
 
 
 def limits_of(layer: nn.Module) -> Limits:
     """A model passes all its keyword arguments down. Those that the original attention does not read change nothing."""
     read = options_read(sdpa_attention_forward) | options_read(eager_function(type(layer))) | _SINKS
-    return Limits(has_sinks(layer), tuple(sorted(read - _HONOURED - _IN_THE_MASK)))
+    if takes_sinks := has_head_sinks(layer):
+        read.remove("s_aux")
+    return Limits(has_sinks(layer), tuple(sorted(read - _HONOURED - _IN_THE_MASK)), takes_sinks)
 
 
 def unfit_call(original: str, module: Any, extras: tuple[Any, ...], arguments: dict[str, Any]) -> str | None:
     limits = getattr(module, LIMITS)
-    if limits.has_sinks:
-        return "the layer has attention sinks"
+    if limits.has_other_sinks:
+        return "the layer has attention sinks other than one for each head"
+    if limits.has_head_sinks and original == "sdpa":
+        return "sdpa drops the layer's attention sinks: choose attn_implementation='eager'"
+    if limits.has_head_sinks and arguments.get("s_aux") is not module.sinks:
+        return "s_aux is not the layer's attention sinks"
     # sdpa drops weights whenever it is told a rate, and eager attention only in training mode.
     if arguments.get("dropout") and (module.training or original == "sdpa"):
         return "the model is in training mode, with dropout: call model.eval()"
@@ -64,6 +71,16 @@ def unfit_tensors(query: Tensor, key: Tensor, value: Tensor, shapes: tuple[torch
         return "Q, K and V are not [B, H, S, D] and [B, Hkv, T, D]"
     if q[0] != k[0] or q[1] % k[1]:
         return "Q is broadcast against K and V"
+    return None
+
+
+def unfit_sinks(sinks: Tensor | None, query: Tensor) -> str | None:
+    if sinks is None:
+        return None
+    if sinks.requires_grad and torch.is_grad_enabled():
+        return _AUTOGRAD
+    if sinks.dtype not in DTYPES or sinks.shape != (query.shape[1],) or sinks.device != query.device:
+        return "the attention sinks are not [H] on Q's device, in float16, bfloat16 or float32"
     return None
 
 
