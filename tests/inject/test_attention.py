@@ -175,9 +175,9 @@ def test_an_unknown_argument_that_it_reads_goes_to_the_original_attention(device
     assert (ds_ops.report(engine).unserved, attend.called) == ({f"{option} was passed": 4}, False)
 
 
-def pair_with_sinks(device, model_type="gpt_oss"):
+def pair_with_sinks(device, model_type="gpt_oss", **options):
     """The sinks differ, and are large enough to take much of the weight."""
-    model = small_model(model_type, "eager")
+    model = small_model(model_type, "eager", **options)
     for name, parameter in model.named_parameters():
         if name.endswith("sinks"):
             parameter.data = 2 * torch.randn_like(parameter) + 2
@@ -215,10 +215,10 @@ def test_sinks_that_the_original_attention_would_not_read_are_left_to_it(device,
 
 
 @torch.no_grad()
-def test_a_compiled_layer_with_sinks_holds_the_op(device):
-    engine, untouched = pair_with_sinks(device)
-    targets, ids, layer = [], token_ids(1, 8, device), engine.model.layers[0].self_attn
-    layer.compile(backend=recording(targets), fullgraph=True)
+def test_a_compiled_forward_with_sinks_holds_the_op(device):
+    engine, untouched = pair_with_sinks(device, "granite_swa", num_hidden_layers=1)
+    targets, ids = [], token_ids(1, 8, device)
+    engine.module.forward = torch.compile(engine.module.forward, backend=recording(targets), fullgraph=True)
     assert_same_logits(engine(ids).logits, untouched(ids).logits)
     assert any("ds_ops" in target for target in targets)
 
