@@ -43,7 +43,6 @@ class MathWarp {
       const int row = first_row_ + fragment_row(half);
       const QueryRow at = segment.query_row(p_, row);
       attention.set_row(p_, half, segment.sequence, segment.first_head + at.head, at.query, row < segment.rows);
-      if (has_sinks(segment)) ptx::prefetch_to_l1(sink_address(p_, segment.first_head + at.head));
     }
     Header& header = shared_.headers[header_at_.stage];
     shared_.header_ring.wait_until_full(header_at_);
@@ -79,9 +78,6 @@ class MathWarp {
   }
 
   __device__ float cache_scale(bool of_values) const { return shared_.cache_scales[header_at_.stage][of_values]; }
-
-  // An item's first segment takes them in, so each counts once, and the merges need not know of them.
-  __device__ bool has_sinks(const Segment& segment) const { return p_.sinks.data && segment.first_team == own_team(); }
 
   __device__ float position_of(const Segment& segment, const Header& header, int token) const {
     return p_.rotary.positions.data ? header.positions[token] : segment.sequence.position(token);
@@ -195,7 +191,8 @@ class MathWarp {
 #pragma unroll 1
     for (unsigned cell = team_member(); cell < segment.rows * kQuads; cell += kRoleThreads) {
       Partial splits[kKeySplits], joined = Partial::of_no_keys();
-      if (has_sinks(segment)) {
+      // An item's first segment takes the sinks in, so each counts once, and the merges need not know of them.
+      if (p_.sinks.data && segment.first_team == own_team()) {
         joined = sink_as_partial(sink_of(p_, segment.first_head + segment.query_row(p_, cell / kQuads).head));
       }
 #pragma unroll

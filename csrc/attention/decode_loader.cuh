@@ -1,11 +1,12 @@
 // The loader warps of the decode kernel: they copy each segment's header and tiles, and run ahead across segments.
 //
 // The queries and the rotary's inputs come this way too: a math warp's own load would queue behind all the tiles in
-// flight. Only masks and slopes, which differ from row to row, are left to those warps.
+// flight. Only masks, slopes and sinks, which differ from row to row, are left to those warps.
 #pragma once
 
 #include "attention/decode_schedule.cuh"
 #include "attention/fp8.cuh"
+#include "attention/sinks.cuh"
 
 namespace ds_ops {
 
@@ -120,6 +121,7 @@ class Loader {
       ptx::copy_value_async(index() < 2, shared_.cache_scales[header_at_.stage] + index(),
                             cache_scale(p_, index() % 2, small_quotient(segment.first_head, p_.group)));
     }
+    if (p_.sinks.data && index() < p_.group) ptx::prefetch_to_l1(sink_address(p_, segment.first_head + index()));
     const Sequence& sequence = segment.sequence;
     ptx::copy_value_async(p_.rotary.positions.data && index() < sequence.queries, header.positions + index(),
                           entry(p_.rotary.positions, sequence.batch, sequence.first_query + index()));
