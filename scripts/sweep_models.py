@@ -1,8 +1,9 @@
 """Compares transformers' architectures, injected and untouched, and writes the outcomes into docs/model-table.md.
 
-    python -m scripts.sweep_models               # every causal LM; rewrites this release's table
+    python -m scripts.sweep_models               # every causal LM; rewrites this release's table, and the lists
     python -m scripts.sweep_models --encoders    # the same for models with an encoder of text, images or audio
     python -m scripts.sweep_models olmo falcon   # only these; writes nothing
+    python -m scripts.sweep_models --lists       # compares nothing; only rewrites the docs' lists of fused families
 
 The exit status is 1 if any architecture is wrong.
 """
@@ -23,6 +24,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from scripts.comparison import Outcome, compare
 from scripts.encoder_comparison import compare_encoder
 from scripts.encoder_models import TASKS
+from scripts.family_lists import write_lists
 
 PAGE = Path(__file__).parent.parent / "docs" / "model-table.md"
 _KINDS = ("wrong", "fused", "attention", "refused", "untested")
@@ -69,7 +71,13 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("model_types", nargs="*")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--encoders", action="store_true", help="models with an encoder, in place of causal LMs")
+    parser.add_argument("--lists", action="store_true", help="only rewrite the lists of fused families in the docs")
     options = parser.parse_args(arguments)
+    if options.lists:
+        if options.model_types or options.encoders:
+            parser.error("--lists compares nothing: leave out the model types and --encoders")
+        write_lists()
+        return 0
     known, kind = (TASKS, "encoder") if options.encoders else (MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "causal LM")
     if unknown := set(options.model_types) - known.keys():
         parser.error(f"transformers {transformers.__version__} has no {kind} of type {', '.join(sorted(unknown))}")
@@ -87,6 +95,7 @@ def main(arguments: list[str] | None = None) -> int:
             no_model = Outcome("untested", "the sweep has no small config or input that fits")
             outcomes = {name: no_model if each.kind == "untested" else each for name, each in outcomes.items()}
         PAGE.write_text(with_section(PAGE.read_text(), section(title, outcomes)))
+        write_lists()
     return int(any(outcome.kind == "wrong" for outcome in outcomes.values()))
 
 

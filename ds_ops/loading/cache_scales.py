@@ -64,7 +64,7 @@ def take_cache_scales(model: Any, saved: dict[str, Tensor]) -> list[tuple[Scale,
         return None
 
     def take(index: int, layer: Any, name: str) -> Scale:
-        return _checked(found.get((index, name)), _path(family, index, name), _kv_heads(layer, family)[0])
+        return _checked(found.get((index, name)), _path(family, index, name), count_kv_heads(layer, family)[0])
 
     layers = enumerate(part(family.body_of(model), family.layers))
     return [(take(*layer, "k_scale"), take(*layer, "v_scale")) for layer in layers]
@@ -84,7 +84,7 @@ def set_cache_scales(body: Any, family: Family, scales: Sequence[tuple[Scale, Sc
     if len(scales) != len(layers) or any(len(pair) != len(SCALE_NAMES) for pair in scales):
         raise ValueError(f"an FP8 cache needs a pair (k_scale, v_scale) for each of the model's {len(layers)} layers")
     checked = [
-        (layer, name, _checked(scale, _path(family, index, name), _kv_heads(layer, family)[0]))
+        (layer, name, _checked(scale, _path(family, index, name), count_kv_heads(layer, family)[0]))
         for index, (layer, pair) in enumerate(zip(layers, scales, strict=True))
         for name, scale in zip(SCALE_NAMES, pair, strict=True)
     ]
@@ -104,7 +104,7 @@ def read_cache_scales(body: Any, family: Family, device: torch.device) -> StoreS
         return None
 
     def read(index: int, layer: Any, name: str) -> tuple[float, ...]:
-        kv_heads, own = _kv_heads(layer, family)
+        kv_heads, own = count_kv_heads(layer, family)
         values = _checked(part(layer, family.attention)._buffers.get(name), _path(family, index, name), kv_heads)
         return values if len(values) == 1 else values[own]
 
@@ -136,7 +136,7 @@ def _checked(scale: Scale | None, path: str, kv_heads: int) -> tuple[float, ...]
     return values
 
 
-def _kv_heads(layer: Any, family: Family) -> tuple[int, slice]:
+def count_kv_heads(layer: Any, family: Family) -> tuple[int, slice]:
     """How many KV heads the layer has on all ranks, and which of them are this rank's."""
     output = read_linear(part(layer, family.attention_output))
     keys_and_values = read_linear(*(part(layer, path) for path in family.qkv)).outputs - output.inputs

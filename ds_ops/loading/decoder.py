@@ -10,11 +10,13 @@ from ds_ops.loading.family import Family, part
 from ds_ops.loading.rope import read_rope
 from ds_ops.loading.weights import read_activation, read_linear, read_norm
 from ds_ops.models import alibi
+from ds_ops.models.batch import NO_ROPE
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.embedding import Embedding
 from ds_ops.models.layer import Branch, Layer
 from ds_ops.models.linear import Linear
 from ds_ops.models.mixers import CrossAttention, SelfAttention
+from ds_ops.models.queries import WideNorms
 from ds_ops.ops.rotary import rotation_on
 
 
@@ -35,6 +37,7 @@ def read_decoder(body: Any, family: Family) -> Decoder:
         output_projection=_optional_linear(part(body, family.output_projection)),
         ropes={kind: rope for kind, rope in ropes.items() if rope is not None},
         keeps=StoreSpec(kept, dtype, device, context, read_cache_scales(body, family, device)),
+        query_scale=part(body.config, family.query_scale),
     )
 
 
@@ -53,6 +56,7 @@ def _read_embedding(body: Any, family: Family) -> Embedding:
         position_table=position_table,
         position_offset=family.position_offset,
         position_range=position_range,
+        input_scale=part(body, family.input_scale),
     )
 
 
@@ -78,28 +82,34 @@ class _LayerReader:
     def _get(self, path: Any) -> Any:
         return part(self._module, path)
 
-    def _branch(self, input: Linear, output: Any, norm: str | None, output_norm: str | None = None) -> Branch:
+    def _branch(self, input: Linear, output: Any, norm: Any, output_norm: str | None = None) -> Branch:
         family = self._family
         place = "stream_norm" if self._get(family.normed_residual) else "input_norm"
         paths = {place if self._get(family.norm_first) else "sum_norm": norm, "output_norm": output_norm}
         norms = {name: read_norm(self._get(path), family) for name, path in paths.items()}
-        return Branch(input, read_linear(output, is_output=True), **norms)
+        return Branch(input, read_linear(output, is_output=True), **norms, scale=self._get(family.branch_scale))
 
     def _attention(self, branch: Branch) -> SelfAttention:
         family, get = self._family, self._get
         head_size = get(family.head_size)
         heads = branch.output.inputs // head_size
+        query_norm, key_norm = (read_norm(get(path), family) for path in (family.query_norm, family.key_norm))
+        wide_norms = None
+        if family.norms_span_heads and query_norm and key_norm:
+            wide_norms, query_norm, key_norm = WideNorms(query_norm, key_norm, branch.output.shard), None, None
+        scale = get(family.scale)
         return SelfAttention(
             layer=self._index,
             heads=heads,
             keeps=LayerSpec((branch.input.outputs // head_size - heads) // 2, head_size, self._window()),
-            scale=get(family.scale) or head_size**-0.5,
-            rope=self._type,
+            scale=head_size**-0.5 if scale is None else scale,
+            rope=self._type if get(family.has_rope) else NO_ROPE,
             softcap=get(family.softcap),
             alibi_slopes=_own_slopes(branch.output, head_size) if family.alibi else None,
-            query_norm=read_norm(get(family.query_norm), family),
-            key_norm=read_norm(get(family.key_norm), family),
+            query_norm=query_norm,
+            key_norm=key_norm,
             qkv_by_head=family.qkv_by_head,
+            wide_norms=wide_norms,
         )
 
     def _window(self) -> int | None:

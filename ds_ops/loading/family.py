@@ -1,7 +1,9 @@
 """The form in which a model family is described: where it keeps its parts, and how they fit together."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
+from types import FunctionType
 from typing import Any, Literal
 
 import torch
@@ -10,9 +12,14 @@ from transformers.utils import ModelOutput
 
 from ds_ops import ops
 
+# For a part that no one path leads to. It has a name, not a lambda, since a pickled model holds its family.
+Finder = Callable[[Any], Any]
+
 
 def part(owner: Any, path: Any) -> Any:
-    """What an attribute path of a `Family` leads to. A field that holds no path stands for itself."""
+    """What an attribute path or a `Finder` of a `Family` leads to. A field that holds neither stands for itself."""
+    if isinstance(path, FunctionType):
+        return path(owner)
     return attrgetter(path)(owner) if isinstance(path, str) else path
 
 
@@ -25,19 +32,26 @@ class Family:
     generating_class: str  # and the one with the language-model head
     output: type[ModelOutput] = BaseModelOutputWithPast
     norm: Literal["layer", "rms", "rms_from_one"] = "rms"  # the last multiplies by 1 + weight
-    qkv_by_head: bool = False  # the projection's outputs lie as [H, 3, D], not as all of Q, then K, then V
+    qkv_by_head: bool = False  # the projection's outputs lie as [Hkv, its queries + 2, D], not as Q, then K, then V
+    norms_span_heads: bool = False  # the norms of Q and K take all of a token's heads as one row
+    interleaved_rope: bool = False  # `rotary` turns adjacent channels together
     gated: bool = True
     alibi: bool = False
     position_offset: int = 0  # the position table's row for position 0
     positions_skip_padding: bool = False  # where no position_ids are given
     runs_split: bool = True  # transformers' own forward works on the shares that AutoTP leaves a rank
 
+    # From the model with its language-model head.
+    logit_scale: str | Finder | float = 1.0
+
     # From the model without its head.
     body: str | None = None  # the module that holds the parts, where that is not the model itself
 
     # From the body.
+    obstacle: Finder | None = None  # names an option of this family that the decoder does not compute, with the cure
     embedding: str = "embed_tokens"
     embedding_scale: str | None = None
+    input_scale: str | float = 1.0  # unlike that one, also of `inputs_embeds`
     embedding_norm: str | None = None
     input_projection: str | None = None
     position_table: str | None = None
@@ -53,15 +67,17 @@ class Family:
     window: str | None = None
     layer_types: str | None = None  # which layers have the window, and which rope each has; None for all alike
     logit_softcap: str | None = None
+    query_scale: Finder | None = None  # a `QueryScale`
     restart_length: str | None = None  # `generate` drops its cache and starts over when a sequence passes it
 
     # From a layer. Several projections of one input run as one, with their outputs in this order.
-    attention_norm: str = "input_layernorm"
+    attention_norm: str | Finder | None = "input_layernorm"
     attention: str = "self_attn"
     head_size: str = "self_attn.head_dim"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    query_norm: str | None = None
-    key_norm: str | None = None
+    query_norm: str | Finder | None = None
+    key_norm: str | Finder | None = None
+    has_rope: str | bool = True
     scale: str | float | None = "self_attn.scaling"  # None for 1 / sqrt(D)
     softcap: str | None = None
     window_mask: str | None = None  # in place of `window`: a bool [1, 1, T, T] that holds the layer's
@@ -70,11 +86,12 @@ class Family:
     cross_attention: str | None = None  # between attention and MLP, to keys and values that lie elsewhere
     cross_attention_norm: str | None = None
     cross_attention_output: str = "o_proj"  # from `cross_attention`, which has a `q_proj` too
-    mlp_norm: str = "post_attention_layernorm"
+    mlp_norm: str | Finder | None = "post_attention_layernorm"
     mlp_input: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     activation: str = "mlp.act_fn"
     mlp_output: str = "mlp.down_proj"
     mlp_output_norm: str | None = None
+    branch_scale: str | float = 1.0  # of what attention and MLP each add to the residual stream
     norm_first: str | bool = True  # else each norm follows its residual sum
     normed_residual: str | bool = False  # the residual branches off after the norm
     parallel_residual: str | bool = False  # the MLP reads the layer's input, not the attention's result

@@ -35,6 +35,7 @@ def unknown_part(model: Any, family: Family, stock: dict[str, type]) -> str | No
     return (
         _unknown_setting(model, family)
         or _replaced_part(model, stock)
+        or part(model, family.obstacle)
         or _unknown_layer(model, family)
         or _patched_part(model)
     )
@@ -57,8 +58,8 @@ def unfit_state(model: nn.Module) -> str | None:
 def _has_dropout(module: nn.Module) -> bool:
     if isinstance(module, nn.Dropout):
         return module.p > 0
-    names = "attention_dropout", "activation_dropout", "hidden_dropout", "dropout", "layerdrop"
-    return any(map(vars(module).get, names))
+    names = "attention_dropout", "activation_dropout", "hidden_dropout", "residual_dropout", "embedding_dropout"
+    return any(map(vars(module).get, (*names, "dropout", "layerdrop")))
 
 
 def _unknown_setting(model: Any, family: Family) -> str | None:

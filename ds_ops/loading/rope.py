@@ -16,9 +16,9 @@ _rewriting = threading.Lock()
 class ModuleRope:
     """The rope of one layer type, from one of transformers' rotary modules."""
 
-    def __init__(self, module: Any, layer_type: str | None) -> None:
+    def __init__(self, module: Any, layer_type: str | None, interleaved: bool = False) -> None:
         by_type = isinstance(module.rope_type, dict)
-        self._module = module
+        self._module, self._interleaved = module, interleaved
         self._prefix = f"{layer_type}_" if by_type else ""
         self._arguments = (layer_type,) if by_type else ()
         self._rope_type = module.rope_type[layer_type] if by_type else module.rope_type
@@ -35,7 +35,7 @@ class ModuleRope:
             with _rewriting, torch.inference_mode(False):
                 self._module(inv_freq, positions.amax().view(1, 1), *self._arguments)
                 inv_freq = self.inv_freq.clone()
-        return Rotation(inv_freq, scale=float(getattr(self._module, f"{self._prefix}attention_scaling")))
+        return Rotation(inv_freq, self._interleaved, float(getattr(self._module, f"{self._prefix}attention_scaling")))
 
     def is_steady(self, shortest: int, longest: int) -> bool:
         if "dynamic" in self._rope_type:
@@ -65,7 +65,7 @@ def read_rope(
         return InterleavedRope(part(model, family.sine_table).shape[1], device)
     if family.rotary is None:
         return None
-    rope = ModuleRope(part(model, family.rotary), layer_type)
+    rope = ModuleRope(part(model, family.rotary), layer_type, family.interleaved_rope)
     return rope if rope.inv_freq.numel() else None
 
 

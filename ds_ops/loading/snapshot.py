@@ -30,9 +30,10 @@ class Snapshot:
         # An attention module may gain the scales of a cache.
         self._tables += [module._buffers for module in self._modules if module._modules and not module._buffers]
         self._copies = [dict(table) for table in self._tables]
-        # Of the config's lists only this one is read at each call, so that an edit in place counts.
-        if isinstance(types := vars(model.config).get("layer_types"), list):
-            self._copies[0]["layer_types"] = types.copy()
+        # Of the config's containers only these are read at each call, so that an edit in place counts.
+        for name in ("layer_types", "rope_parameters"):
+            if isinstance(entries := vars(model.config).get(name), list | dict):
+                self._copies[0][name] = entries.copy()
         # The decoder has a copy of these, so a write to one is a change too.
         scales = (module._buffers.get(name) for module in self._modules for name in SCALE_NAMES)
         self._scales = [scale for scale in scales if scale is not None and not scale.is_inference()]

@@ -36,7 +36,7 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 def read_norm(norm: Any, family: Family) -> Norm | None:
     if norm is None:
         return None
-    eps = norm.variance_epsilon if family.norm == "rms" else norm.eps
+    eps = norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
     weight, bias = _detached(norm.weight), _detached(getattr(norm, "bias", None))
     return Norm(family.norm == "layer", weight, bias, eps, float(family.norm == "rms_from_one"))
 
@@ -62,7 +62,8 @@ def matrix_of(linear: Any) -> Tensor:
 
 
 def read_head(model: Any, family: Family) -> Head:
-    return Head(read_linear(model.get_output_embeddings()), part(model.config, family.logit_softcap))
+    linear = read_linear(model.get_output_embeddings())
+    return Head(linear, part(model.config, family.logit_softcap), part(model, family.logit_scale))
 
 
 def read_shard(linear: nn.Module) -> Shard | None:

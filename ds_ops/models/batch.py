@@ -8,6 +8,7 @@ from ds_ops.cache.store import Store
 from ds_ops.options import Rotation
 
 Rotations = dict[str | None, Rotation]  # by layer type, and without positions
+NO_ROPE = "no rope"  # in place of a layer type, for a layer that turns nothing
 LAST_TOKEN = slice(-1, None)
 
 
@@ -48,6 +49,7 @@ class Batch(NamedTuple):
     source: Source | None = None
     taps: Taps | None = None
     states: Tensor | None = None  # [B, S, width]: what an EAGLE drafter reads beside each token
+    query_scales: Tensor | None = None  # float32 [B or 1, S, 1, 1]: a decoder with a `QueryScale` fills it in
 
     @property
     def total_length(self) -> int:

@@ -1,6 +1,6 @@
 """The decoder that every family runs on. It is arithmetic alone: `ds_ops.loading` builds it from a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
@@ -12,6 +12,7 @@ from ds_ops.models.batch import Batch, Rotations
 from ds_ops.models.embedding import Embedding
 from ds_ops.models.layer import Layer
 from ds_ops.models.linear import Linear, Shard
+from ds_ops.models.queries import QueryScale
 from ds_ops.options import Norm, Rotation
 
 
@@ -34,6 +35,7 @@ class Decoder:
     output_projection: Linear | None
     ropes: dict[str | None, Rope]  # by layer type
     keeps: StoreSpec
+    query_scale: QueryScale | None = field(default=None, kw_only=True)
 
     @property
     def device(self) -> torch.device:
@@ -53,7 +55,7 @@ class Decoder:
 
     def __call__(self, batch: Batch, store: Store) -> Tensor:
         """The last hidden states of the batch's `logit_rows`, [B, rows, width]. All its tokens join the store."""
-        hidden = self.embedding(batch)
+        hidden, batch = self.embedding(batch), self._with_query_scales(batch)
         taps_result = batch.taps is not None and len(self.layers) in batch.taps.layers  # which needs all its rows
         for number, layer in enumerate(self.layers):
             if batch.taps is not None:
@@ -69,6 +71,11 @@ class Decoder:
     def remember(self, batch: Batch, store: Store) -> None:
         """Only stores the batch's tokens, so the last layer ends at its mixer."""
         hidden, (*layers, last) = self.embedding(batch), self.layers
+        batch = self._with_query_scales(batch)
         for layer in layers:
             hidden = layer(hidden, batch, store, False)
         last.mixer(last.mixer_branch.leave(hidden)[0], batch, store)
+
+    def _with_query_scales(self, batch: Batch) -> Batch:
+        """They take several launches, so all layers share them."""
+        return batch if self.query_scale is None else batch._replace(query_scales=self.query_scale.at(batch.positions))

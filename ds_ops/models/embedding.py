@@ -19,6 +19,7 @@ class Embedding(NamedTuple):
     position_table: Tensor | None
     position_offset: int  # that table's row for position 0
     position_range: range | None  # of a model that has a table of positions or of their sines
+    input_scale: float = 1.0  # unlike `scale`, also of embeddings that the caller gives
 
     def __call__(self, batch: Batch) -> Tensor:
         """A tensor of its own, which the layers may overwrite. An id outside the table gives NaN."""
@@ -28,6 +29,8 @@ class Embedding(NamedTuple):
             hidden = ops.embed(self.table, batch.tokens)
             if self.scale is not None:
                 hidden *= self.scale.to(hidden.dtype)
+        if self.input_scale != 1:
+            hidden *= self.input_scale
         if self.norm is not None:
             hidden = ops.normalize(hidden, self.norm)
         if self.projection is not None:

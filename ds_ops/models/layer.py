@@ -21,6 +21,7 @@ class Branch(NamedTuple):
     input_norm: Norm | None = None
     output_norm: Norm | None = None
     sum_norm: Norm | None = None  # of the residual stream, after the branch has joined it
+    scale: float = 1.0  # of what the branch adds to the stream
 
     def leave(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The input projection's result, and the residual stream."""
@@ -30,7 +31,11 @@ class Branch(NamedTuple):
 
     def join(self, inner: Tensor, hidden: Tensor) -> Tensor:
         """Adds the output projection of `inner` to the residual stream, which it may overwrite."""
-        if self.output_norm is None:
+        if self.scale != 1:
+            result = self.output(inner)
+            result = result if self.output_norm is None else ops.normalize(result, self.output_norm)
+            hidden = hidden.add_(result, alpha=self.scale)
+        elif self.output_norm is None:
             hidden = self.output(inner, add_to=hidden)
         else:
             hidden = ops.normalize(self.output(inner), self.output_norm, add_to=hidden)

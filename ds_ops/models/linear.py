@@ -62,6 +62,7 @@ class Head(NamedTuple):
 
     linear: Linear
     softcap: float | None
+    scale: float = 1.0  # of the logits
 
     @property
     def vocabulary(self) -> int:
@@ -78,11 +79,13 @@ class Head(NamedTuple):
         (weight,), (bias,), *_ = self.linear.projection
         fields = weight if self.linear.projection.is_quantized else (weight,)
         tensors = [each for each in (*fields, bias) if isinstance(each, Tensor)]
-        return self.softcap, *((tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors)
+        return self.softcap, self.scale, *((tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors)
 
     def __call__(self, hidden: Tensor, norm: Norm | None = None) -> Tensor:
         """The logits [B, S, V], after `norm`."""
         if (shard := self.linear.shard) is not None:  # a rank has only some of the inputs, and the norm needs all
             hidden, norm = (hidden if norm is None else ops.normalize(hidden, norm))[..., shard.inputs], None
         logits = self.linear(hidden, norm)
+        if self.scale != 1:
+            logits *= self.scale
         return logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)

@@ -7,6 +7,7 @@ from torch import Tensor
 from ds_ops import ops
 from ds_ops.cache.store import LayerSpec, NewTokens, Store
 from ds_ops.models.batch import Batch
+from ds_ops.models.queries import WideNorms
 from ds_ops.options import Norm, Options, Rotation
 
 
@@ -20,7 +21,8 @@ class SelfAttention(NamedTuple):
     alibi_slopes: Tensor | None
     query_norm: Norm | None
     key_norm: Norm | None
-    qkv_by_head: bool  # the projection's outputs lie as [H, 3, D], not as all of Q, then K, then V
+    qkv_by_head: bool  # the projection's outputs lie as [Hkv, its queries + 2, D], not as all of Q, then K, then V
+    wide_norms: WideNorms | None = None  # in place of `query_norm` and `key_norm`
 
     def __call__(self, qkv: Tensor, batch: Batch, store: Store) -> Tensor:
         """From [B, S, (H + 2 x Hkv) x D] to [B, S, H x D]. The new K and V stay in the store."""
@@ -28,18 +30,25 @@ class SelfAttention(NamedTuple):
         rotation = rotation and rotation._replace(positions=batch.positions)
         terms = self.alibi_slopes, batch.mask, batch.key_bias, batch.ancestors
         options = Options(self.scale, True, self.keeps.window, self.softcap, *terms, batch.pages)
-        new = NewTokens(*self._split(qkv), batch.lengths, batch.cu_seqlens)
+        q, k, v = self._split(qkv)
+        if batch.query_scales is not None:
+            q *= batch.query_scales
+        new = NewTokens(q, k, v, batch.lengths, batch.cu_seqlens)
         return store.attend(self.layer, new, rotation, options).flatten(2)
 
     def _split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Q [B, S, H, D], and K and V [B, S, Hkv, D]."""
         (batch, tokens, _), (kv_heads, head_size, _) = qkv.shape, self.keeps
         if self.qkv_by_head:
-            q, k, v = qkv.view(batch, tokens, self.heads, 3, head_size).unbind(3)
+            groups = qkv.view(batch, tokens, kv_heads, -1, head_size)
+            # Q is copied if there are several groups of several heads, which then have no one stride.
+            q, k, v = groups[:, :, :, :-2].flatten(2, 3), groups.select(3, -2), groups.select(3, -1)
         else:
             q, k, v = qkv.view(batch, tokens, -1, head_size).split_with_sizes((self.heads, kv_heads, kv_heads), 2)
         if self.query_norm is not None and self.key_norm is not None:
             q, k = ops.normalize_heads(q, self.query_norm, k, self.key_norm)
+        elif self.wide_norms is not None:
+            q, k = self.wide_norms(q, k)
         return q, k, v
 
 

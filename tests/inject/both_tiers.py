@@ -10,11 +10,11 @@ from transformers import PreTrainedTokenizerFast
 
 import ds_ops
 from scripts.small_models import small_model
-from tests.models.twins import FAMILIES, WINDOW, assert_ran_on_ds_ops, assert_same_logits, inject, random_model
+from tests.models.twins import EVERY_FAMILY, WINDOW, assert_ran_on_ds_ops, assert_same_logits, inject, random_model
 
 _NOT_FUSED = {
     "mixtral": {"head_dim": 64, "sliding_window": WINDOW},
-    "phi": {"hidden_size": 128, "num_attention_heads": 2},
+    "nemotron": {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 64},
 }
 
 both_originals = pytest.mark.parametrize("original", ["sdpa", "eager"])
@@ -24,7 +24,7 @@ on_many_families = pytest.mark.parametrize("family", ["gemma3_text", "opt", "blo
 
 
 def model_of(family, **options):
-    if family in FAMILIES:
+    if family in EVERY_FAMILY:
         return random_model(family, **options)
     return small_model(family, num_hidden_layers=2, tie_word_embeddings=False, **_NOT_FUSED[family] | options)
 
@@ -33,7 +33,7 @@ def twins_of(family, device, **options):
     """An engine whose workspace has to grow, and the untouched model."""
     model = model_of(family, **options)
     engine = inject(copy.deepcopy(model), device, max_out_tokens=8)
-    assert ds_ops.report(engine).tier == ("fused" if family in FAMILIES else "attention")
+    assert ds_ops.report(engine).tier == ("fused" if family in EVERY_FAMILY else "attention")
     return engine, model.to(device)
 
 

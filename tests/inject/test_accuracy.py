@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 from ds_ops.ops import kernels
 from tests.models.twins import (
     CHECKPOINT,
-    FAMILIES,
+    EVERY_FAMILY,
     assert_ran_on_ds_ops,
     inject,
     left_padded,
@@ -104,7 +104,7 @@ def test_a_checkpoint_in_half_precision_errs_at_most_twice_as_much_as_transforme
     assert_as_accurate_as_transformers(*on(device, checkpoint), dtype, padded)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_a_family_in_half_precision_errs_at_most_twice_as_much_as_transformers(device, family, dtype):
     inputs = left_padded([30, 64, 50], device)

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, CLIPConfig, T5Config
-from transformers.models.starcoder2 import modeling_starcoder2
+from transformers.models.phimoe import modeling_phimoe
 
 import ds_ops
 from ds_ops.inject.attention import masks
@@ -17,7 +17,7 @@ from tests.models.twins import assert_ran_on_ds_ops, assert_same_logits, inject,
 GREEDY = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
 
 
-def pair(device, original="sdpa", model_type="starcoder2", **options):
+def pair(device, original="sdpa", model_type="phimoe", **options):
     model = small_model(model_type, original, **options)
     return inject(copy.deepcopy(model), device), model.to(device)
 
@@ -162,13 +162,13 @@ def test_an_argument_that_the_original_attention_does_not_read_passes_by(device,
 @pytest.mark.parametrize("option", ["named", "quoted"])
 @torch.no_grad()
 def test_an_unknown_argument_that_it_reads_goes_to_the_original_attention(device, attend, monkeypatch, option):
-    stock = modeling_starcoder2.eager_attention_forward
+    stock = modeling_phimoe.eager_attention_forward
 
     def eager_attention_forward(module, query, key, value, mask, scaling, named=1, **others):
         return stock(module, query, key, value, mask, scaling * named * others.get("quoted", 1))
 
     monkeypatch.setattr("ds_ops.inject.attention.interface.is_stock", bool)  # as if a later transformers had written it
-    monkeypatch.setattr(modeling_starcoder2, "eager_attention_forward", eager_attention_forward)
+    monkeypatch.setattr(modeling_phimoe, "eager_attention_forward", eager_attention_forward)
     engine, untouched = pair(device, "eager")
     inputs = {"input_ids": token_ids(2, 8, device), option: 3}
     assert_same_logits(engine(**inputs).logits, untouched(**inputs).logits)

@@ -79,7 +79,7 @@ def test_the_model_without_its_head_takes_positional_arguments_and_gives_tuples(
     mask = RIGHT_PADDING.to(device)
     arguments = (
         token_ids(2, 6, device),
-        *((None, mask) if family in ("gpt2", "gpt_neo", "gptj", "bloom") else (mask,)),
+        *((None, mask) if family in ("gpt2", "gpt_neo", "gptj", "bloom", "falcon") else (mask,)),
     )
     (ours, cache), (theirs, _) = (
         model.base_model(*arguments, return_dict=False) for model in (engine.module, untouched)

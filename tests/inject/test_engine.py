@@ -68,8 +68,8 @@ def test_a_model_that_fits_neither_tier_is_refused_by_name(model_type, why):
     assert_refused_and_unchanged(model, f"{type(model).__name__}.*'{model_type}' is not a fused family.*{why}")
 
 
-def test_falcon_is_served_or_refused_with_the_release_that_serves_it():
-    model = small_model("falcon")
+def test_falcon_with_alibi_is_served_or_refused_with_the_release_that_serves_it():
+    model = small_model("falcon", alibi=True)
     if hasattr(modeling_falcon, "ALL_ATTENTION_FUNCTIONS"):
         assert ds_ops.report(inject(model, CPU)).tier == "attention"
     else:

@@ -21,7 +21,7 @@ def test_drafted_tokens_keep_a_model_with_windows_on_the_decoder(device, family)
     assert_same_result(*twins_of(family, device), lambda model: model.generate(**request))
 
 
-@pytest.mark.parametrize("family", ["llama", "phi"])
+@pytest.mark.parametrize("family", ["llama", "nemotron"])
 def test_an_engine_drafts_tokens_for_another_model(device, family):
     engine, untouched = twins_of(family, device)
     assistant, ids = inject(model_of(family), device), token_ids(1, 6, device)
@@ -56,7 +56,12 @@ def test_a_pipeline_samples_by_default_on_an_engine_as_on_the_model(device):
 
 @pytest.mark.parametrize(
     ("family", "original"),
-    [("llama", "sdpa"), ("llama", "eager"), ("phi", "eager"), *((name, None) for name in ("bloom", "gpt_neo", "gptj"))],
+    [
+        ("llama", "sdpa"),
+        ("llama", "eager"),
+        ("nemotron", "eager"),
+        *((name, None) for name in ("bloom", "gpt_neo", "gptj")),
+    ],
 )
 @torch.no_grad()
 def test_a_left_padded_batch_gives_the_untouched_loss_on_what_real_tokens_predict(device, family, original):

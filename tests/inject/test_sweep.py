@@ -1,15 +1,17 @@
 """A part of the sweep in `scripts/`: the families that people ask for, and one model for each special case."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from ds_ops import ops
 from ds_ops.loading.families import FAMILIES
-from scripts import comparison, sweep_models
+from scripts import comparison, family_lists, sweep_models
 from scripts.comparison import Outcome
 
 CPU = torch.device("cpu")
-COMMON = ["mixtral", "qwen3_moe", "phi", "olmo", "starcoder2", "granite", "cohere"]
+COMMON = ["mixtral", "qwen3_moe", "stablelm", "olmo", "phimoe"]
 SPECIAL = {
     "a V head size unlike K's": "deepseek_v3",
     "sparse indices, and a branch on the attention's name": "deepseek_v32",
@@ -49,9 +51,8 @@ def test_a_special_case_is_right_on_the_attention_tier(device, case, original):
     assert set(outcome.unchecked) <= {"static cache"}  # in transformers 5.17, Llama 4 and Inkling fail with one
 
 
-@pytest.mark.parametrize("alibi", [False, True])
-def test_falcon_is_right_or_refused_with_the_cure(device, alibi):
-    outcome = compare("falcon", device, "eager", alibi=alibi)
+def test_falcon_with_alibi_is_right_or_refused_with_the_cure(device):
+    outcome = compare("falcon", device, "eager", alibi=True)
     assert outcome[:2] == ("attention", "") or (outcome.kind == "refused" and "upgrade" in outcome.note)
 
 
@@ -61,15 +62,30 @@ def test_layers_with_sinks_keep_their_attention_beside_those_without():
 
 
 def test_the_sweep_fails_if_a_window_is_dropped(monkeypatch, capsys):
-    assert sweep_models.main(["starcoder2"]) == 0
+    assert sweep_models.main(["phimoe"]) == 0
     attend = ops.attend
 
     def without_window(q, k, v, options, **layout):
         return attend(q, k, v, options._replace(window=None), **layout)
 
     monkeypatch.setattr(ops, "attend", without_window)
-    assert sweep_models.main(["starcoder2"]) == 1
+    assert sweep_models.main(["phimoe"]) == 1
     assert "wrong" in capsys.readouterr().out
+
+
+def test_the_lists_of_families_are_those_of_the_table():
+    stale = [
+        page for page, text in family_lists.rewritten_pages().items() if text != (family_lists.ROOT / page).read_text()
+    ]
+    assert not stale, "run python -m scripts.sweep_models --lists"
+
+
+def test_a_new_family_joins_each_list_that_it_belongs_in(monkeypatch):
+    new = replace(FAMILIES["gpt2"], name="Zebra", alibi=True)
+    monkeypatch.setitem(FAMILIES, "zebra", new)
+    pages = family_lists.rewritten_pages()
+    assert [text.count("Zebra") for text in pages.values()] == [1, 1, 1, 1]
+    assert "| BLOOM or Zebra | `--features alibi` |" in pages["docs/troubleshooting.md"]
 
 
 def test_a_release_rewrites_its_own_table_alone():

@@ -6,10 +6,13 @@ import random
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForSequenceClassification
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
+import ds_ops
 from tests.models.twins import (
-    FAMILIES,
+    EVERY_FAMILY,
+    FALCON_40B,
     assert_ran_on_ds_ops,
     assert_same_logits,
     inject,
@@ -18,10 +21,11 @@ from tests.models.twins import (
     stepwise_logits,
     token_ids,
     twins,
+    with_later_falcon,
 )
 
 CONFIGS = [
-    *((family, {}) for family in FAMILIES),
+    *((family, {}) for family in EVERY_FAMILY),
     ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "rms_norm_eps": 0.01}),
     ("llama", {"num_attention_heads": 3, "num_key_value_heads": 1, "hidden_act": "gelu"}),
     ("llama", {"num_key_value_heads": 4, "attn_implementation": "eager"}),
@@ -54,6 +58,20 @@ CONFIGS = [
     ("opt", {"layer_norm_elementwise_affine": False, "_remove_final_layer_norm": True, "init_std": 0.05}),
     ("bloom", {"apply_residual_connection_post_layernorm": True, "hidden_size": 128, "num_attention_heads": 2}),
     ("bloom", {"hidden_size": 448, "num_attention_heads": 7, "initializer_range": 0.05, "pretraining_tp": 2}),
+    ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": False, "attention_bias": True, "mlp_bias": True}),
+    ("olmo2", {"num_key_value_heads": 4, "attention_bias": True, "rms_norm_eps": 0.1}),
+    ("olmo3", {"rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 16}}),
+    ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    ("glm4", {"partial_rotary_factor": 1.0, "attention_bias": False, "rms_norm_eps": 0.01}),
+    ("ministral3", {"sliding_window": 5}),
+    ("seed_oss", {"attention_bias": False, "attention_out_bias": True, "mlp_bias": True}),
+    ("starcoder2", {"use_bias": False, "sliding_window": None, "norm_epsilon": 0.01}),
+    ("phi", {"qk_layernorm": True, "partial_rotary_factor": 0.375, "num_key_value_heads": 1}),
+    ("cohere2", {"attention_bias": True, "layer_norm_eps": 0.01, "tie_word_embeddings": True}),
+    ("falcon", {"hidden_size": 4544, "num_attention_heads": 71, "num_hidden_layers": 1, "initializer_range": 0.02}),
+    ("falcon", {"multi_query": False, "parallel_attn": False, "bias": True, "activation": "relu"}),
+    ("falcon", {"new_decoder_architecture": True, "num_ln_in_parallel_attn": 1}),
+    pytest.param("falcon", FALCON_40B, marks=with_later_falcon),
 ]
 
 
@@ -72,7 +90,28 @@ def test_prefill_and_cached_steps_give_the_untouched_logits(device, plain_twins,
     assert_ran_on_ds_ops(engine)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
+def test_a_loaded_checkpoint_generates_the_untouched_tokens_and_logits(device, plain_twins, tmp_path, family):
+    _, untouched = plain_twins(family, device)
+    untouched.save_pretrained(tmp_path)
+    engine = ds_ops.load(tmp_path, dtype=torch.float32, keep_module_on_host=device.type == "cpu")
+    call = left_padded([20, 5], device) | {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    ours, theirs = engine.generate(**call), untouched.generate(**call)
+    assert torch.equal(ours.sequences, theirs.sequences)
+    assert_same_logits(ours.logits, theirs.logits)
+    assert ds_ops.report(engine).loop.startswith("ds_ops")
+
+
+@pytest.mark.parametrize("family", ["gemma", "granite"])
+@torch.no_grad()
+def test_given_embeddings_are_scaled_only_where_transformers_scales_them(device, plain_twins, family):
+    engine, untouched = plain_twins(family, device)
+    embeddings = untouched.get_input_embeddings()(token_ids(2, 9, device))
+    assert_same_logits(engine(inputs_embeds=embeddings).logits, untouched(inputs_embeds=embeddings).logits)
+    assert_ran_on_ds_ops(engine)
+
+
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_each_row_of_a_left_padded_batch_equals_its_prompt_alone(device, plain_twins, family):
     engine, untouched = plain_twins(family, device)
     lengths = [6, 43]
@@ -84,7 +123,7 @@ def test_each_row_of_a_left_padded_batch_equals_its_prompt_alone(device, plain_t
     assert_ran_on_ds_ops(engine)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_any_padding_and_any_split_into_steps_give_the_untouched_logits(device, plain_twins, family):
     engine, untouched = plain_twins(family, device)
     chance = random.Random(family)  # each family gets other cases
@@ -97,10 +136,12 @@ def test_any_padding_and_any_split_into_steps_give_the_untouched_logits(device, 
     assert_ran_on_ds_ops(engine)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 @torch.no_grad()
 def test_a_model_with_another_head_or_none_runs_on_the_decoder(device, family):
-    classifier = random_model(family, auto_class=AutoModelForSequenceClassification).to(device)
+    has_classifier = family in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    auto_class = AutoModelForSequenceClassification if has_classifier else AutoModel
+    classifier = random_model(family, auto_class=auto_class).to(device)
     ids = token_ids(2, 9, device)
     for model in (copy.deepcopy(classifier.base_model), classifier):
         expected = model(ids)[0]

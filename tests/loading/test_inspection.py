@@ -10,9 +10,19 @@ from transformers.models.llama import modeling_llama
 
 import ds_ops
 from ds_ops.loading.families import FAMILIES
-from ds_ops.loading.inspection import stock_parts, unknown_part
+from ds_ops.loading.inspection import stock_parts, unfit_state, unknown_part
 from ds_ops.loading.patches import patched_code
-from tests.models.twins import assert_same_logits, inject, random_model, stepwise_logits, token_ids, twins
+from ds_ops.models.compat import FALCON_REPEATS_KV
+from tests.models.twins import (
+    FALCON_40B,
+    assert_same_logits,
+    inject,
+    random_model,
+    stepwise_logits,
+    token_ids,
+    twins,
+    with_later_falcon,
+)
 
 
 def in_config(**settings):
@@ -25,6 +35,10 @@ def in_modules(name, value):
 
 def widen_first_layer(model):
     model.config.layer_types[0] = "full_attention"
+
+
+def sharpen_queries(model):
+    model.config.rope_parameters["llama_4_scaling_beta"] = 0.9
 
 
 def prune_a_kv_head(model):
@@ -56,6 +70,9 @@ EDITS = {
     "pruned heads": ("llama", prune_a_kv_head, None),
     "stretched positions": ("gptj", stretch_sines, "embed_positions holds other angles"),
     "scaled ALiBi": ("bloom", in_modules("beta", 0.5), "beta scales ALiBi"),
+    "a rope's parameter in place": ("ministral3", sharpen_queries, None),
+    "rope in every layer": ("smollm3", in_modules("use_rope", 1), None),
+    "a residual multiplier": ("granite", in_modules("residual_multiplier", 0.3), None),
 }
 
 
@@ -83,6 +100,31 @@ def test_a_method_that_is_patched_on_one_module_is_found():
     assert patched_code(norm) is None
     norm._norm = lambda x: x
     assert "_norm, which GemmaRMSNorm calls" in patched_code(norm)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "reason"),
+    [
+        ("cohere", {"use_qk_norm": True}, "config.use_qk_norm is set"),
+        pytest.param("falcon", {"alibi": True}, "config.alibi is set", marks=with_later_falcon),
+    ],
+)
+def test_an_option_that_the_decoder_lacks_leads_to_the_attention_tier(device, family, options, reason):
+    engine, untouched = twins(family, device, **options)
+    assert_same_after(lambda _: None, engine, untouched, reason)
+    assert ds_ops.report(engine).tier == "attention"
+
+
+@pytest.mark.skipif(not FALCON_REPEATS_KV, reason="this release's Falcon caches each KV head once")
+def test_a_falcon_that_caches_repeated_heads_is_refused_with_the_cure(device):
+    with pytest.raises(ValueError, match=r"caches K and V for each query head: upgrade to transformers 5\.27"):
+        inject(random_model("falcon", **FALCON_40B), device)
+
+
+@pytest.mark.parametrize("name", ["residual_dropout", "embedding_dropout"])
+def test_dropout_that_is_only_a_number_on_a_module_is_found(name):
+    assert unfit_state(random_model("starcoder2").train()) is None
+    assert "training mode, with dropout" in unfit_state(random_model("starcoder2", **{name: 0.1}).train())
 
 
 def test_too_few_layer_types_do_not_drop_layers(device):

@@ -4,16 +4,20 @@ import copy
 import os
 
 import deepspeed
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import ds_ops
 from ds_ops.loading import families
-from ds_ops.models.compat import CACHE_NAME
+from ds_ops.models.compat import CACHE_NAME, FALCON_REPEATS_KV
 
 CHECKPOINT = os.environ.get("DS_OPS_TEST_MODEL", "EleutherAI/pythia-14m")
 VOCABULARY = 97
-FAMILIES = list(families.FAMILIES)
+EVERY_FAMILY = list(families.FAMILIES)
+# These only combine the parts of others, so the long tests of generation and batching leave them out.
+_COMBINATIONS = ("olmo2", "glm", "glm4", "seed_oss", "starcoder2", "phi", "cohere")
+FAMILIES = [family for family in EVERY_FAMILY if family not in _COMBINATIONS]
 WINDOW = 12
 
 # A head size of 64 throughout, since each other size costs a GPU more kernels to compile.
@@ -26,6 +30,13 @@ _GROUPED = {
 }
 _MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _PLAIN = {"hidden_size": 128, "num_attention_heads": 2}
+_SHARPENING_ROPE = {  # the queries grow at every eighth position
+    "rope_type": "yarn",
+    "rope_theta": 1000.0,
+    "factor": 16.0,
+    "original_max_position_embeddings": 8,
+    "llama_4_scaling_beta": 0.3,
+}
 _SHAPES = {
     "llama": _GROUPED,
     "mistral": _GROUPED | {"sliding_window": WINDOW},
@@ -38,13 +49,29 @@ _SHAPES = {
     | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0, "attn_implementation": "eager"},
     "gemma3_text": _GROUPED | _MIXED | {"query_pre_attn_scalar": 40},
     "phi3": _PLAIN | {"num_key_value_heads": 1, "intermediate_size": 80, "sliding_window": WINDOW},
+    "smollm3": _GROUPED | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": WINDOW},
+    "olmo2": _GROUPED,
+    "olmo3": _GROUPED | _MIXED | {"rope_theta": 300.0},
+    "granite": _GROUPED
+    | {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 0.7},
+    "glm": _GROUPED,
+    "glm4": _GROUPED,
+    "ministral3": _GROUPED | {"rope_parameters": _SHARPENING_ROPE},
+    "seed_oss": _GROUPED,
     "gpt2": _PLAIN,
     "gpt_neo": _PLAIN | {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": WINDOW},
     "gptj": _PLAIN | {"rotary_dim": 24},
     "gpt_neox": _PLAIN | {"intermediate_size": 80},
     "opt": _PLAIN | {"ffn_dim": 80, "init_std": 0.1},
     "bloom": {"hidden_size": 192, "num_attention_heads": 3},
+    "starcoder2": _GROUPED | {"sliding_window": WINDOW},
+    "phi": _PLAIN | {"intermediate_size": 80},
+    "cohere": _GROUPED | {"logit_scale": 1.3},
+    "cohere2": _PLAIN | _MIXED | {"num_key_value_heads": 1, "intermediate_size": 80, "logit_scale": 1.3},
+    "falcon": _PLAIN | {"ffn_hidden_size": 80},
 }
+FALCON_40B = {"new_decoder_architecture": True, "hidden_size": 384, "num_attention_heads": 6, "num_kv_heads": 3}
+with_later_falcon = pytest.mark.skipif(FALCON_REPEATS_KV, reason="it needs the Falcon of transformers 5.27")
 
 
 def random_model(family, seed=0, auto_class=AutoModelForCausalLM, **options):

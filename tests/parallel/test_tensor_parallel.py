@@ -17,6 +17,8 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import ds_ops
 from ds_ops.inject.parallel import tensor_parallel
+from ds_ops.loading import families
+from ds_ops.loading.families.llama_like import LLAMA_LIKE
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.ops import kernels
 from tests.cache.test_fp8 import RoundingCache, give_scales
@@ -24,7 +26,8 @@ from tests.commands.test_run import ENVIRONMENT
 from tests.inject.both_tiers import model_of
 from tests.models.twins import (
     CHECKPOINT,
-    FAMILIES,
+    EVERY_FAMILY,
+    FALCON_40B,
     assert_ran_on_ds_ops,
     assert_same_logits,
     inject,
@@ -32,6 +35,7 @@ from tests.models.twins import (
     random_model,
     stepwise_logits,
     token_ids,
+    with_later_falcon,
     with_weights_in,
 )
 from tests.runtime.test_observer import StopAt
@@ -40,8 +44,8 @@ TWO = {"tensor_parallel": {"tp_size": 2}}
 _GROUPED = {"num_attention_heads": 6, "num_key_value_heads": 3}
 _UNGROUPED = {"hidden_size": 192, "num_attention_heads": 3}
 # Three KV heads, so that the ranks' shares differ.
-UNEVEN = dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text"), _GROUPED)
-UNEVEN["phi3"] = _GROUPED | {"hidden_size": 384}
+UNEVEN = dict.fromkeys((*LLAMA_LIKE, "starcoder2", "cohere"), _GROUPED)
+UNEVEN |= dict.fromkeys(("phi3", "phi", "cohere2"), _GROUPED | {"hidden_size": 384})
 
 
 def uneven_model(family, **options):
@@ -60,13 +64,19 @@ def equals_one_rank(family, device, options):
     assert_ran_on_ds_ops(engine)
     report = ds_ops.report(engine)
     assert report.tier == "fused" and report.loop.startswith("ds_ops")
+    if families.FAMILIES[family].runs_split:
+        with torch.no_grad():
+            assert_same_logits(*(each(ids[:1], output_hidden_states=True).logits for each in (engine, untouched)))
     return report.reason
 
 
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        *((family, {}) for family in FAMILIES if family != "gpt2"),
+        *((family, {}) for family in EVERY_FAMILY if family not in ("gpt2", "falcon")),
+        ("falcon", {"multi_query": False, "bias": True}),
+        pytest.param("falcon", FALCON_40B, marks=with_later_falcon),
+        ("phi", {"qk_layernorm": True}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 48}),
         ("llama", {"tie_word_embeddings": True}),
         ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
@@ -75,7 +85,7 @@ def equals_one_rank(family, device, options):
 )
 def test_two_ranks_equal_one(ranks, device, family, options):
     first, second = ranks.run(equals_one_rank, family, device, options)
-    group = 2 if family in UNEVEN else 1
+    group = 2 if family in UNEVEN or options == FALCON_40B else 1
     assert first.endswith(f"rank 0 of 2 has {2 * group} of the {3 * group} heads")
     assert second.endswith(f"rank 1 of 2 has {group} of the {3 * group} heads")
 
@@ -286,12 +296,13 @@ def refused(family, device, options, settings):
     ("family", "options", "settings", "message"),
     [
         ("llama", {"num_key_value_heads": 1}, {}, "each needs a KV head, and the model has 1"),
+        ("falcon", {}, {}, "each needs a KV head, and the model has 1"),
         ("gpt2", {}, {}, "AutoTP has no rule for GPT-2"),
         ("mixtral", {}, {}, "only the fused tier runs on several, and model type 'mixtral'"),
         ("llama", _GROUPED, {"tp_size": 3}, "over 3 ranks: 2 are running"),
         ("llama", {}, {"tp_grain_size": 128}, "Choose one from 1 to 40"),
     ],
-    ids=["heads", "no rule", "not fused", "world", "grain"],
+    ids=["heads", "multi-query", "no rule", "not fused", "world", "grain"],
 )
 def test_a_split_that_cannot_work_is_refused_on_every_rank(ranks, device, family, options, settings, message):
     assert all(message in refusal for refusal in ranks.run(refused, family, device, options, settings))

@@ -17,6 +17,7 @@ from deepspeed.inference.config import DeepSpeedTPConfig
 from deepspeed.module_inject.auto_tp import AutoTP
 
 from ds_ops.fallback.quantized import GROUPS
+from ds_ops.loading.cache_scales import count_kv_heads
 from ds_ops.loading.family import Family, part
 from ds_ops.loading.quantized.description import stated
 from ds_ops.loading.reader import Unserved
@@ -63,7 +64,7 @@ def plan(model: Any, family: Family | None, not_fused: str | None, settings: Dee
         )
     if not AutoTP.supported(model):
         raise ValueError(f"{refusal}: DeepSpeed's AutoTP has no rule for {family.name}. Run it on one rank")
-    kv_heads = getattr(model.config, "num_key_value_heads", None) or model.config.num_attention_heads
+    kv_heads = count_kv_heads(part(family.body_of(model), family.layers)[0], family)[0]
     if ranks > kv_heads:
         raise ValueError(f"{refusal}: each needs a KV head, and the model has {kv_heads}. Use at most that many")
 

@@ -18,7 +18,7 @@ from tests.batching.oracle import alone, random_prompt
 from tests.inject.both_tiers import model_of, twins_of
 from tests.loading.quantized.checkpoints import edit_tensors, load, with_weights_of
 from tests.loading.quantized.test_reading import CPU, LAYER, assert_same_model, on_meta
-from tests.models.twins import FAMILIES, assert_same_logits, inject, random_model, token_ids
+from tests.models.twins import EVERY_FAMILY, assert_same_logits, inject, random_model, token_ids
 
 FORMATS = ["fp8", "int8", "int4"]
 
@@ -52,10 +52,10 @@ def test_a_weight_moves_by_at_most_half_a_step(device, weights):
     assert (error <= step / 2 * (1 + 2**-7)).all()  # a scale is rounded up to a bfloat16
 
 
-@pytest.mark.parametrize(("family", "weights"), list(zip([*FAMILIES, "phi"], itertools.cycle(FORMATS))))
+@pytest.mark.parametrize(("family", "weights"), list(zip([*EVERY_FAMILY, "nemotron"], itertools.cycle(FORMATS))))
 def test_a_quantised_engine_computes_with_its_rounded_weights(device, family, weights):
     engine, untouched = quantized_twins(weights, device, family)
-    assert_same_model(engine, untouched, "fused" if family in FAMILIES else "attention")
+    assert_same_model(engine, untouched, "fused" if family in EVERY_FAMILY else "attention")
     assert f"weights: {weights} " in str(ds_ops.report(engine))
     assert type(engine.get_output_embeddings()) is torch.nn.Linear
 

@@ -1,34 +1,28 @@
-"""The model families that the decoder runs."""
+"""The dense families with layer norms. Most have an MLP without a gate, and many run it beside the attention."""
 
 from dataclasses import replace
+from typing import Any
 
-import transformers
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from ds_ops.loading.family import Family
 from ds_ops.models.compat import GPTJ_SCALE, GPTJ_SINES
 
-_QWEN2 = Family(
-    name="Qwen2",
-    model_class="Qwen2Model",
-    generating_class="Qwen2ForCausalLM",
-    window="sliding_window",
-    layer_types="layer_types",
-)
-_GEMMA2 = Family(
-    name="Gemma 2",
-    model_class="Gemma2Model",
-    generating_class="Gemma2ForCausalLM",
-    norm="rms_from_one",
-    embedding_scale="embed_tokens.embed_scale",
-    window="sliding_window",
-    layer_types="layer_types",
-    logit_softcap="final_logit_softcapping",
-    softcap="self_attn.attn_logit_softcapping",
-    attention_output_norm="post_attention_layernorm",
-    mlp_norm="pre_feedforward_layernorm",
-    mlp_output_norm="post_feedforward_layernorm",
-)
+
+def _phi_query_norm(layer: Any) -> Any:
+    return layer.self_attn.q_layernorm if layer.self_attn.qk_layernorm else None
+
+
+def _phi_key_norm(layer: Any) -> Any:
+    return layer.self_attn.k_layernorm if layer.self_attn.qk_layernorm else None
+
+
+def _cohere_obstacle(body: Any) -> str | None:
+    if any(layer.self_attn.use_qk_norm for layer in body.layers):
+        return "config.use_qk_norm is set, and the decoder has no norm weights for each head: use a model without it"
+    return None
+
+
 _GPT2 = Family(
     name="GPT-2",
     model_class="GPT2Model",
@@ -52,50 +46,18 @@ _GPT2 = Family(
     activation="mlp.act",
     mlp_output="mlp.c_proj",
 )
+_COHERE = Family(
+    name="Cohere",
+    model_class="CohereModel",
+    generating_class="CohereForCausalLM",
+    norm="layer",
+    interleaved_rope=True,
+    logit_scale="logit_scale",
+    mlp_norm="input_layernorm",
+    parallel_residual=True,
+)
 
-# By `config.model_type`.
-FAMILIES = {
-    "llama": Family(name="Llama", model_class="LlamaModel", generating_class="LlamaForCausalLM"),
-    "mistral": Family(
-        name="Mistral", model_class="MistralModel", generating_class="MistralForCausalLM", window="sliding_window"
-    ),
-    "qwen2": _QWEN2,
-    "qwen3": replace(
-        _QWEN2,
-        name="Qwen3",
-        model_class="Qwen3Model",
-        generating_class="Qwen3ForCausalLM",
-        query_norm="self_attn.q_norm",
-        key_norm="self_attn.k_norm",
-    ),
-    "gemma": Family(
-        name="Gemma",
-        model_class="GemmaModel",
-        generating_class="GemmaForCausalLM",
-        norm="rms_from_one",
-        embedding_scale="embed_tokens.embed_scale",
-    ),
-    "gemma2": _GEMMA2,
-    "gemma3_text": replace(
-        _GEMMA2,
-        name="Gemma 3",
-        model_class="Gemma3TextModel",
-        generating_class="Gemma3ForCausalLM",
-        query_norm="self_attn.q_norm",
-        key_norm="self_attn.k_norm",
-        softcap=None,  # its config has the field, and transformers applies none
-    ),
-    "phi3": Family(
-        name="Phi-3",
-        model_class="Phi3Model",
-        generating_class="Phi3ForCausalLM",
-        window="sliding_window",
-        runs_split=False,
-        restart_length="original_max_position_embeddings",
-        qkv=("self_attn.qkv_proj",),
-        mlp_input=("mlp.gate_up_proj",),
-        activation="mlp.activation_fn",
-    ),
+GPT_LIKE = {
     "gpt2": _GPT2,
     "gpt_neo": replace(
         _GPT2,
@@ -192,34 +154,41 @@ FAMILIES = {
         mlp_output="mlp.dense_4h_to_h",
         normed_residual="apply_residual_connection_post_layernorm",
     ),
+    "starcoder2": Family(
+        name="StarCoder2",
+        model_class="Starcoder2Model",
+        generating_class="Starcoder2ForCausalLM",
+        norm="layer",
+        gated=False,
+        window="sliding_window",
+        mlp_input=("mlp.c_fc",),
+        activation="mlp.act",
+        mlp_output="mlp.c_proj",
+    ),
+    "phi": Family(
+        name="Phi-2",
+        model_class="PhiModel",
+        generating_class="PhiForCausalLM",
+        norm="layer",
+        gated=False,
+        final_norm="final_layernorm",
+        query_norm=_phi_query_norm,
+        key_norm=_phi_key_norm,
+        attention_output="self_attn.dense",
+        mlp_norm="input_layernorm",
+        mlp_input=("mlp.fc1",),
+        activation="mlp.activation_fn",
+        mlp_output="mlp.fc2",
+        parallel_residual=True,
+    ),
+    "cohere": replace(_COHERE, obstacle=_cohere_obstacle),
+    "cohere2": replace(
+        _COHERE,
+        name="Cohere 2",
+        model_class="Cohere2Model",
+        generating_class="Cohere2ForCausalLM",
+        window="sliding_window",
+        layer_types="layer_types",
+        has_rope="self_attn.sliding_window",
+    ),
 }
-
-# These two run on the decoder too, though not as the whole of an injected model.
-GLIDE_DRAFTER = replace(FAMILIES["llama"], name="GLIDE", cross_attention="cross_attn", glimpse="glimpse")
-WHISPER_DECODER = Family(
-    name="Whisper",
-    model_class="WhisperModel",
-    generating_class="WhisperForConditionalGeneration",
-    output=BaseModelOutputWithPastAndCrossAttentions,
-    norm="layer",
-    gated=False,
-    position_table="embed_positions",
-    rotary=None,
-    final_norm="layer_norm",
-    layer_count="decoder_layers",
-    attention_norm="self_attn_layer_norm",
-    attention_output="self_attn.out_proj",
-    cross_attention="encoder_attn",
-    cross_attention_norm="encoder_attn_layer_norm",
-    cross_attention_output="out_proj",
-    mlp_norm="final_layer_norm",
-    mlp_input=("fc1",),
-    activation="activation_fn",
-    mlp_output="fc2",
-)
-
-
-def family_of(model: transformers.PreTrainedModel) -> Family | None:
-    """The family of a model that is built on transformers' own base class, with any head or none."""
-    family = FAMILIES.get(model.config.model_type)
-    return family if family and type(model.base_model) is getattr(transformers, family.model_class) else None

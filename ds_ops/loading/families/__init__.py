@@ -1,0 +1,44 @@
+"""The model families that the decoder runs."""
+
+from dataclasses import replace
+
+import transformers
+from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
+
+from ds_ops.loading.families.falcon import FALCON
+from ds_ops.loading.families.gpt_like import GPT_LIKE
+from ds_ops.loading.families.llama_like import LLAMA_LIKE
+from ds_ops.loading.family import Family
+
+# By `config.model_type`.
+FAMILIES = {**LLAMA_LIKE, **GPT_LIKE, "falcon": FALCON}
+
+# These two run on the decoder too, though not as the whole of an injected model.
+GLIDE_DRAFTER = replace(FAMILIES["llama"], name="GLIDE", cross_attention="cross_attn", glimpse="glimpse")
+WHISPER_DECODER = Family(
+    name="Whisper",
+    model_class="WhisperModel",
+    generating_class="WhisperForConditionalGeneration",
+    output=BaseModelOutputWithPastAndCrossAttentions,
+    norm="layer",
+    gated=False,
+    position_table="embed_positions",
+    rotary=None,
+    final_norm="layer_norm",
+    layer_count="decoder_layers",
+    attention_norm="self_attn_layer_norm",
+    attention_output="self_attn.out_proj",
+    cross_attention="encoder_attn",
+    cross_attention_norm="encoder_attn_layer_norm",
+    cross_attention_output="out_proj",
+    mlp_norm="final_layer_norm",
+    mlp_input=("fc1",),
+    activation="activation_fn",
+    mlp_output="fc2",
+)
+
+
+def family_of(model: transformers.PreTrainedModel) -> Family | None:
+    """The family of a model that is built on transformers' own base class, with any head or none."""
+    family = FAMILIES.get(model.config.model_type)
+    return family if family and type(model.base_model) is getattr(transformers, family.model_class) else None
