@@ -194,7 +194,7 @@ def test_what_cannot_be_batched_is_refused_with_the_reason(device):
     engine, untouched = twins("llama", device)
     for arguments, options, message in [
         ((untouched,), {}, r"call ds_ops\.install"),
-        ((twins_of("nemotron", device)[0],), {}, "'nemotron' is not a fused family"),
+        ((twins_of("jais2", device)[0],), {}, "'jais2' is not a fused family"),
         (("a name",), {}, "the engine of one causal language model"),
         ((engine, "a name"), {}, "the tokenizer is a str"),
         ((engine,), {"cache_tokens": 0}, "cache_tokens is 0"),

@@ -14,12 +14,12 @@ from tests.models.twins import EVERY_FAMILY, WINDOW, assert_ran_on_ds_ops, asser
 
 _NOT_FUSED = {
     "mixtral": {"head_dim": 64, "sliding_window": WINDOW},
-    "nemotron": {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 64},
+    "jais2": {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 64},
 }
 
 both_originals = pytest.mark.parametrize("original", ["sdpa", "eager"])
 on_both_tiers = pytest.mark.parametrize("family", ["gemma3_text", "mixtral"])
-# With each kind of position: rotary in whole and in part, learned, and ALiBi.
+# With each kind of position: rotary, learned, and ALiBi.
 on_many_families = pytest.mark.parametrize("family", ["gemma3_text", "opt", "bloom", *_NOT_FUSED])
 
 

@@ -12,7 +12,7 @@ from tests.inject.both_tiers import both_originals, model_of, on_each, twins_of
 from tests.models.twins import assert_same_logits, inject, token_ids
 
 PROMPTS = [[5, 6, 7, 8, 9], [10, 11]]
-on_both_tiers = pytest.mark.parametrize("family", ["llama", "nemotron"])
+on_both_tiers = pytest.mark.parametrize("family", ["llama", "jais2"])
 
 
 @pytest.fixture(autouse=True)
@@ -89,7 +89,7 @@ def test_a_manager_that_is_kept_serves_a_second_call(device, family):
 
 
 def test_the_model_is_off_ds_ops_only_while_some_manager_runs(device):
-    engine, untouched = twins_of("nemotron", device)
+    engine, untouched = twins_of("jais2", device)
     expected = batch_tokens(untouched)[0]
     manager = engine.init_continuous_batching(**settings())
     assert_back_on_ds_ops(engine, untouched)
@@ -108,7 +108,7 @@ def test_the_model_is_off_ds_ops_only_while_some_manager_runs(device):
 
 @pytest.mark.parametrize("method", ["_get_logits_processor", "forward"], ids=["set-up", "loop"])
 def test_a_failure_leaves_the_model_on_ds_ops(device, method):
-    engine, untouched = twins_of("nemotron", device)
+    engine, untouched = twins_of("jais2", device)
     failure = mock.patch.object(engine.module, method, autospec=True, side_effect=RuntimeError("no memory"))
     with failure, pytest.raises((RuntimeError, AssertionError)):
         batch_tokens(engine)

@@ -58,7 +58,7 @@ def test_a_copy_runs_our_loop_on_the_same_weights_and_has_its_own_report(device)
     assert ds_ops.report(engine).tier == "fused"
 
 
-@pytest.mark.parametrize("family", ["llama", "nemotron"])
+@pytest.mark.parametrize("family", ["llama", "jais2"])
 @torch.no_grad()
 def test_the_forward_of_a_copied_base_model_follows_the_copys_config(device, family):
     model, ids = inject(AutoModel.from_config(model_of(family).config), device).module, token_ids(1, 4, device)
@@ -72,7 +72,7 @@ def test_the_forward_of_a_copied_base_model_follows_the_copys_config(device, fam
 
 
 def test_a_users_patch_is_shared_with_the_copy_as_it_is_without_ds_ops(device):
-    model = model_of("nemotron")
+    model = model_of("jais2")
     model.generate = (lambda self, *_: self).__get__(model)
     assert copy.copy(inject(model, device).module).generate() is model
 

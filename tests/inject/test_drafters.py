@@ -113,7 +113,7 @@ def test_a_small_head_brings_its_tokens_and_a_write_to_them_is_checked(device):
 @pytest.mark.parametrize("kind", ["eagle", "small"])
 @pytest.mark.parametrize(
     ("family", "options", "reason"),
-    [("llama", {"num_beams": 2}, "the mode is beam search"), ("nemotron", {}, "the model is not on the fused tier")],
+    [("llama", {"num_beams": 2}, "the mode is beam search"), ("jais2", {}, "the model is not on the fused tier")],
 )
 def test_a_name_is_refused_where_transformers_loop_runs(device, folders, kind, family, options, reason):
     engine = inject(model_of(family), device)

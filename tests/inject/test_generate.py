@@ -203,7 +203,7 @@ def test_a_prompt_costs_the_logits_of_its_last_token_alone(device, family, monke
 
 
 def test_engines_of_both_tiers_generate_their_own_tokens_in_turn_and_from_threads(device):
-    pairs = [twins_of(family, device) for family in ("llama", "mixtral", "gpt2", "nemotron")] * 2
+    pairs = [twins_of(family, device) for family in ("llama", "mixtral", "gpt2", "jais2")] * 2
     requests = [left_padded([2, 3 + extra], device) | {"max_new_tokens": 6} for extra in range(len(pairs))]
 
     def generate(pair, request):
@@ -217,7 +217,7 @@ def test_engines_of_both_tiers_generate_their_own_tokens_in_turn_and_from_thread
         assert_ran_on_ds_ops(engine)
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "mixtral", "nemotron"])
+@pytest.mark.parametrize("family", ["gemma3_text", "mixtral", "jais2"])
 @pytest.mark.parametrize("past", [0, 15])
 def test_an_error_between_layers_in_transformers_loop_leaves_the_cache_as_it_was(device, family, past):
     engine, untouched = twins_of(family, device)

@@ -17,7 +17,7 @@ import ds_ops
 from tests.inject.both_tiers import assert_same_result, model_of, twins_of
 from tests.models.twins import assert_ran_on_ds_ops, assert_same_logits, inject, token_ids
 
-on_both_tiers = pytest.mark.parametrize("family", ["llama", "nemotron"])
+on_both_tiers = pytest.mark.parametrize("family", ["llama", "jais2"])
 
 
 @pytest.fixture(autouse=True)
@@ -104,7 +104,7 @@ def test_a_learned_prompt_that_is_given_to_an_engine_is_applied_and_leaves_no_pa
     ours, theirs = (peft.PeftModel.from_pretrained(model, folder) for model in (engine, untouched))
     assert tokens(ours) == tokens(theirs) != tokens(untouched)
     assert tokens(engine) == tokens(untouched)
-    assert family == "nemotron" or ds_ops.report(engine).loop.startswith("ds_ops")
+    assert family == "jais2" or ds_ops.report(engine).loop.startswith("ds_ops")
 
 
 def merge_each_wrapper(model):
@@ -167,18 +167,18 @@ def hook_and_unhook(model):
     return model
 
 
-@pytest.mark.parametrize("family", ["bloom", "gpt_neo", "llama", "nemotron"])
+@pytest.mark.parametrize("family", ["bloom", "gpt_neo", "llama", "jais2"])
 @pytest.mark.parametrize("when", ["before injection", "after injection"])
 def test_hooks_that_accelerate_has_removed_leave_no_obstacle(device, family, when):
     untouched = model_of(family).to(device)
     if when == "before injection":
-        engine = inject(hook_and_unhook(copy.deepcopy(untouched)), device, enable_cuda_graph=family != "nemotron")
+        engine = inject(hook_and_unhook(copy.deepcopy(untouched)), device, enable_cuda_graph=family != "jais2")
     else:
         engine = inject(copy.deepcopy(untouched), device)
         hook_and_unhook(engine.module)
     assert tokens(engine) == tokens(untouched)
     assert_ran_on_ds_ops(engine)
-    assert family == "nemotron" or ds_ops.report(engine).loop.startswith("ds_ops")
+    assert family == "jais2" or ds_ops.report(engine).loop.startswith("ds_ops")
 
 
 def test_a_drafter_whose_hooks_were_removed_drafts_in_our_loop(device):

@@ -66,13 +66,13 @@ def used_engine(kind, device):
 
 
 def test_a_deleted_engine_leaves_nothing_after_one_collection(device, made):
-    weights = [each for kind in ("llama", "nemotron", "whisper") for each in used_engine(kind, device)[1]]
+    weights = [each for kind in ("llama", "jais2", "whisper") for each in used_engine(kind, device)[1]]
     assert made[Workspace] and made[Step]
     gc.collect()
     assert (alive(weights), alive(made[Workspace]), alive(made[Step])) == (0, 0, 0)
 
 
-@pytest.mark.parametrize("kind", ["llama", "nemotron", "whisper"])
+@pytest.mark.parametrize("kind", ["llama", "jais2", "whisper"])
 def test_a_destroyed_engine_frees_its_graphs_at_once_and_its_weights_with_the_last_reference(device, made, kind):
     engine, weights = used_engine(kind, device)
     model = engine.module
@@ -96,7 +96,7 @@ def test_a_model_outlives_its_engine_and_a_method_outlives_its_model(device):
     assert generate(ids, max_new_tokens=4).tolist() == expected
 
 
-@pytest.mark.parametrize("family", ["bloom", "nemotron"])
+@pytest.mark.parametrize("family", ["bloom", "jais2"])
 def test_a_destroyed_engines_model_runs_its_own_methods_and_keeps_the_users_patch(device, family):
     model, ids = model_of(family), token_ids(1, 4, device)
     expected = model.to(device).generate(ids, max_new_tokens=4).tolist()
@@ -107,7 +107,7 @@ def test_a_destroyed_engines_model_runs_its_own_methods_and_keeps_the_users_patc
 
 
 def test_a_wrapper_that_has_copied_our_methods_attributes_stays(device):
-    engine = inject(model_of("nemotron"), device)
+    engine = inject(model_of("jais2"), device)
     model = engine.module
     patch = model.generate = functools.update_wrapper(functools.partial(model.generate, max_length=6), model.generate)
     engine.destroy()

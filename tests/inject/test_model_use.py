@@ -59,7 +59,7 @@ def test_states_and_weights_are_the_untouched_ones_and_the_next_call_is_served(d
     assert ds_ops.report(engine).unserved == unserved
 
 
-@pytest.mark.parametrize("family", ["llama", "nemotron"])
+@pytest.mark.parametrize("family", ["llama", "jais2"])
 @torch.no_grad()
 def test_every_form_of_a_mask_gives_one_result(device, family):
     engine, untouched = twins_of(family, device)
@@ -86,7 +86,7 @@ def test_nan_in_padding_and_a_row_that_is_all_padding_spoil_no_token(device, fam
     assert_ran_on_ds_ops(engine)
 
 
-@pytest.mark.parametrize("family", ["llama", "nemotron"])
+@pytest.mark.parametrize("family", ["llama", "jais2"])
 def test_the_same_request_gives_the_same_bits_whatever_ran_between(device, family):
     engine, _ = twins_of(family, device)
     request = left_padded([3, 15], device) | {"output_logits": True, "return_dict_in_generate": True}

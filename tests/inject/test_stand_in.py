@@ -21,7 +21,7 @@ def test_drafted_tokens_keep_a_model_with_windows_on_the_decoder(device, family)
     assert_same_result(*twins_of(family, device), lambda model: model.generate(**request))
 
 
-@pytest.mark.parametrize("family", ["llama", "nemotron"])
+@pytest.mark.parametrize("family", ["llama", "jais2"])
 def test_an_engine_drafts_tokens_for_another_model(device, family):
     engine, untouched = twins_of(family, device)
     assistant, ids = inject(model_of(family), device), token_ids(1, 6, device)
@@ -59,7 +59,7 @@ def test_a_pipeline_samples_by_default_on_an_engine_as_on_the_model(device):
     [
         ("llama", "sdpa"),
         ("llama", "eager"),
-        ("nemotron", "eager"),
+        ("jais2", "eager"),
         *((name, None) for name in ("bloom", "gpt_neo", "gptj")),
     ],
 )

@@ -304,7 +304,7 @@ def test_a_drafter_that_does_not_fit_and_bad_settings_are_refused(arguments, mes
     [
         ("llama", {"no_repeat_ngram_size": 2}, "NoRepeatNGramLogitsProcessor is among the logits processors"),
         ("llama", {"assistant_confidence_threshold": 0.5}, "assistant_confidence_threshold is set"),
-        ("nemotron", {}, "the drafter's model type 'nemotron' is not a fused family"),
+        ("jais2", {}, "the drafter's model type 'jais2' is not a fused family"),
     ],
     ids=["processor", "setting", "drafter"],
 )

@@ -90,7 +90,7 @@ def test_a_bad_scale_is_refused_by_name_and_changes_nothing(tmp_path, spoil, mes
 
 
 def test_the_attention_tier_refuses_an_fp8_cache_and_says_that_it_leaves_scales_unused(tmp_path, caplog):
-    untouched = save_calibrated(tmp_path, model=model_of("nemotron"))
+    untouched = save_calibrated(tmp_path, model=model_of("jais2"))
     assert_same_model(engine := load(tmp_path, CPU), untouched, "attention")
     assert "cache scales are not used" in caplog.text
     for attempt in (lambda: ds_ops.quantize(engine, cache="fp8"), lambda: load(tmp_path, CPU, cache="fp8")):

@@ -63,7 +63,7 @@ def test_half_precision_is_as_accurate_as_the_expanded_model(device, tmp_path, k
     assert ours <= 1.5 * theirs
 
 
-@pytest.mark.parametrize(("family", "tier"), [("gpt2", "fused"), ("gpt_neox", "fused"), ("nemotron", "attention")])
+@pytest.mark.parametrize(("family", "tier"), [("gpt2", "fused"), ("gpt_neox", "fused"), ("jais2", "attention")])
 def test_other_families_load_on_either_tier(device, tmp_path, family, tier):
     untouched = save_quantized(tmp_path, "gptq v1", model_of(family), ("lm_head", "embed_out"))
     assert_same_model(load(tmp_path, device), untouched, tier)

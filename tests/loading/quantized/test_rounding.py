@@ -52,7 +52,7 @@ def test_a_weight_moves_by_at_most_half_a_step(device, weights):
     assert (error <= step / 2 * (1 + 2**-7)).all()  # a scale is rounded up to a bfloat16
 
 
-@pytest.mark.parametrize(("family", "weights"), list(zip([*EVERY_FAMILY, "nemotron"], itertools.cycle(FORMATS))))
+@pytest.mark.parametrize(("family", "weights"), list(zip([*EVERY_FAMILY, "jais2"], itertools.cycle(FORMATS))))
 def test_a_quantised_engine_computes_with_its_rounded_weights(device, family, weights):
     engine, untouched = quantized_twins(weights, device, family)
     assert_same_model(engine, untouched, "fused" if family in EVERY_FAMILY else "attention")
