@@ -9,6 +9,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 import ds_ops
 from tests.inject.both_tiers import both_originals, model_of, on_each, twins_of
+from tests.inject.test_attention import pair_with_sinks
 from tests.models.twins import assert_same_logits, inject, token_ids
 
 PROMPTS = [[5, 6, 7, 8, 9], [10, 11]]
@@ -60,6 +61,12 @@ def test_a_manager_gives_the_untouched_tokens_and_is_reported(device, family, or
     [reason] = ds_ops.report(engine).unserved
     assert "continuous batching" in reason
     assert ds_ops.report(engine).tier == ("fused" if family == "llama" else "attention")
+    assert_back_on_ds_ops(engine, untouched)
+
+
+def test_a_model_with_sinks_gives_the_untouched_tokens(device):
+    engine, untouched = pair_with_sinks(device, num_hidden_layers=2)
+    assert batch_tokens(engine) == batch_tokens(untouched)
     assert_back_on_ds_ops(engine, untouched)
 
 

@@ -61,7 +61,7 @@ def test_without_the_flag_deepspeed_is_stock(installed):
 
 @pytest.mark.parametrize(
     ("model_type", "why"),
-    [("mamba", "do not call the attention interface"), ("mpt", "do not call"), ("gpt_oss", "attention sinks")],
+    [("mamba", "do not call the attention interface"), ("mpt", "do not call")],
 )
 def test_a_model_that_fits_neither_tier_is_refused_by_name(model_type, why):
     model = small_model(model_type)

@@ -44,8 +44,11 @@ def test_the_attention_tier_reports_why_it_is_not_fused_and_the_calls_that_it_le
     assert left.startswith("  4 calls ran the original attention, because autograd")
 
 
-def test_layers_with_sinks_are_not_counted():
-    report = ds_ops.report(inject(small_model("mimo_v2_flash"), torch.device("cpu")))
+def test_layers_with_sinks_for_each_token_are_not_counted():
+    model = small_model("olmo")
+    for layer in model.model.layers[:2]:
+        layer.self_attn.sink_proj = torch.nn.Identity()  # as in Inkling 2
+    report = ds_ops.report(inject(model, torch.device("cpu")))
     assert report.layers == 2
     assert "attention sinks keep 2 of the layers" in report.reason
 

@@ -56,9 +56,8 @@ def test_falcon_with_alibi_is_right_or_refused_with_the_cure(device):
     assert outcome[:2] == ("attention", "") or (outcome.kind == "refused" and "upgrade" in outcome.note)
 
 
-def test_layers_with_sinks_keep_their_attention_beside_those_without():
-    outcome = compare("mimo_v2_flash", CPU)
-    assert outcome == Outcome("attention", "some calls run the original, because the layer has attention sinks")
+def test_layers_with_sinks_are_right_beside_those_without(device):
+    assert compare("mimo_v2_flash", device) == Outcome("attention")
 
 
 def test_the_sweep_fails_if_a_window_is_dropped(monkeypatch, capsys):

@@ -38,6 +38,7 @@ def options_of(names, device, heads, tokens=TOKENS, keys=TOKENS):
         "shared_mask": {"mask": (torch.rand(BATCH, 1, tokens, keys) > 0.3).to(device)},
         "alibi": {"alibi_slopes": (2 ** -torch.arange(1.0, heads + 1)).to(device)},
         "batch_alibi": {"alibi_slopes": torch.rand(BATCH, heads).to(device)},
+        "sinks": {"sinks": torch.linspace(2, 5, heads).to(device)},
     }
     return {key: value for name in names.split() for key, value in every[name].items()}
 
@@ -76,7 +77,7 @@ def test_attention_is_the_local_attention_of_deepspeeds_ulysses(ranks, device, h
 
 
 @with_head_counts
-@pytest.mark.parametrize("names", ["scale", "causal window padding", "alibi head_mask", "batch_alibi 3d_mask"])
+@pytest.mark.parametrize("names", ["scale", "causal window padding", "alibi head_mask sinks", "batch_alibi 3d_mask"])
 @pytest.mark.parametrize("tokens", [[24, 24], [17, 31]], ids=["equal", "unequal"])
 def test_two_ranks_equal_one_with_options_for_the_whole_sequence(ranks, device, heads, kv_heads, names, tokens):
     tensors, options = qkv(device, heads, kv_heads), options_of(names, device, heads)

@@ -17,7 +17,7 @@ from ds_ops.ops import attention
 from ds_ops.ops.checks import check_rank
 
 _TOKENS, _HEADS = -3, -2  # of q, k and v, packed or not
-_HEAD_AXES = {"alibi_slopes": -1, "mask": -3}
+_HEAD_AXES = {"alibi_slopes": -1, "mask": -3, "sinks": -1}
 
 
 class _Shares(NamedTuple):
