@@ -1,4 +1,5 @@
-// What the binding hands to the kernels in experts/. A pair is a token with one of its picks: number token x top_k + pick.
+// What the binding hands to the kernels in experts/. A pair is a token with one of its picks: number token x top_k +
+// pick.
 #pragma once
 
 #include "layer_params.h"
@@ -20,13 +21,13 @@ struct Routing {
 struct ExpertMatrices {
   const char* weights;
   int64_t expert_bytes;
-  int line_bytes;   // from one row to the next, or where they are transposed from one input to the next
+  int line_bytes;  // from one row to the next, or where they are transposed from one input to the next
   bool transposed;
   int rows, inputs;
-  const char* scales;                           // of the rows of all experts
+  const char* scales;                          // of the rows of all experts
   int64_t scale_row_bytes, scale_group_bytes;  // strides
-  int scale_row_bits;                           // 2 to this power of adjacent rows share a scale
-  const void* bias;                             // [experts, rows], or null
+  int scale_row_bits;                          // 2 to this power of adjacent rows share a scale
+  const void* bias;                            // [experts, rows], or null
 };
 
 struct ExpertsParams : Queue {

@@ -95,6 +95,7 @@ Activation = Literal["relu", "silu", "gelu", "gelu_tanh"] | Callable[[Tensor], T
 
 
 WeightFormat = Literal["fp8", "int8", "int4"]
+CodeFormat = WeightFormat | Literal["mxfp4"]  # the last is read from checkpoints, and never made
 CacheFormat = Literal["fp8", "plain"]
 
 
@@ -104,10 +105,10 @@ class QuantizedWeight(NamedTuple):
     It is never stored, so it may change from one release to the next.
     """
 
-    format: WeightFormat
+    format: CodeFormat
     shape: tuple[int, int]  # outputs, inputs
     codes: Tensor  # uint8 [outputs, bytes], in whole runs of 32 inputs
-    scales: Tensor  # float32 [outputs / scale_rows, inputs / group], rounded up, with any strides
+    scales: Tensor  # float32 [outputs / scale_rows, inputs / group], rounded up, with any strides; or bytes
     group: int  # the inputs that share a scale: 32, 64, 128, or 0 for a whole row
     scale_rows: int = 1  # the outputs that share one: 1, or 128 for FP8 in blocks
     order: Tensor | None = None  # int32: the input that each code of a row takes. The number `inputs` is a zero

@@ -1,5 +1,5 @@
-// A mixture of experts, from the router's logits on: `route` lists each expert's pairs, `multiply` runs once for each of
-// the experts' two matrices, and `gather` adds up a token's parts in the order of its picks.
+// A mixture of experts, from the router's logits on: `route` lists each expert's pairs, `multiply` runs once for each
+// of the experts' two matrices, and `gather` adds up a token's parts in the order of its picks.
 //
 // The lists are in no fixed order. A pair's sums are the same at any place of any tile, so results repeat all the same.
 //
@@ -25,7 +25,8 @@ namespace ds_ops {
 
 // For experts with few tokens, whose time is that of reading the weights.
 struct Narrow {
-  static constexpr int kWarps = NARROW_WARPS, kBlocksOnSm = 4, kRingBytes = NARROW_RING << 10, kMostLineBytes = NARROW_LINE;
+  static constexpr int kWarps = NARROW_WARPS, kBlocksOnSm = 4, kRingBytes = NARROW_RING << 10,
+                       kMostLineBytes = NARROW_LINE;
   static constexpr int kFewestTokens = 8, kMostTokens = 16;
   static constexpr bool kUsesWgmma = false;
 };
@@ -115,7 +116,8 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarp, Shape::kBlocksOnSm)
     work.lone_share = __shfl_sync(kAllLanes, picks.share, number % p.routing.top_k);
     work.lone_pair = number, work.count = 1;
   }
-  run_fitting<Shape, kTransposed>(p, work, memory + (-ptx::shared_address(memory) & (kRingAlignment - 1)), pairs, shares);
+  run_fitting<Shape, kTransposed>(p, work, memory + (-ptx::shared_address(memory) & (kRingAlignment - 1)), pairs,
+                                  shares);
 }
 
 __global__ void __launch_bounds__(kGatherThreads) gather(const __grid_constant__ ExpertsParams p) {

@@ -1,4 +1,5 @@
-// A warp picks a token's experts from its logits. Among equals the lower number wins, and NaN still gives distinct ones.
+// A warp picks a token's experts from its logits. Among equals the lower number wins, and NaN still gives distinct
+// ones.
 #pragma once
 
 #include "expert_params.h"
@@ -23,8 +24,9 @@ class Picker {
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
       const int expert = min(own(i), routing.experts - 1);
-      scores_[i] = routing.has_float_logits ? __ldcg(static_cast<const float*>(routing.logits) + first + expert)
-                                            : float(__ldcg(static_cast<const Element*>(routing.logits) + first + expert));
+      scores_[i] = routing.has_float_logits
+                       ? __ldcg(static_cast<const float*>(routing.logits) + first + expert)
+                       : float(__ldcg(static_cast<const Element*>(routing.logits) + first + expert));
       biases[i] = routing.choice_bias ? __ldcg(routing.choice_bias + expert) : 0;
     }
 #pragma unroll

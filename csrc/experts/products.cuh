@@ -1,7 +1,7 @@
 // A block's products: some rows of one expert's matrix, times some of that expert's tokens.
 //
-// The weights are on the tensor cores' side of rows, 16 to a warp, so a few tokens cost few products. In the end the sums
-// pass through the ring's memory, where a gate meets what it scales, and are stored in whole pieces.
+// The weights are on the tensor cores' side of rows, 16 to a warp, so a few tokens cost few products. In the end the
+// sums pass through the ring's memory, where a gate meets what it scales, and are stored in whole pieces.
 #pragma once
 
 #include "experts/stage.cuh"
@@ -100,7 +100,7 @@ class Products {
     for (int input = 0; input < S::kDepth; input += kStretch) {
       Fragments<S> weights(stage, first_row_, input);
       float of_group[kSums] = {};
-      float(&sums)[kSums] = kSumsGroups ? of_group : sums_;
+      float (&sums)[kSums] = kSumsGroups ? of_group : sums_;
       if constexpr (Shape::kUsesWgmma) {
         const ptx::SharedOperand tokens(stage, 0);
         ptx::pin(sums);

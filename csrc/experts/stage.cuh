@@ -14,8 +14,8 @@ namespace ds_ops {
 
 constexpr bool kIsMxfp4 = kWeights == Weights::kMxfp4;
 constexpr int kBits = !kQuantized ? 16 : kWeights == Weights::kInt4 || kIsMxfp4 ? 4 : 8;
-constexpr bool kSumsGroups = kGroup && !kIsMxfp4;  // a group's products are summed first, and then scaled
-constexpr int kPanel = 64, kStep = 16;             // inputs: of a panel, and of one product
+constexpr bool kSumsGroups = kGroup && !kIsMxfp4;        // a group's products are summed first, and then scaled
+constexpr int kPanel = 64, kStep = 16;                   // inputs: of a panel, and of one product
 constexpr int kStretch = kSumsGroups ? kGroup : kPanel;  // the inputs whose weights are in registers at a time
 constexpr int kWarpRows = 16;
 using Scale = std::conditional_t<kIsMxfp4, uint8_t, float>;
@@ -43,7 +43,8 @@ struct Stage {
   static constexpr int weight_bytes(int depth) { return (kTransposed ? depth : kRows) * (line_bytes(depth) + 16); }
   static constexpr int groups(int depth) { return kGroup ? depth / std::max(kGroup, 1) : 0; }
   static constexpr int bytes(int depth) {
-    return ceil_div<int>(kTokens * depth * 2 + weight_bytes(depth) + groups(depth) * kRows * sizeof(Scale), 1024) * 1024;
+    return ceil_div<int>(kTokens * depth * 2 + weight_bytes(depth) + groups(depth) * kRows * sizeof(Scale), 1024) *
+           1024;
   }
   static constexpr int depth() {
     int depth = Shape::kMostLineBytes * 8 / kBits;
@@ -83,8 +84,8 @@ class WeightCopier {
       const int input = chunk * S::kDepth + line(i);
       const bool exists = S::kTransposed ? input < m_.inputs : byte * 8 < m_.inputs * kBits;
       const unsigned offset = S::kTransposed ? offsets_[0] + input * m_.line_bytes : offsets_[i] + byte;
-      ptx::copy_async(true, stage + S::kWeightsAt + line(i) * S::kPitch + piece() * 16, weights_ + (exists ? offset : 0),
-                        exists);
+      ptx::copy_async(true, stage + S::kWeightsAt + line(i) * S::kPitch + piece() * 16,
+                      weights_ + (exists ? offset : 0), exists);
     }
 #pragma unroll
     for (int first = 0; first < S::kGroups * kScaleWords; first += S::kThreads) {

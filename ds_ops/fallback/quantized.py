@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ds_ops.options import QuantizedWeight, WeightFormat
+from ds_ops.options import CodeFormat, QuantizedWeight
 
 RUN = 32
 GROUPS = (128, 64, 32)  # that the kernels take
@@ -32,7 +32,7 @@ _CPU_SLAB, _GPU_SLAB = 2**18, 2**24
 class Codes(NamedTuple):
     """A quantised matrix in its plainest form: a weight is (its code - its zero point) x its scale."""
 
-    format: WeightFormat
+    format: CodeFormat
     codes: Tensor  # [outputs, inputs] in the format's `CODE_DTYPES`, with four bits from 0 to 15
     scales: Tensor  # any floating dtype or MXFP4's bytes, [outputs / block[0], inputs / block[1]], rounded up
     block: tuple[int, int]  # the outputs and the inputs that share a scale

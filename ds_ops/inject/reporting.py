@@ -8,7 +8,7 @@ import torch
 
 from ds_ops import jit, ops
 from ds_ops.inject.attention import continuous_batching
-from ds_ops.inject.attention.callers import callers, has_sinks, stated_head_size
+from ds_ops.inject.attention.callers import callers, has_other_sinks, stated_head_size
 from ds_ops.inject.attention.interface import is_switched
 from ds_ops.inject.attention.layers import TALLY
 from ds_ops.inject.fused.forward import FusedForward
@@ -101,7 +101,7 @@ def _fused_report(model: Any, forward: FusedForward, not_fused: str | None) -> R
 def _attention_report(model: Any, layers: list[Any], not_fused: str) -> Report:
     tallies = {getattr(layer, TALLY) for layer in layers if hasattr(layer, TALLY)}
     switched = [layer for layer in layers if is_switched(layer)]
-    served = [layer for layer in switched if not has_sinks(layer)]
+    served = [layer for layer in switched if not has_other_sinks(layer)]
     if served:
         seen: set[int | None] = {size for tally in tallies for size in tally.head_sizes}
         count, path = _path(len(served), model.device, seen or set(map(stated_head_size, served)))

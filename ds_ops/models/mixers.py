@@ -23,13 +23,14 @@ class SelfAttention(NamedTuple):
     key_norm: Norm | None
     qkv_by_head: bool  # the projection's outputs lie as [Hkv, its queries + 2, D], not as all of Q, then K, then V
     wide_norms: WideNorms | None = None  # in place of `query_norm` and `key_norm`
+    sinks: Tensor | None = None
 
     def __call__(self, qkv: Tensor, batch: Batch, store: Store) -> Tensor:
         """From [B, S, (H + 2 x Hkv) x D] to [B, S, H x D]. The new K and V stay in the store."""
         rotation = batch.rotations.get(self.rope)
         rotation = rotation and rotation._replace(positions=batch.positions)
         terms = self.alibi_slopes, batch.mask, batch.key_bias, batch.ancestors
-        options = Options(self.scale, True, self.keeps.window, self.softcap, *terms, batch.pages)
+        options = Options(self.scale, True, self.keeps.window, self.softcap, *terms, batch.pages, sinks=self.sinks)
         q, k, v = self._split(qkv)
         if batch.query_scales is not None:
             q *= batch.query_scales

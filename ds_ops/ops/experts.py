@@ -21,7 +21,7 @@ def mix_experts(
 ) -> Tensor:
     """For each token of x [B, S, width], the sum of its picks' results, each times its share.
 
-    `logits` are the router's, [B, S, E], in x's dtype or float32. The sum is added to `add_to`, a dense tensor, in place.
+    `logits` are the router's, [B, S, E], in x's dtype or float32. The sum is added in place to a dense `add_to`.
     """
     return run_on(_launch, fallback.mix_experts, x, logits, routing, experts, add_to)
 
@@ -72,8 +72,8 @@ def _launch(x: Tensor, logits: Tensor, routing: Routing, experts: Experts, add_t
         lists = x.new_empty(pairs + experts.number * (1 + tokens), dtype=torch.int32)
     out = result_for(x, width) if add_to is None else add_to
     scratch = x.new_empty(pairs * (inner_width + width)), lists
-    activation = experts.activation
-    activation = activation if isinstance(activation, ClampedGate) else ACTIVATIONS.index(activation)
+    gate = experts.activation
+    activation = gate if isinstance(gate, ClampedGate) else ACTIVATIONS.index(gate)
     binding.mix(out, add_to is not None, x.contiguous(), logits.contiguous(), routing, experts, activation, *scratch)
     launches["mix"] += 1
     return out

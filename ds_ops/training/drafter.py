@@ -81,7 +81,7 @@ def _start_vocabulary(drafter: GlideLlamaForCausalLM, target: Target, hidden: Te
 
     tokens = slice(None) if drafter.draft_vocabulary is None else drafter.draft_vocabulary
     prior = target.logits(hidden.mean(0, keepdim=True))[0, tokens].float()
-    head = target.head.weight[tokens].float() * hidden.float().std(0, correction=0)
+    head = target.head.weight[tokens].float() * hidden.float().std(0, correction=0) * target.head.scale
     # What all logits share changes no probability, and would cost bfloat16 its digits.
     head, prior = (each - prior.softmax(0) @ each for each in (head, prior))
     head = _principal(head, width - 1)

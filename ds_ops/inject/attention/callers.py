@@ -49,7 +49,7 @@ def has_head_sinks(layer: nn.Module) -> bool:
     return reads_them and getattr(layer, "sinks", None) is not None
 
 
-def has_sinks(layer: nn.Module) -> bool:
+def has_other_sinks(layer: nn.Module) -> bool:
     """Whether a layer has sinks of any other kind, which the op does not compute."""
     return hasattr(layer, "sink_proj") or (getattr(layer, "sinks", None) is not None and not has_head_sinks(layer))
 

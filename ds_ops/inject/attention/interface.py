@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 from ds_ops.inject import empty, generate_arguments
-from ds_ops.inject.attention.callers import branches_on_the_name, callers, eager_function, has_sinks
+from ds_ops.inject.attention.callers import branches_on_the_name, callers, eager_function, has_other_sinks
 from ds_ops.inject.attention.layers import LayerTally, adopt, attend
 from ds_ops.inject.attention.masks import make_mask
 from ds_ops.inject.whisper import methods as whisper
@@ -59,7 +59,7 @@ def obstacle(model: Any) -> str | None:
                 f"the eager attention of {type(layer).__name__} is not transformers' own, and may compute anything: "
                 "choose attn_implementation='sdpa'"
             )
-    if all(map(has_sinks, layers)):
+    if all(map(has_other_sinks, layers)):
         return "every layer has attention sinks other than one for each head, which ds_ops does not compute"
     return None
 

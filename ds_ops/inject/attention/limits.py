@@ -8,7 +8,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ds_ops import ops
-from ds_ops.inject.attention.callers import eager_function, has_head_sinks, has_sinks, options_read
+from ds_ops.inject.attention.callers import eager_function, has_head_sinks, has_other_sinks, options_read
 from ds_ops.ops.checks import DTYPES, LEAST_FACTOR, MOST_FACTOR
 
 LIMITS = "_ds_ops_limits"  # the attribute of an attention layer that holds its `Limits`
@@ -33,7 +33,7 @@ def limits_of(layer: nn.Module) -> Limits:
     read = options_read(sdpa_attention_forward) | options_read(eager_function(type(layer))) | _SINKS
     if takes_sinks := has_head_sinks(layer):
         read.remove("s_aux")
-    return Limits(has_sinks(layer), tuple(sorted(read - _HONOURED - _IN_THE_MASK)), takes_sinks)
+    return Limits(has_other_sinks(layer), tuple(sorted(read - _HONOURED - _IN_THE_MASK)), takes_sinks)
 
 
 def unfit_call(original: str, module: Any, extras: tuple[Any, ...], arguments: dict[str, Any]) -> str | None:

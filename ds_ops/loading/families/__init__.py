@@ -5,13 +5,14 @@ from dataclasses import replace
 import transformers
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
+from ds_ops.loading.families.experts import WITH_EXPERTS
 from ds_ops.loading.families.falcon import FALCON
 from ds_ops.loading.families.gpt_like import GPT_LIKE
 from ds_ops.loading.families.llama_like import LLAMA_LIKE
 from ds_ops.loading.family import Family
 
 # By `config.model_type`.
-FAMILIES = {**LLAMA_LIKE, **GPT_LIKE, "falcon": FALCON}
+FAMILIES = {**LLAMA_LIKE, **GPT_LIKE, **WITH_EXPERTS, "falcon": FALCON}
 
 # These two run on the decoder too, though not as the whole of an injected model.
 GLIDE_DRAFTER = replace(FAMILIES["llama"], name="GLIDE", cross_attention="cross_attn", glimpse="glimpse")
