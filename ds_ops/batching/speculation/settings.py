@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ds_ops.runtime.defaults import USUAL_DRAFTS
 
-MOST_DRAFTS = 63
+MOST_DRAFTS = 63  # with the last token, the largest tree that attention takes
 KEYWORDS = "drafter", "num_assistant_tokens", "prompt_lookup_num_tokens"
 FLAGS = tuple(f"--{name.replace('_', '-')}" for name in KEYWORDS)
 
