@@ -49,6 +49,12 @@ struct Rotary {
   Table<float> angles;       // [B, S] vectors of `pairs`, in place of positions x frequencies; for append alone
 };
 
+// RMS norms of each query and each new key, before the rotary; for decode alone.
+struct HeadNorms {
+  const void* weights[2];  // of queries and of keys, aligned like `Vectors`; null for no norms
+  float eps, offset;
+};
+
 // A paged cache: the batch axis of k and v counts pages.
 struct Pages {
   Table<int> table;  // [B, capacity / size]
@@ -110,6 +116,7 @@ struct Params : Queue {
   Partition partition;
   Table<float> cache_scales[2];  // [Hkv], of an FP8 cache's keys and of its values
   Sinks sinks;
+  HeadNorms head_norms;
 };
 
 // The two symbols of a kernel library. A launch returns null, the text of its error, or "" to decline the call.

@@ -71,15 +71,6 @@ class Options(NamedTuple):
     sinks: Tensor | None = None  # float16, bfloat16 or float32 [H], with any stride
 
 
-class Rotation(NamedTuple):
-    """A rotary embedding, and where the new tokens stand. An angle is the float32 product position x frequency."""
-
-    inv_freq: Tensor  # float32 [R / 2], contiguous, on the queries' device
-    interleaved: bool = False
-    scale: float = 1.0
-    positions: Tensor | None = None  # int64 [B or 1, S]; None means the queries' positions among the keys
-
-
 class Norm(NamedTuple):
     """x / sqrt(mean(x^2) + eps) * (offset + weight) + bias, along the last axis, in float32."""
 
@@ -88,6 +79,16 @@ class Norm(NamedTuple):
     bias: Tensor | None
     eps: float
     offset: float = 0.0
+
+
+class Rotation(NamedTuple):
+    """A rotary embedding, and where the new tokens stand. An angle is the float32 product position x frequency."""
+
+    inv_freq: Tensor  # float32 [R / 2], contiguous, on the queries' device
+    interleaved: bool = False
+    scale: float = 1.0
+    positions: Tensor | None = None  # int64 [B or 1, S]; None means the queries' positions among the keys
+    norms: tuple[Norm, Norm] | None = None  # of each query and each new key, before they turn
 
 
 # The kernels know the named ones. Any other function runs in PyTorch.

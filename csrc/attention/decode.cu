@@ -1,4 +1,4 @@
-// Decode: rotary, cache append, attention and the merge of splits, in one launch.
+// Decode: the norms of Q and K, rotary, cache append, attention and the merge of splits, in one launch.
 //
 // One block runs on each SM, as a team that works through its segments (decode_schedule.cuh). The query heads of a KV
 // head and the new tokens together are the rows of the tensor-core tiles, so K and V are read once for up to kRows
@@ -94,6 +94,7 @@ class MathWarp {
       const bool exists = i < count, is_key = !kFp8Cache && i >= segment.rows;
       const int token = is_key ? i - segment.rows : segment.query_row(p_, i).query;
       const int row = is_key ? kKeys - count + i : i, slot = segment.sequence.position(token);
+      normalize_row(is_key ? k : Tile{header.q}, row, exists, is_key);
       if (exists && p_.rotary.pairs) {
         rotate_row(is_key ? k : Tile{header.q}, row, position_of(segment, header, token), header.inv_freq);
       }
@@ -122,6 +123,7 @@ class MathWarp {
       const bool exists = token < segment.new_tokens, has_channels = exists && channel < kHeadSize;
       if (base && has_channels) own = *reinterpret_cast<const uint4*>(segment.new_vector(number) + channel);
       __syncwarp();
+      normalize_row(header.unrounded(), own_row(), exists && !is_value, true);
       if (exists && !is_value && p_.rotary.pairs) {
         rotate_row(header.unrounded(), own_row(), position_of(segment, header, token), header.inv_freq);
       }
@@ -137,6 +139,36 @@ class MathWarp {
       Stored* const vector = is_value ? segment.v.at(p_, page, slot) : segment.k.at(p_, page, slot);
       *reinterpret_cast<uint2*>(vector + channel) = codes;
     }
+  }
+
+  // The whole warp calls it.
+  __device__ void normalize_row(Tile tile, int row, bool exists, bool is_key) const {
+    const HeadNorms& norms = p_.head_norms;
+    if (!norms.weights[0]) return;
+    struct alignas(16) Chunk {
+      Element channels[kChunkElements];
+    } own{};
+    const int chunk = ptx::opaque(own_chunk());  // or what follows from it would hold registers for the whole kernel
+    Chunk* const place = reinterpret_cast<Chunk*>(tile.chunk(row, chunk));
+    const bool has_channels = exists && chunk * kChunkElements < p_.head_size;
+    if (has_channels) own = *place;
+    float squares = 0;
+#pragma unroll
+    for (const Element channel : own.channels) squares = fmaf(channel, channel, squares);
+#pragma unroll
+    for (int distance = kRowLanes / 2; distance; distance /= 2) {
+      squares += __shfl_xor_sync(kAllLanes, squares, distance);
+    }
+    const float factor = rsqrtf(__fdividef(squares, p_.head_size) + norms.eps);
+    if (has_channels) {
+      const Chunk weight = static_cast<const Chunk*>(norms.weights[is_key])[chunk];
+#pragma unroll
+      for (int i = 0; i < kChunkElements; ++i) {
+        own.channels[i] = float(own.channels[i]) * factor * (float(weight.channels[i]) + norms.offset);
+      }
+      *place = own;
+    }
+    __syncwarp();
   }
 
   // A lane owns both channels of its pairs. One that runs out of pairs repeats its first, which spares the branches.

@@ -1,7 +1,7 @@
 // The loader warps of the decode kernel: they copy each segment's header and tiles, and run ahead across segments.
 //
 // The queries and the rotary's inputs come this way too: a math warp's own load would queue behind all the tiles in
-// flight. Only masks, slopes and sinks, which differ from row to row, are left to those warps.
+// flight. Only masks, slopes, sinks and the norms' weights are left to those warps.
 #pragma once
 
 #include "attention/decode_schedule.cuh"
@@ -38,6 +38,9 @@ class Loader {
     }
     const int channel = own_chunk() * kChunkElements;
     if (channel >= p_.head_size) return;
+    if (const void* weights = p_.head_norms.weights[own_row() % 2]) {  // no kernel writes these
+      ptx::prefetch_to_l1(static_cast<const Element*>(weights) + channel);
+    }
     if (own_row() < segment.rows) ptx::prefetch_to_l2(segment.query_vector(p_, own_row()) + channel);
     if (own_row() < segment.new_tokens) {
       ptx::prefetch_to_l2(segment.new_k[own_row()] + channel);

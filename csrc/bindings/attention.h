@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "bindings/fields.h"
+#include "bindings/layers.h"
 #include "bindings/library.h"
 
 namespace ds_ops::attention {
@@ -88,6 +89,13 @@ inline Rotary read_rotation(const py::tuple& rotation) {
           {}};
 }
 
+inline HeadNorms read_head_norms(const py::tuple& rotation, const Tensor& q) {
+  if (rotation[RotationField::kNorms].is_none()) return {};
+  const auto norms = rotation[RotationField::kNorms].cast<py::tuple>();
+  const Norm of_q = layers::read_norm(norms[0], q), of_k = layers::read_norm(norms[1], q);
+  return {{of_q.weight, of_k.weight}, of_q.eps, of_q.offset};
+}
+
 // All but where the queries, the new keys and values, and the result lie.
 inline Params common_params(int batch, int queries, int heads, const Tensor& k, const Tensor& v,
                             const py::tuple& options, py::handle rotation, py::handle scratch) {
@@ -135,6 +143,7 @@ inline bool attend(const Library& library, py::handle out, const py::tuple& oper
   const Tensor cu_queries(operands[Field::kCuSeqlensQ]);
   const int batch = cu_queries.data() ? cu_queries.size(0) - 1 : q.size(0);
   Params p = common_params(batch, q.size(1), q.size(2), k, v, options, rotation, scratch);
+  if (!rotation.is_none()) p.head_norms = read_head_norms(rotation.cast<py::tuple>(), q);
   p.q = tokens_first(q);
   p.out = tokens_first(Tensor(out));
   p.new_k = tokens_first(new_k);

@@ -29,7 +29,7 @@ struct OptionsField {
 };
 
 struct RotationField {
-  enum { kInvFreq, kInterleaved, kScale, kPositions };
+  enum { kInvFreq, kInterleaved, kScale, kPositions, kNorms };
 };
 
 struct NormField {

@@ -1,7 +1,7 @@
 """The PyTorch path, for any device: bias-add, transform, bmm, softmax, bmm, transform. It takes checked inputs."""
 
 from ds_ops.fallback.attention import attend
-from ds_ops.fallback.cache import attend_cached, move
+from ds_ops.fallback.cache import attend_cached, move, with_norms_applied
 from ds_ops.fallback.choose import choose
 from ds_ops.fallback.layers import activate, embed, normalize, normalize_heads, project, project_with_norm
 from ds_ops.fallback.pages import lacking_pages
@@ -25,4 +25,5 @@ __all__ = [
     "softmax",
     "transform4d_0213",
     "turn",
+    "with_norms_applied",
 ]

@@ -319,7 +319,7 @@ def check_bounds(name: str, bounds: Tensor, total: int | None, device: torch.dev
 
 
 def _check_rotation(rotation: Rotation, batch: int, tokens: int, head_size: int, device: torch.device) -> None:
-    inv_freq, _, scale, positions = rotation
+    inv_freq, _, scale, positions, _ = rotation
     _check_kind("the rotary's inv_freq", inv_freq, (torch.float32,), device)
     shape = inv_freq.shape
     if len(shape) != 1 or shape[0] == 0 or not inv_freq.is_contiguous():

@@ -14,9 +14,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ds_ops import jit
+from ds_ops import fallback, jit
 from ds_ops.jit import variants
-from ds_ops.options import Operands, Options, Rotation
+from ds_ops.options import Norm, Operands, Options, Rotation
 
 MAX_DECODE_TOKENS = 16
 DECODE_ROW_LIMIT = 2**20  # of S x H
@@ -155,9 +155,12 @@ def attend_cached(operands: Operands, rotation: Rotation | None, options: Option
     q, k_cache, v_cache, k, v, _, cu_seqlens_q, _, _ = operands
     _, tokens, heads, size = shape = q.shape
     out = empty(q, tuple(shape), (tokens * heads * size, heads * size, size, 1))
+    decode = _decode(q, tokens, k_cache.shape, options) if cu_seqlens_q is None else None
+    if rotation and rotation.norms and not (decode and _suit_decode(*rotation.norms)):
+        return attend_cached(*fallback.with_norms_applied(operands, rotation, normalize_heads), options)
     if cu_seqlens_q is not None:
         launched = _launch_ragged(out, operands, len(cu_seqlens_q) - 1, rotation, options)
-    elif decode := _decode(q, tokens, k_cache.shape, options):
+    elif decode:
         launched = _launch(_Stage(decode, operands), out, rotation, options)
     else:
         stages = _prefill_stages(out, operands, rotation, options)
@@ -217,6 +220,22 @@ def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     return out
 
 
+def normalize_heads(q: Tensor, q_norm: Norm, k: Tensor, k_norm: Norm) -> tuple[Tensor, Tensor]:
+    q, k = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k))
+    binding, q_out, k_out = load("normalize", q.device, q.dtype).binding, q.new_empty(q.shape), k.new_empty(k.shape)
+    binding.normalize_heads(q_out, q, dense_norm(q_norm), k_out, k, dense_norm(k_norm))
+    launches["normalize"] += 1
+    return q_out, k_out
+
+
+def dense_norm(norm: Norm) -> Norm:
+    centred, weight, bias, eps, offset = norm
+    if (weight is None or weight.is_contiguous()) and (bias is None or bias.is_contiguous()):
+        return norm
+    weight, bias = (None if vector is None else vector.contiguous() for vector in (weight, bias))
+    return Norm(centred, weight, bias, eps, offset)
+
+
 def softmax(scores: Tensor, options: Options) -> Tensor:
     out = scores.new_empty(scores.shape)
     _kernel("softmax", scores, 0, 0, options).binding.softmax(out, scores.contiguous(), options)
@@ -270,6 +289,17 @@ def _prefill_stages(
     if fp8_cache and operands.k is not None and prefill.name == "prefill_hopper":
         expanded = out.new_empty(2, *operands.k.shape)
     return [_Stage(append, operands, expanded), _Stage(prefill, rotated, expanded)]
+
+
+def _suit_decode(*norms: Norm) -> bool:
+    """Whether the decode kernel can apply these norms of Q and K."""
+    return all(
+        (centred, bias is None, eps, offset) == (False, True, norms[0].eps, norms[0].offset)
+        and weight is not None
+        and weight.is_contiguous()
+        and weight.data_ptr() % 16 == 0
+        for centred, weight, bias, eps, offset in norms
+    )
 
 
 def _decode(q: Tensor, tokens: int, cache: torch.Size, options: Options, ragged: bool = False) -> _Kernel | None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ds_ops import fallback
-from ds_ops.ops.kernels import empty, is_hopper, launches, load
+from ds_ops.ops.kernels import dense_norm, empty, is_hopper, launches, load
 from ds_ops.options import FP8, Activation, Norm, Projection
 
 ACTIVATIONS = (None, "relu", "silu", "gelu", "gelu_tanh")  # in the order of csrc/layer_params.h
@@ -24,14 +24,6 @@ def normalize(x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
     binding.normalize(out, add_to is not None, x if x.stride(-1) == 1 else x.contiguous(), dense_norm(norm))
     launches["normalize"] += 1
     return out
-
-
-def normalize_heads(q: Tensor, q_norm: Norm, k: Tensor, k_norm: Norm) -> tuple[Tensor, Tensor]:
-    q, k = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k))
-    q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
-    _binding("normalize", q).normalize_heads(q_out, q, dense_norm(q_norm), k_out, k, dense_norm(k_norm))
-    launches["normalize"] += 1
-    return q_out, k_out
 
 
 def embed(table: Tensor, ids: Tensor, offset: int, add_to: Tensor | None) -> Tensor:
@@ -167,11 +159,3 @@ def _activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 
 def _binding(kernel: str, like: Tensor) -> Any:
     return load(kernel, like.device, like.dtype).binding
-
-
-def dense_norm(norm: Norm) -> Norm:
-    centred, weight, bias, eps, offset = norm
-    if (weight is None or weight.is_contiguous()) and (bias is None or bias.is_contiguous()):
-        return norm
-    weight, bias = (None if vector is None else vector.contiguous() for vector in (weight, bias))
-    return Norm(centred, weight, bias, eps, offset)

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from ds_ops.fallback import quantized
 from ds_ops.ops import layer_kernels
-from ds_ops.ops.kernels import is_hopper, launches, load
-from ds_ops.ops.layer_kernels import ACTIVATIONS, MAX_PROJECTED_TOKENS, dense_norm, result_for
+from ds_ops.ops.kernels import dense_norm, is_hopper, launches, load
+from ds_ops.ops.layer_kernels import ACTIVATIONS, MAX_PROJECTED_TOKENS, result_for
 from ds_ops.options import Norm, Projection, QuantizedWeight
 
 MAX_UNROUNDED_TOKENS = 128  # for more, 16-bit products take longer than reading FP8 weights

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from ds_ops import fallback
 from ds_ops.ops import eager, library, no_backward
 from ds_ops.options import Operands, Options, Rotation
 
@@ -39,11 +40,12 @@ def attend_cached(
     operands: Operands, rotation: Rotation | None, options: Options, *, force_fallback: bool = False
 ) -> Tensor:
     """Rotates q [B, S, H, D] and k, appends k and v [B, S, Hkv, D] to the caches, and attends to them."""
-    inv_freq, _, _, positions = rotation_fields = rotation or library.NO_ROTATION
+    inv_freq, _, _, positions = rotation_fields = rotation[:-1] if rotation else library.NO_ROTATION
     terms = options.alibi_slopes, options.mask, options.key_bias, options.block_table, options.sinks
     scales = options.cache_scales or ()
     if unwatched(*operands, inv_freq, positions, *terms, *scales):
         return eager.attend_cached(operands, rotation, options, force_fallback)
+    operands, _ = fallback.with_norms_applied(operands, rotation)
     op = library.attend_stored if operands.k is None else library.attend_cached
     *tensors, cu_seqlens_q, _, _ = operands
     fields = *rotation_fields, *library.fields_of(options)

@@ -43,7 +43,7 @@ def test_attend_cached_passes_opcheck(tensors, appends):
     q, *caches, k, v = finite_step(tensors, 3, [9, 4])
     new = (k, v) if appends else (None, None)
     options = library.fields_of(options_for(q, causal=True))
-    arguments = q, *caches, *new, tensors.ints([9, 4]), False, *tensors.rotation(32), *options
+    arguments = q, *caches, *new, tensors.ints([9, 4]), False, *tensors.rotation(32)[:-1], *options
     torch.library.opcheck(torch.ops.ds_ops.attend_cached, arguments)
 
 
