@@ -10,35 +10,24 @@
 
 namespace ds_ops {
 
-#ifndef NARROW_RING
-#define NARROW_RING 54
-#endif
-#ifndef NARROW_LINE
-#define NARROW_LINE 128
-#endif
-#ifndef NARROW_WARPS
-#define NARROW_WARPS 4
-#endif
-#ifndef NARROW_MEAN
-#define NARROW_MEAN 6
-#endif
-
-// For experts with few tokens, whose time is that of reading the weights.
+// For experts with few tokens, whose time is that of reading the weights. Small blocks spread evenly over the SMs, but
+// a transposed matrix needs more rows to be read in whole lines.
+template <bool kTransposed>
 struct Narrow {
-  static constexpr int kWarps = NARROW_WARPS, kBlocksOnSm = 4, kRingBytes = NARROW_RING << 10,
-                       kMostLineBytes = NARROW_LINE;
+  static constexpr int kWarps = 2 << kTransposed, kBlocksOnSm = 6 >> kTransposed;
+  static constexpr int kRingBytes = 33 << (10 + kTransposed), kMostLineBytes = 256;
   static constexpr int kFewestTokens = 8, kMostTokens = 16;
-  static constexpr bool kUsesWgmma = false;
+  static constexpr bool kUsesWgmma = false, kTakesLonePairs = true;
 };
 
 // Two blocks share an SM, so that one multiplies while the other waits or stores.
 struct Wide {
-  static constexpr bool kUsesWgmma = __CUDA_ARCH_LIST__ == 900;
+  static constexpr bool kUsesWgmma = __CUDA_ARCH_LIST__ == 900, kTakesLonePairs = false;
   static constexpr int kWarps = 8, kBlocksOnSm = 2, kRingBytes = (kUsesWgmma ? 108 : 78) << 10, kMostLineBytes = 128;
   static constexpr int kFewestTokens = kUsesWgmma ? 32 : 64, kMostTokens = kUsesWgmma && !kSumsGroups ? 128 : 64;
 };
 
-constexpr int kNarrowMeanTokens = NARROW_MEAN;  // of an expert
+constexpr int kNarrowMeanTokens = 6;  // of an expert
 constexpr int kRingAlignment = 1024;
 constexpr int kRouteThreads = 1024, kTokensOfOneRouter = 64, kGatherThreads = 128;
 
@@ -107,7 +96,7 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarp, Shape::kBlocksOnSm)
   ptx::let_next_kernel_start();
   const int number = blockIdx.x / row_tiles;
   Work work{is_output, 0, int(blockIdx.x % row_tiles)};
-  if (Shape::kFewestTokens > Narrow::kFewestTokens || p.lists) {
+  if (!Shape::kTakesLonePairs || p.lists) {
     find_tile<Shape::kMostTokens>(p, number, work);
     if (!work.count) return;
   } else {
@@ -143,17 +132,24 @@ __global__ void __launch_bounds__(kGatherThreads) gather(const __grid_constant__
   sum.store(out, start, width);
 }
 
-template <typename Shape>
-void launch_products(const ExpertsParams& p, bool is_output) {
-  const ExpertMatrices& matrices = is_output ? p.output : p.input;
-  const int pairs = p.tokens * p.routing.top_k, row_tiles = ceil_div(matrices.rows, Shape::kWarps * kWarpRows);
+template <typename Shape, bool kTransposed>
+void launch_tiles(const ExpertsParams& p, bool is_output) {
+  const int pairs = p.tokens * p.routing.top_k;
+  const int row_tiles = ceil_div((is_output ? p.output : p.input).rows, Shape::kWarps * kWarpRows);
   const int most_tiles = p.lists ? std::min(pairs, p.routing.experts + pairs / Shape::kMostTokens) : pairs;
   const Grid grid{int64_t(most_tiles) * row_tiles, Shape::kWarps * kWarp, Shape::kRingBytes + kRingAlignment,
                   /*shares_sm=*/true};
-  if constexpr (!kQuantized) {
-    if (matrices.transposed) return launch<multiply<Shape, true>>(grid, p, is_output, row_tiles);
+  launch<multiply<Shape, kTransposed>>(grid, p, is_output, row_tiles);
+}
+
+template <bool kTransposed = false>
+void launch_products(const ExpertsParams& p, bool is_output) {
+  if constexpr (!kQuantized && !kTransposed) {
+    if ((is_output ? p.output : p.input).transposed) return launch_products<true>(p, is_output);
   }
-  launch<multiply<Shape, false>>(grid, p, is_output, row_tiles);
+  const bool is_narrow = !p.lists || p.tokens * p.routing.top_k <= kNarrowMeanTokens * p.routing.experts;
+  is_narrow ? launch_tiles<Narrow<kTransposed>, kTransposed>(p, is_output)
+            : launch_tiles<Wide, kTransposed>(p, is_output);
 }
 
 void launch_mix(const ExpertsParams& p) {
@@ -164,10 +160,7 @@ void launch_mix(const ExpertsParams& p) {
     if (blocks > 1) check(cudaMemsetAsync(p.counts, 0, p.routing.experts * sizeof(int), cudaStream_t(p.stream)));
     launch<route>({blocks, kRouteThreads, 0, /*shares_sm=*/true}, p);
   }
-  for (const bool is_output : {false, true}) {
-    const bool is_narrow = !p.lists || pairs <= kNarrowMeanTokens * p.routing.experts;
-    is_narrow ? launch_products<Narrow>(p, is_output) : launch_products<Wide>(p, is_output);
-  }
+  for (const bool is_output : {false, true}) launch_products(p, is_output);
   const int64_t pieces = int64_t(p.tokens) * p.output.rows / kPiece;
   launch<gather>({ceil_div<int64_t>(pieces, kGatherThreads), kGatherThreads, 0, /*shares_sm=*/true}, p);
 }

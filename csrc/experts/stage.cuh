@@ -14,10 +14,11 @@ namespace ds_ops {
 
 constexpr bool kIsMxfp4 = kWeights == Weights::kMxfp4;
 constexpr int kBits = !kQuantized ? 16 : kWeights == Weights::kInt4 || kIsMxfp4 ? 4 : 8;
-constexpr bool kSumsGroups = kGroup && !kIsMxfp4;        // a group's products are summed first, and then scaled
-constexpr int kPanel = 64, kStep = 16;                   // inputs: of a panel, and of one product
-constexpr int kStretch = kSumsGroups ? kGroup : kPanel;  // the inputs whose weights are in registers at a time
-constexpr int kWarpRows = 16;
+constexpr bool kSumsGroups = kGroup && !kIsMxfp4;  // a group's products are summed first, and then scaled
+constexpr int kPanel = 64, kStep = 16;             // inputs: of a panel, and of one product
+constexpr int kStretch =
+    kSumsGroups && kGroup < kPanel ? kGroup : kPanel;  // the inputs whose weights are in registers at a time
+constexpr int kWarpRows = 16, kSomeGroup = kGroup ? kGroup : 1;
 using Scale = std::conditional_t<kIsMxfp4, uint8_t, float>;
 
 // Which rows of a matrix a block has. Of a gate and what it scales it has the same outputs.
@@ -41,21 +42,21 @@ struct Stage {
 
   static constexpr int line_bytes(int depth) { return kTransposed ? kRows * 2 : depth * kBits / 8; }
   static constexpr int weight_bytes(int depth) { return (kTransposed ? depth : kRows) * (line_bytes(depth) + 16); }
-  static constexpr int groups(int depth) { return kGroup ? depth / std::max(kGroup, 1) : 0; }
+  static constexpr int groups(int depth) { return kGroup ? depth / kSomeGroup : 0; }
   static constexpr int bytes(int depth) {
     return ceil_div<int>(kTokens * depth * 2 + weight_bytes(depth) + groups(depth) * kRows * sizeof(Scale), 1024) *
            1024;
   }
   static constexpr int depth() {
     int depth = Shape::kMostLineBytes * 8 / kBits;
-    while (depth > std::max(kPanel, kStretch) && 3 * bytes(depth) > Shape::kRingBytes) depth /= 2;
+    while (depth > std::max(kPanel, kGroup) && 3 * bytes(depth) > Shape::kRingBytes) depth /= 2;
     return depth;
   }
 
   static constexpr int kDepth = depth(), kBytes = bytes(kDepth), kCount = Shape::kRingBytes / kBytes;
   static constexpr int kLineBytes = line_bytes(kDepth), kPitch = kLineBytes + 16, kGroups = groups(kDepth);
   static constexpr int kWeightsAt = kTokens * kDepth * 2, kScalesAt = kWeightsAt + weight_bytes(kDepth);
-  static_assert(kCount >= 2 && kDepth % kStretch == 0);
+  static_assert(kCount >= 2 && kDepth % std::max(kPanel, kGroup) == 0);
 
   // Of the 16 bytes at an input that is a multiple of 8.
   __device__ static int token_offset(int token, int input) {
@@ -99,7 +100,7 @@ class WeightCopier {
  private:
   static constexpr int kPieces = S::kLineBytes / 16, kLinesAtOnce = S::kThreads / kPieces;
   static constexpr int kCopies = (S::kTransposed ? S::kDepth : S::kRows) / kLinesAtOnce;
-  static constexpr int kScaleWords = S::kRows * sizeof(Scale) / 4, kSomeGroup = kGroup ? kGroup : 1;
+  static constexpr int kScaleWords = S::kRows * sizeof(Scale) / 4;
 
   __device__ static int piece() { return threadIdx.x % kPieces; }
   __device__ static int line(int i) { return threadIdx.x / kPieces + i * kLinesAtOnce; }
@@ -210,7 +211,7 @@ struct Fragments {
     for (int is_lower = 0; is_lower < 2; ++is_lower) {
       const int row = upper_row + is_lower * 8;
       const auto* words = reinterpret_cast<const uint32_t*>(weights + row * S::kPitch + first_input * kBits / 8);
-      if (kSumsGroups) decoders[is_lower] = Decoder<Element>(scales[first_input / kStretch * S::kRows + row]);
+      if (kSumsGroups) decoders[is_lower] = Decoder<Element>(scales[first_input / kSomeGroup * S::kRows + row]);
 #pragma unroll
       for (int pair = 0; pair < 2 * kSteps; ++pair) {  // a lane has one among each eight inputs
         uint32_t& to = steps[pair / 2][pair % 2 * 2 + is_lower];

@@ -13,7 +13,7 @@ from ds_ops.options import QuantizedWeight
 
 MAX_EXPERTS, MAX_PICKS, MAX_GROUPS = 512, 32, 32
 _PIECE = 8  # the elements that the kernels move at a time
-_LONE_PAIRS_SHARE = 0.25  # of the experts: with no more picks than that, few are picked twice
+_LONE_PAIRS_SHARE = 0.125  # of the experts: with no more picks than that, few are picked twice
 
 
 def mix_experts(
