@@ -1,5 +1,6 @@
 // The Python extension: loads a kernel library, and launches it. Each method belongs to libraries of one kind.
 // ds_ops.ops has checked the shapes, dtypes and devices of an attention call before anything here runs.
+#include "bindings/adapters.h"
 #include "bindings/attention.h"
 #include "bindings/choices.h"
 #include "bindings/experts.h"
@@ -36,6 +37,7 @@ PYBIND11_MODULE(ds_ops_binding, module) {
       .def("expand", layers::expand, "expand(out, weights)")
       .def("round_tokens", layers::round_tokens, "round_tokens(codes, scales, x, norm). False as for project.")
       .def("mix", experts::mix, "mix(out, adds, x, logits, routing, experts, activation, scratch, lists)")
+      .def("adapt", adapters::adapt, "adapt(out, base, x, table, outputs, picks, inner, activation, gated)")
       .def("embed", layers::embed, "embed(out, adds, ids, table, offset)")
       .def("choose", choices::choose,
            "choose(logits, scratch, vocabulary, progress). False, and no launch, if scratch is None and the scores do "

@@ -11,13 +11,14 @@ FEATURES = ("softcap", "alibi", "tree", "paged", "ragged", "fp8_cache", *_USUAL_
 
 _STEP_KERNELS = ("embed", "normalize", "activate", "choose", "project", "project_hopper", "project_tiles_hopper")
 _LAYER_KERNELS = (*_STEP_KERNELS, "offer", "tree", "move", "expand", "round_tokens")
+_FOLDERS = dict.fromkeys(_LAYER_KERNELS, "layers") | {"mix": "experts", "adapt": "adapters"}
 _C_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16", "float32": "float", "bool": "bool", None: "void"}
 
 
 class Variant(NamedTuple):
     """One compiled kernel. Whatever is not a field here is a run-time parameter."""
 
-    kernel: str  # the stem of a .cu file in csrc/attention, csrc/layers or csrc/experts
+    kernel: str  # the stem of a .cu file in a folder of csrc
     dtype: str
     head_size: int = 0  # rounded up to a multiple of 16; 0 where the kernel serves every size
     rows: int = 0  # decode only: the query rows (heads of a group x new tokens) that share one pass over K and V
@@ -36,8 +37,7 @@ class Variant(NamedTuple):
     @property
     def source(self) -> str:
         """The source file, relative to csrc."""
-        folder = "experts" if self.kernel == "mix" else "layers" if self.kernel in _LAYER_KERNELS else "attention"
-        return f"{folder}/{self.kernel}.cu"
+        return f"{_FOLDERS.get(self.kernel, 'attention')}/{self.kernel}.cu"
 
     @property
     def name(self) -> str:

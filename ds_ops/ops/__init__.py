@@ -1,5 +1,6 @@
 """Stateless attention ops: check, then kernel or fallback."""
 
+from ds_ops.ops.adapters import adapters_of, project_adapted
 from ds_ops.ops.checks import DTYPES, MASK_DTYPES
 from ds_ops.ops.choice import (
     MAX_HEAD_SIZE,
@@ -29,6 +30,7 @@ __all__ = [
     "Path",
     "Rotary",
     "accept",
+    "adapters_of",
     "as_mask",
     "attend",
     "attend_cached",
@@ -54,6 +56,7 @@ __all__ = [
     "prepare_batching",
     "prepare_quantized",
     "project",
+    "project_adapted",
     "project_with_norm",
     "rotate",
     "softmax",

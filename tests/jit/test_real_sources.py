@@ -27,6 +27,8 @@ VARIANTS = {
         Variant("project", "float16"),
         Variant("project", "float16", weights="fp8", group=128),
         Variant("expand", "float32", weights="int4", group=32),
+        Variant("mix", "float16", weights="mxfp4", group=32),
+        Variant("adapt", "float16"),
         Variant("choose", "float32"),
         Variant("offer", "float32"),
         Variant("tree", "float32"),
@@ -52,6 +54,9 @@ VARIANTS = {
         Variant("project_hopper", "float16", weights="int8"),
         Variant("project_tiles_hopper", "bfloat16", weights="fp8"),
         Variant("round_tokens", "bfloat16"),
+        Variant("mix", "bfloat16"),
+        Variant("mix", "bfloat16", weights="fp8", group=128),
+        Variant("adapt", "bfloat16"),
         Variant("embed", "float16"),
         Variant("normalize", "float16"),
         Variant("activate", "float32"),
@@ -82,7 +87,7 @@ VARIANTS = {
 }
 BUILDS = [(arch, variant) for arch, variants in VARIANTS.items() for variant in variants]
 HOT_BUILDS = [
-    (arch, variant) for arch, variant in BUILDS if variant.kernel.startswith(("decode", "prefill", "project"))
+    (arch, variant) for arch, variant in BUILDS if variant.kernel.startswith(("decode", "prefill", "project", "mix"))
 ]
 
 

@@ -6,15 +6,18 @@ import torch
 
 import ds_ops
 from ds_ops import ops
+from ds_ops.expert_options import Routing
 from ds_ops.fallback import quantized
 from ds_ops.ops import kernels, quantized_kernels
 from ds_ops.options import Choice, Norm, Operands, Options, Projection
 from ds_ops.runtime.speculation.tree import Outline
+from tests.ops.experts import Mixture
 from tests.ops.fp8_cache import Fp8Call
 from tests.ops.harness import BF16, FP16, FP32, Target, frequencies
 from tests.ops.paging import scatter
 from tests.ops.quantized import random_codes
 from tests.ops.ragged import RaggedBatch
+from tests.ops.test_adapters import low_rank
 from tests.ops.test_choose import progress_of
 from tests.ops.test_layers import stored_as
 from tests.ops.test_rounds import planted
@@ -84,6 +87,28 @@ def project_codes(scheme, tokens, inputs, sizes, gated=False, normed=True):
     projection = Projection(tuple(map(quantized.pack, parts)), (None,) * len(parts), "silu" if gated else None, gated)
     x, norm = target.randn(tokens, 1, inputs, dtype=BF16), Norm(False, None, None, 1e-5) if normed else None
     return ops.project(x, projection, norm=norm, add_to=x.new_zeros(tokens, 1, sum(sizes) >> gated))
+
+
+def mix(form, tokens, **features):
+    like = target.device, BF16
+    routing, experts, _ = Mixture.random(like, Routing(2), 16, 1096, 72, form, **features)
+    return ops.mix_experts(target.randn(1, tokens, 1096), target.randn(1, tokens, 16), routing, experts)
+
+
+def adapt(tokens, has_picks):
+    like, weights = (target.device, BF16), (target.randn(40, 1096) / 30, target.randn(40, 1096) / 30)
+    projection = Projection(weights, (None, None), "silu", True)
+    parts = [[low_rank(20, 1096, 40, like), None], [low_rank(3, 1096, 40, like)] * 2]
+    picks = (torch.arange(tokens, device="cuda", dtype=torch.int32) % 3 - 1)[None] if has_picks else None
+    return ops.project_adapted(
+        target.randn(1, tokens, 1096), projection, ops.adapters_of(parts, projection, BF16), picks
+    )
+
+
+def with_head_norms():
+    norm = Norm(False, target.randn(72), None, 1e-6)
+    operands = Operands(*target.step(3, [40, 0], size=72), target.ints([40, 0]))
+    return ops.attend_cached(operands, target.rotation(64)._replace(norms=(norm, norm)), Options(0.1, True))
 
 
 def normalize_heads():
@@ -163,6 +188,11 @@ def results():
         yield project_codes(scheme, 20, 2056, [200, 101])  # a cluster splits the inputs
     yield project_codes("fp8 block", 520, 200, [192])  # FP8 products where there are any
     yield normalize_heads()
+    yield with_head_norms()
+    for form in ("plain", "transposed", "mxfp4", "int4 g32 zeros"):
+        yield from (mix(form, tokens, bias=True) for tokens in (1, 9, 300))  # lone pairs, narrow tiles and wide ones
+    yield adapt(1, False)
+    yield adapt(7, True)
     yield ops.embed(torch.ones(5, 75, device="cuda", dtype=torch.float16), torch.tensor([[4, 0, 3]], device="cuda"))
     yield project(9, 75, 75, gated=True)  # the norm and the activation by themselves, on rows that are not aligned
     yield speculate(97)
