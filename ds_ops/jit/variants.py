@@ -7,7 +7,7 @@ HOPPER = (9, 0)
 DTYPES = ("float16", "bfloat16", "float32")
 _USUAL_GROUPS = {"fp8": (0, 128), "int8": (0,), "int4": (128,)}  # of each format of quantised weights
 # What a build ahead of time can add.
-FEATURES = ("softcap", "alibi", "tree", "paged", "ragged", "fp8_cache", *_USUAL_GROUPS)
+FEATURES = ("softcap", "alibi", "tree", "paged", "ragged", "fp8_cache", *_USUAL_GROUPS, "experts", "mxfp4")
 
 _STEP_KERNELS = ("embed", "normalize", "activate", "choose", "project", "project_hopper", "project_tiles_hopper")
 _LAYER_KERNELS = (*_STEP_KERNELS, "offer", "tree", "move", "expand", "round_tokens")
@@ -167,6 +167,11 @@ def quantized_variants(arch: tuple[int, int], dtype: str, weights: str, group: i
     return [variant for variant in variants if variant.runs_on(arch)]
 
 
+def expert_variants(dtype: str, weights: str | None = None, group: int = 0) -> list[Variant]:
+    """What experts of one format need beyond `model_variants`."""
+    return [] if dtype == "float32" else [Variant("mix", dtype, weights=weights, group=group)]
+
+
 def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, features: Collection[str]) -> list[Variant]:
     """What `python -m ds_ops build` compiles: a plain model's variants, and those for each of some `FEATURES`."""
     variants = [*model_variants(arch, dtype, head_size), Variant("offer", dtype), Variant("tree", "float32")]
@@ -195,10 +200,12 @@ def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, feature
         variants += [variant._replace(ragged=True) for variant in cached]
     if "fp8_cache" in features:
         variants += [variant for variant in for_cache(variants, arch, True) if variant.fp8_cache]
-    for weights in filter(features.__contains__, _USUAL_GROUPS):
-        variants += [
-            each for group in _USUAL_GROUPS[weights] for each in quantized_variants(arch, dtype, weights, group)
-        ]
+    kinds = [(name, group) for name, groups in _USUAL_GROUPS.items() if name in features for group in groups]
+    variants += [each for kind in kinds for each in quantized_variants(arch, dtype, *kind)]
+    if "experts" in features:
+        variants += expert_variants(dtype) + [each for kind in kinds for each in expert_variants(dtype, *kind)]
+    if "mxfp4" in features:
+        variants += expert_variants(dtype, "mxfp4", 32)
     return variants
 
 

@@ -4,15 +4,17 @@ from typing import Any
 
 from torch import Tensor
 
+from ds_ops import ops
 from ds_ops.cache.store import LayerSpec, StoreSpec
 from ds_ops.loading.cache_scales import read_cache_scales
-from ds_ops.loading.family import Family, part
+from ds_ops.loading.family import Family, Mixture, part
 from ds_ops.loading.rope import read_rope
-from ds_ops.loading.weights import read_activation, read_linear, read_norm
+from ds_ops.loading.weights import read_activation, read_experts, read_linear, read_norm
 from ds_ops.models import alibi
 from ds_ops.models.batch import NO_ROPE
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.embedding import Embedding
+from ds_ops.models.experts import SharedExpert, SparseMLP
 from ds_ops.models.layer import Branch, Layer
 from ds_ops.models.linear import Linear
 from ds_ops.models.mixers import CrossAttention, SelfAttention
@@ -73,9 +75,7 @@ class _LayerReader:
         family, get = self._family, self._get
         qkv = read_linear(*map(get, family.qkv))
         branch = self._branch(qkv, get(family.attention_output), family.attention_norm, family.attention_output_norm)
-        activation = read_activation(get(family.activation))
-        mlp_input = read_linear(*map(get, family.mlp_input), activation=activation, gated=family.gated)
-        mlp = self._branch(mlp_input, get(family.mlp_output), family.mlp_norm, family.mlp_output_norm)
+        mlp = self._sparse_mlp(family.mixture) if family.mixture and hasattr(get("mlp"), "experts") else self._mlp()
         attention = self._attention(branch)
         return Layer(attention, branch, mlp, get(family.parallel_residual), self._cross_attention(attention))
 
@@ -88,6 +88,20 @@ class _LayerReader:
         paths = {place if self._get(family.norm_first) else "sum_norm": norm, "output_norm": output_norm}
         norms = {name: read_norm(self._get(path), family) for name, path in paths.items()}
         return Branch(input, read_linear(output, is_output=True), **norms, scale=self._get(family.branch_scale))
+
+    def _mlp(self) -> Branch:
+        family, get = self._family, self._get
+        activation = read_activation(get(family.activation))
+        mlp_input = read_linear(*map(get, family.mlp_input), activation=activation, gated=family.gated)
+        return self._branch(mlp_input, get(family.mlp_output), family.mlp_norm, family.mlp_output_norm)
+
+    def _sparse_mlp(self, mixture: Mixture) -> SparseMLP:
+        block, norm = self._get("mlp"), read_norm(self._get(self._family.mlp_norm), self._family)
+        assert norm is not None and norm.weight is not None
+        router, experts = part(block, mixture.router), read_experts(block.experts)
+        routing, shared = mixture.routing(router), _shared_expert(block, mixture)
+        obstacle = ops.experts_obstacle(routing, experts, norm.weight.dtype)  # a shared one has the same activation
+        return SparseMLP(norm, read_linear(router), mixture.routes_in_float32, routing, experts, shared, obstacle)
 
     def _attention(self, branch: Branch) -> SelfAttention:
         family, get = self._family, self._get
@@ -110,6 +124,7 @@ class _LayerReader:
             key_norm=key_norm,
             qkv_by_head=family.qkv_by_head,
             wide_norms=wide_norms,
+            sinks=get(family.sinks).detach()[_own_heads(branch.output, head_size)] if family.sinks else None,
         )
 
     def _window(self) -> int | None:
@@ -130,10 +145,21 @@ class _LayerReader:
         return CrossAttention(-1, glimpse.head_size, glimpse.scale, rotation, is_same_text=True), branch
 
 
+def _shared_expert(block: Any, mixture: Mixture) -> SharedExpert | None:
+    if (mlp := part(block, mixture.shared)) is None:
+        return None
+    first = read_linear(mlp.gate_proj, mlp.up_proj, activation=read_activation(mlp.act_fn), gated=True)
+    gate = _optional_linear(part(block, mixture.shared_gate))
+    return SharedExpert(first, read_linear(mlp.down_proj, is_output=True), gate) if first.outputs else None
+
+
+def _own_heads(output: Linear, head_size: int) -> slice:
+    """Those that this rank has."""
+    inputs = slice(0, output.inputs) if output.shard is None else output.shard.inputs
+    return slice(inputs.start // head_size, inputs.stop // head_size)
+
+
 def _own_slopes(output: Linear, head_size: int) -> Tensor:
     """ALiBi's, for the heads that this rank has."""
-    device, shard = output.projection.weights[0].device, output.shard
-    if shard is None:
-        return alibi.slopes(output.inputs // head_size, device)
-    slopes = alibi.slopes(sum(shard.widths) // head_size, device)
-    return slopes[:, shard.inputs.start // head_size : shard.inputs.stop // head_size]
+    width = output.inputs if output.shard is None else sum(output.shard.widths)
+    return alibi.slopes(width // head_size, output.projection.weights[0].device)[:, _own_heads(output, head_size)]

@@ -24,6 +24,18 @@ def part(owner: Any, path: Any) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Mixture:
+    """The parts of a layer's `mlp`, where that has `experts`. A layer without them has the family's dense MLP."""
+
+    routing: Finder  # the `Routing`, from the router
+    router: str = "gate"
+    routes_in_float32: bool = False
+    shared: str | None = None  # an MLP like Llama's, which every token takes
+    shared_gate: str | None = None
+    stored_names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")  # of one expert's matrices in a checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
 class Family:
     """The defaults are Llama's. Strings below the first group are attribute paths, and None is a part that it lacks."""
 
@@ -80,6 +92,7 @@ class Family:
     has_rope: str | bool = True
     scale: str | float | None = "self_attn.scaling"  # None for 1 / sqrt(D)
     softcap: str | None = None
+    sinks: str | None = None
     window_mask: str | None = None  # in place of `window`: a bool [1, 1, T, T] that holds the layer's
     attention_output: str = "self_attn.o_proj"
     attention_output_norm: str | None = None
@@ -91,6 +104,7 @@ class Family:
     activation: str = "mlp.act_fn"
     mlp_output: str = "mlp.down_proj"
     mlp_output_norm: str | None = None
+    mixture: Mixture | None = None
     branch_scale: str | float = 1.0  # of what attention and MLP each add to the residual stream
     norm_first: str | bool = True  # else each norm follows its residual sum
     normed_residual: str | bool = False  # the residual branches off after the norm
@@ -100,9 +114,16 @@ class Family:
         """The module whose `forward` the decoder stands in for."""
         return part(model.base_model, self.body or model.base_model)
 
+    def experts_of(self, body: Any) -> list[Any]:
+        """The module of experts of each layer that has one."""
+        layers = part(body, self.layers) if self.mixture else ()
+        return [layer.mlp.experts for layer in layers if hasattr(layer.mlp, "experts")]
+
     def prepare_kernels(self, body: Any, device: torch.device, dtype: torch.dtype, fp8_cache: bool = False) -> None:
         """Compiles in parallel those that the body's decoder will need, or would with `fp8_cache`."""
         layer = part(body, self.layers)[0]
         has_softcap = part(layer, self.softcap) is not None
         is_fp8 = fp8_cache or hasattr(part(layer, self.attention), "k_scale")
-        ops.prepare(device, dtype, part(layer, self.head_size), softcap=has_softcap, alibi=self.alibi, fp8_cache=is_fp8)
+        has_experts = any(hasattr(each, "down_proj") for each in self.experts_of(body))  # which quantised ones lack
+        features = {"softcap": has_softcap, "alibi": self.alibi, "fp8_cache": is_fp8, "experts": has_experts}
+        ops.prepare(device, dtype, part(layer, self.head_size), **features)

@@ -8,13 +8,17 @@ from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from ds_ops.loading.family import Family, part
-from ds_ops.loading.patches import interception, patched_code
+from ds_ops.loading.patches import interception, is_stock, patched_code
+from ds_ops.loading.precision import kept_in_float32
+from ds_ops.loading.quantized.experts import QuantizedExperts
 from ds_ops.loading.quantized.layers import is_linear
 from ds_ops.loading.quantized.linear import QuantizedLinear
 from ds_ops.loading.rope import is_stock_table
+from ds_ops.loading.weights import JOINED
 from ds_ops.ops import DTYPES
 
 _PLAIN_ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
+_PLAIN_EXPERTS = (None, "eager", "auto", "batched_mm", "grouped_mm", "deepgemm", "sonicmoe")
 OWN_ATTENTION = "ds_ops"  # how the attention tier's names in transformers' interface begin
 
 
@@ -37,6 +41,7 @@ def unknown_part(model: Any, family: Family, stock: dict[str, type]) -> str | No
         or _replaced_part(model, stock)
         or part(model, family.obstacle)
         or _unknown_layer(model, family)
+        or _unknown_experts(model, family)
         or _patched_part(model)
     )
 
@@ -48,7 +53,11 @@ def unfit_state(model: nn.Module) -> str | None:
     for module in model.modules():
         if module.training and _has_dropout(module):
             return "the model is in training mode, with dropout: call model.eval()"
-    kinds = {(parameter.dtype, parameter.device) for parameter in model.parameters()}
+    exact, own = kept_in_float32(model, torch.bfloat16), next(model.parameters()).dtype  # GLM-4.5's routers are
+    kinds = {
+        (own if name in exact and parameter.dtype is torch.float32 else parameter.dtype, parameter.device)
+        for name, parameter in model.named_parameters()
+    }
     if len(kinds) > 1 or any(dtype not in DTYPES or device.type == "meta" for dtype, device in kinds):
         found = " and ".join(sorted(f"{dtype} on {device}" for dtype, device in kinds))
         return f"the weights are {found}: give them all one device, and one of float16, bfloat16 and float32"
@@ -59,7 +68,7 @@ def _has_dropout(module: nn.Module) -> bool:
     if isinstance(module, nn.Dropout):
         return module.p > 0
     names = "attention_dropout", "activation_dropout", "hidden_dropout", "residual_dropout", "embedding_dropout"
-    return any(map(vars(module).get, (*names, "dropout", "layerdrop")))
+    return any(map(vars(module).get, (*names, "dropout", "layerdrop", "jitter_noise")))
 
 
 def _unknown_setting(model: Any, family: Family) -> str | None:
@@ -82,10 +91,12 @@ def _unknown_setting(model: Any, family: Family) -> str | None:
 
 def _replaced_part(model: Any, stock: dict[str, type]) -> str | None:
     found = parts(model)
-    quantized = [name for name, kind in found.items() if kind is QuantizedLinear]
+    quantized = [name for name, kind in found.items() if kind in (QuantizedLinear, QuantizedExperts)]
     for name in quantized:
-        if is_linear(stock.get(name, object)):
-            found |= {name: stock[name], f"{name}.weight": stock[f"{name}.weight"]}
+        is_layer = found[name] is QuantizedLinear
+        replaced = [name, *(f"{name}.{ending}" for ending in (("weight",) if is_layer else JOINED))]
+        if is_linear(stock.get(name, object)) if is_layer else stock.keys() >= set(replaced):
+            found |= {each: stock[each] for each in replaced}
     for name in found | stock:
         if found.get(name) is stock.get(name):
             continue
@@ -97,8 +108,8 @@ def _replaced_part(model: Any, stock: dict[str, type]) -> str | None:
             )
         if not quantized and (getattr(model.config, "quantization_config", None) or "quantiz" in kind):
             return (
-                f"the model is quantised by another package ({name} is {kind}): open an fp8, compressed-tensors, AWQ "
-                "or GPTQ checkpoint with ds_ops.load, or pass dequantize=True to a quantization config that has it"
+                f"the model is quantised by another package ({name} is {kind}): open an fp8, compressed-tensors, AWQ, "
+                "GPTQ or MXFP4 checkpoint with ds_ops.load, or pass dequantize=True to a config that has it"
             )
         return f"{name} is {kind} where transformers has {_class_name(stock.get(name))}: put the stock part back"
     return None
@@ -126,6 +137,17 @@ def _unknown_layer(model: nn.Module, family: Family) -> str | None:
                     f"{name} holds other angles than a loaded model's: leave it unedited, "
                     "and give from_config no half-precision dtype, in which it rounds the frequencies"
                 )
+    return None
+
+
+def _unknown_experts(model: Any, family: Family) -> str | None:
+    for experts in family.experts_of(model):
+        if isinstance(experts, QuantizedExperts):
+            continue
+        if (implementation := model.config._experts_implementation) not in _PLAIN_EXPERTS:
+            return f"experts_implementation is {implementation!r}, which may compute anything: choose 'grouped_mm'"
+        if not is_stock(experts._apply_gate):
+            return f"_apply_gate, which {type(experts).__name__} calls, is not the stock one: remove the patch"
     return None
 
 

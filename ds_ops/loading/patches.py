@@ -17,6 +17,7 @@ _STOCK_PACKAGES = (
     "ds_ops.models.",
     "ds_ops.ops.",
     "ds_ops.loading.quantized.",
+    "ds_ops.loading.weights",
 )
 
 Helper = tuple[Mapping[str, Any], str]  # the namespace of a class or a file, and a function's name in it

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ds_ops.loading.families import family_of
 from ds_ops.loading.weights import named_tensors
 
 
@@ -23,12 +24,11 @@ def cast(wrapper: nn.Module, model: Any, dtype: torch.dtype) -> None:
     if getattr(model, "is_quantized", False):
         return  # its scales have the dtypes that its kernels need
     stock = {} if dtype is torch.float32 else _stock_dtypes(model, dtype)
-    kept = [re.compile(pattern.replace("*", ".*")) for pattern in model._get_dtype_plan(dtype)]
-    loaded = model.state_dict(keep_vars=True) if kept else {}
+    # The decoder takes no wider norms, which transformers gives gpt-oss in float16 alone.
+    kept = kept_in_float32(model, torch.bfloat16 if dtype is torch.float16 and family_of(model) else dtype)
     exact = set()
     for name, tensor in named_tensors(model).items():
-        is_kept = name in loaded and any(pattern.search(name) for pattern in kept)
-        if is_kept or stock.get(name, torch.float32 if name.endswith("inv_freq") else dtype) is torch.float32:
+        if name in kept or stock.get(name, torch.float32 if name.endswith("inv_freq") else dtype) is torch.float32:
             exact |= {id(tensor), id(tensor.grad)}
 
     def convert(tensor: Tensor) -> Tensor:
@@ -37,6 +37,18 @@ def cast(wrapper: nn.Module, model: Any, dtype: torch.dtype) -> None:
         return tensor.to(torch.float32 if id(tensor) in exact else dtype)
 
     wrapper._apply(convert)
+
+
+def kept_in_float32(model: Any, dtype: torch.dtype) -> set[str]:
+    """The tensors of a checkpoint that `from_pretrained` does not round to `dtype`."""
+    if not (patterns := [re.compile(pattern.replace("*", ".*")) for pattern in model._get_dtype_plan(dtype)]):
+        return set()
+    computed = {
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules(remove_duplicate=False)
+        for name in module._non_persistent_buffers_set
+    }
+    return {name for name in named_tensors(model).keys() - computed if any(each.search(name) for each in patterns)}
 
 
 def _stock_dtypes(model: Any, dtype: torch.dtype) -> dict[str, torch.dtype]:

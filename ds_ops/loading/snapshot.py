@@ -9,6 +9,9 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from ds_ops.loading.cache_scales import SCALE_NAMES
 from ds_ops.loading.patches import helpers
 
+# On a GPU, the `generate` of transformers 5.17 switches between these and back in every call. They compute the same.
+_EXPERTS_SETTING, _SWITCHED = "_experts_implementation_internal", ("grouped_mm", "batched_mm")
+
 
 class Snapshot:
     """A model's modules, hooks, settings, and where its weights lie. The weights' values may change freely."""
@@ -42,6 +45,9 @@ class Snapshot:
         self._places = [weight.detach() for weight in self._weights]
 
     def is_current(self) -> bool:
+        now, then = self._tables[0], self._copies[0]
+        if now.get(_EXPERTS_SETTING) in _SWITCHED and then.get(_EXPERTS_SETTING) in _SWITCHED:
+            then[_EXPERTS_SETTING] = now[_EXPERTS_SETTING]
         try:
             return (
                 self._tables == self._copies  # one loop in C, which passes over values that are the same object

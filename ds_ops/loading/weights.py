@@ -9,10 +9,14 @@ from deepspeed.module_inject.layers import LinearAllreduce
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ds_ops.expert_options import ClampedGate, ExpertMatrices, Experts
 from ds_ops.loading.family import Family, part
 from ds_ops.loading.quantized.linear import QuantizedLinear
+from ds_ops.loading.quantized.packed import PackedModule
 from ds_ops.models.linear import Head, Linear, Shard
 from ds_ops.options import Activation, Norm, Projection, QuantizedWeight
+
+JOINED = ("gate_up_proj", "down_proj")  # the tensors in which transformers holds the matrices of all experts
 
 # By class name. Several of these spell one function out in as many as eight launches.
 _ACTIVATIONS: dict[str, Activation] = {
@@ -52,13 +56,28 @@ def read_linear(
     weights: tuple[Any, ...] = ()
     for each in modules:
         weights += (_sharing_order(each.quantized, weights) if isinstance(each, QuantizedLinear) else matrix_of(each),)
-    biases = tuple(_detached(each.bias) for each in modules)
+    biases = tuple(_detached(getattr(each, "bias", None)) for each in modules)
     return Linear(Projection(weights, biases, activation, gated, is_output), read_shard(modules[0]))
 
 
 def matrix_of(linear: Any) -> Tensor:
     """[outputs, inputs], of a plain linear layer."""
     return linear.weight.detach().t() if isinstance(linear, Conv1D) else linear.weight.detach()
+
+
+def joined_matrices(experts: Any) -> list[Tensor]:
+    """Each of `JOINED` as [E, outputs, inputs], of plain experts."""
+    matrices = [getattr(experts, name).detach() for name in JOINED]
+    return [each.mT for each in matrices] if experts.is_transposed else matrices
+
+
+def read_experts(module: Any) -> Experts:
+    weights: Any = module.quantized if isinstance(module, PackedModule) else joined_matrices(module)
+    biases = (_detached(getattr(module, f"{name}_bias", None)) for name in JOINED)
+    first, second = map(ExpertMatrices, weights, biases)
+    is_clamped = hasattr(module, "limit")
+    gate = ClampedGate(float(module.limit), float(module.alpha)) if is_clamped else read_activation(module.act_fn)
+    return Experts(module.num_experts, first, second, gate, is_interleaved=not module.is_concatenated)
 
 
 def read_head(model: Any, family: Family) -> Head:

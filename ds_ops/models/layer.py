@@ -7,6 +7,7 @@ from torch import Tensor
 from ds_ops import ops
 from ds_ops.cache.store import Store
 from ds_ops.models.batch import Batch
+from ds_ops.models.experts import SparseMLP
 from ds_ops.models.linear import Linear
 from ds_ops.models.mixers import CrossAttention, SelfAttention
 from ds_ops.options import Norm
@@ -22,6 +23,29 @@ class Branch(NamedTuple):
     output_norm: Norm | None = None
     sum_norm: Norm | None = None  # of the residual stream, after the branch has joined it
     scale: float = 1.0  # of what the branch adds to the stream
+
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.input, self.output
+
+    @property
+    def token_weights(self) -> int:
+        """The weights that a token is multiplied by."""
+        return self.input.size + self.output.size
+
+    @property
+    def inner_width(self) -> int:
+        return self.output.inputs
+
+    @property
+    def graph_obstacle(self) -> str | None:
+        """Of an MLP."""
+        return None if isinstance(self.input.projection.activation, str) else "the kernels lack the model's activation"
+
+    def between(self, earlier: Linear, later: Linear | None) -> tuple[Linear, "Branch"]:
+        """The projection before this MLP, and the MLP, with each projection told of the one that follows it."""
+        last = self.output if later is None else self.output.before(later)
+        return earlier.before(self.input), self._replace(input=self.input.before(self.output), output=last)
 
     def leave(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The input projection's result, and the residual stream."""
@@ -48,7 +72,7 @@ class Branch(NamedTuple):
 class Layer(NamedTuple):
     mixer: SelfAttention
     mixer_branch: Branch
-    mlp: Branch
+    mlp: Branch | SparseMLP
     is_parallel: bool = False  # the MLP reads the layer's input, not the mixer's result
     cross: tuple[CrossAttention, Branch] | None = None
 
@@ -56,12 +80,8 @@ class Layer(NamedTuple):
         """The same, with each projection told of the one that directly follows it."""
         if self.is_parallel or self.cross is not None:
             return self
-        mixer, mlp = self.mixer_branch, self.mlp
-        last = mlp.output if other is None else mlp.output.before(other.mixer_branch.input)
-        return self._replace(
-            mixer_branch=mixer._replace(output=mixer.output.before(mlp.input)),
-            mlp=mlp._replace(input=mlp.input.before(mlp.output), output=last),
-        )
+        output, mlp = self.mlp.between(self.mixer_branch.output, None if other is None else other.mixer_branch.input)
+        return self._replace(mixer_branch=self.mixer_branch._replace(output=output), mlp=mlp)
 
     def __call__(self, hidden: Tensor, batch: Batch, store: Store, is_last: bool) -> Tensor:
         """Takes the residual stream [B, S, width] through the layer, and overwrites it on the way.

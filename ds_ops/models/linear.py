@@ -39,6 +39,11 @@ class Linear(NamedTuple):
     def outputs(self) -> int:
         return sum(weight.shape[0] for weight in self.projection.weights) >> self.projection.gated
 
+    @property
+    def size(self) -> int:
+        """The number of its weights."""
+        return self.inputs * (self.outputs << self.projection.gated)
+
     def before(self, other: "Linear") -> "Linear":
         """The same, told that the other comes next."""
         weight = other.projection.weights[0]

@@ -63,10 +63,11 @@ def prepare(
     alibi: bool = False,
     is_fused: bool = True,
     fp8_cache: bool = False,
+    experts: bool = False,
 ) -> None:
     """Compiles in parallel the kernels that a model will need. On the fallback there is nothing to do."""
     device = _indexed(device)
-    features = softcap, alibi, is_fused, fp8_cache
+    features = softcap, alibi, is_fused, fp8_cache, experts
     run(kernels.prepare, lambda *_: None, device, head_size, device, dtype, head_size, *features, fp8_cache=fp8_cache)
 
 
@@ -88,10 +89,15 @@ def prepare_batching(
     )
 
 
-def prepare_quantized(device: torch.device | str, dtype: torch.dtype, kinds: Iterable[tuple[str, int]]) -> None:
-    """The same for quantised weights, of which `kinds` has each `format` and `group`."""
+def prepare_quantized(
+    device: torch.device | str,
+    dtype: torch.dtype,
+    kinds: Iterable[tuple[str, int]],
+    expert_kinds: Iterable[tuple[str, int]] = (),
+) -> None:
+    """The same for quantised linear layers and experts. A kind is a `format` and a `group`."""
     device = _indexed(device)
-    run(kernels.prepare_quantized, lambda *_: None, device, None, device, dtype, kinds)
+    run(kernels.prepare_quantized, lambda *_: None, device, None, device, dtype, kinds, expert_kinds)
 
 
 def run(

@@ -49,8 +49,9 @@ def graph_obstacle(decoder: Decoder) -> str | None:
     sizes, is_fp8 = {layer.head_size for layer in decoder.keeps.layers}, decoder.keeps.scales is not None
     if not all(ops.on_kernels(decoder.device, size, is_fp8) for size in sizes):
         return "the fallback runs"
-    if not all(isinstance(layer.mlp.input.projection.activation, str) for layer in decoder.layers):
-        return "the kernels lack the model's activation"
+    for layer in decoder.layers:
+        if obstacle := layer.mlp.graph_obstacle:
+            return obstacle
     if decoder.shard is not None and not _uses_nccl(decoder):
         return "only NCCL's all-reduce can be captured"
     if is_watched(decoder.device):

@@ -50,7 +50,7 @@ def test_generate_answers_alike_from_the_written_checkpoint_and_with_weights(com
         assert (status, printed) == (0, int4_answer()) and "weights: int4" in said
 
 
-def test_generate_reads_a_written_checkpoint_whose_experts_are_plain(command):
+def test_generate_reads_a_written_checkpoint_with_experts(command):
     (model := model_of("mixtral", vocab_size=97)).save_pretrained("moe")
     save_tokenizer("moe")
     assert command("quantize moe --weights int8 --out int8")[0] == 0
@@ -62,8 +62,8 @@ def test_generate_reads_a_written_checkpoint_whose_experts_are_plain(command):
     assert status == 1 and "q_proj.weight_scale is missing" in said
 
 
-def test_quantised_experts_are_left_to_transformers(command, monkeypatch):
-    (model := model_of("mixtral")).save_pretrained("moe")
+def test_the_quantised_experts_of_another_family_are_left_to_transformers(command, monkeypatch):
+    (model := model_of("phimoe")).save_pretrained("moe")
     edit_config(Path("moe"), lambda config: config.update(quantization_config={"quant_method": "fp8"}))
     name = "model.layers.0.block_sparse_moe.experts.0.w1.weight"
     edit_tensors(Path("moe"), lambda tensors: tensors.update({name: tensors[name].to(torch.float8_e4m3fn)}))

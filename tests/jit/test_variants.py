@@ -10,14 +10,15 @@ import torch
 from ds_ops import Batcher, GlideLlamaConfig, GlideLlamaForCausalLM, Rotary, Sampling, attention_with_cache, jit, ops
 from ds_ops.fallback import quantized
 from ds_ops.jit.variants import HOPPER, prebuilt_variants
-from ds_ops.ops import choice, choice_kernels, kernels, layer_kernels, quantized_kernels
+from ds_ops.loading.families.experts import WITH_EXPERTS
+from ds_ops.ops import choice, choice_kernels, experts, kernels, layer_kernels, quantized_kernels
 from ds_ops.options import Norm, Projection
 from tests.models.twins import FAMILIES, VOCABULARY, inject, left_padded, random_model
 from tests.ops.quantized import random_codes
 
 CPU = torch.device("cpu")
 AMPERE = (8, 0)
-FEATURES = {"gemma2": ["softcap"], "bloom": ["alibi"]}
+FEATURES = {"gemma2": ["softcap"], "bloom": ["alibi"], **{family: ["experts"] for family in WITH_EXPERTS}}
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def asked(monkeypatch):
             patch.setattr(torch.cuda, "get_device_properties", Mock())
             return load(*arguments, **options)
 
-    for module in (quantized_kernels, choice_kernels):
+    for module in (quantized_kernels, choice_kernels, experts):
         monkeypatch.setattr(module, "load", load_without_a_gpu)
     for module in (kernels, layer_kernels):
         monkeypatch.setattr(module, "load", load_without_a_gpu)

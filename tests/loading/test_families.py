@@ -72,6 +72,13 @@ CONFIGS = [
     ("falcon", {"multi_query": False, "parallel_attn": False, "bias": True, "activation": "relu"}),
     ("falcon", {"new_decoder_architecture": True, "num_ln_in_parallel_attn": 1}),
     pytest.param("falcon", FALCON_40B, marks=with_later_falcon),
+    ("mixtral", {"hidden_act": "gelu", "num_experts_per_tok": 4, "experts_implementation": "eager"}),
+    ("qwen2_moe", {"norm_topk_prob": True, "mlp_only_layers": [1], "qkv_bias": False}),
+    ("qwen3_moe", {"norm_topk_prob": False, "decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 5}),
+    ("glm4_moe", {"use_qk_norm": True, "attention_bias": True, "n_shared_experts": 2, "first_k_dense_replace": 0}),
+    ("glm4_moe", {"norm_topk_prob": False, "n_group": 1, "topk_group": 1, "hidden_act": "tanh"}),
+    ("olmoe", {"norm_topk_prob": True, "attention_bias": True, "num_key_value_heads": 2}),
+    ("gpt_oss", {"swiglu_limit": 0.5, "swiglu_alpha": 1.1, "attention_bias": False}),
 ]
 
 

@@ -11,6 +11,7 @@ from accelerate import Accelerator
 from transformers import AutoModelForCausalLM
 
 import ds_ops
+from ds_ops.loading.precision import cast
 from tests.models.twins import (
     FAMILIES,
     assert_ran_on_ds_ops,
@@ -36,6 +37,8 @@ def places(model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_parameter_keeps_its_object_storage_and_strides_in_a_target_and_in_a_drafter(device, family):
     model, drafter = (random_model(family, seed).to(device, torch.bfloat16) for seed in (0, 1))
+    for each in (model, drafter):
+        cast(each, each, torch.bfloat16)  # GLM-4.5's routers go back to float32, as from_pretrained has them
     before = places(model), places(drafter)
     engine = inject(model, device, torch.bfloat16)
     engine.generate(token_ids(1, 5, device), max_new_tokens=4, assistant_model=drafter)

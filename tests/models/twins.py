@@ -16,7 +16,7 @@ CHECKPOINT = os.environ.get("DS_OPS_TEST_MODEL", "EleutherAI/pythia-14m")
 VOCABULARY = 97
 EVERY_FAMILY = list(families.FAMILIES)
 # These only combine the parts of others, so the long tests of generation and batching leave them out.
-_COMBINATIONS = ("olmo2", "glm", "glm4", "seed_oss", "starcoder2", "phi", "cohere")
+_COMBINATIONS = ("olmo2", "glm", "glm4", "seed_oss", "starcoder2", "phi", "cohere", "mixtral", "qwen3_moe", "olmoe")
 FAMILIES = [family for family in EVERY_FAMILY if family not in _COMBINATIONS]
 WINDOW = 12
 
@@ -37,6 +37,7 @@ _SHARPENING_ROPE = {  # the queries grow at every eighth position
     "original_max_position_embeddings": 8,
     "llama_4_scaling_beta": 0.3,
 }
+_SPARSE = {"num_experts_per_tok": 2, "moe_intermediate_size": 40}
 _SHAPES = {
     "llama": _GROUPED,
     "mistral": _GROUPED | {"sliding_window": WINDOW},
@@ -69,6 +70,24 @@ _SHAPES = {
     "cohere": _GROUPED | {"logit_scale": 1.3},
     "cohere2": _PLAIN | _MIXED | {"num_key_value_heads": 1, "intermediate_size": 80, "logit_scale": 1.3},
     "falcon": _PLAIN | {"ffn_hidden_size": 80},
+    "mixtral": _GROUPED | {"num_local_experts": 4, "sliding_window": WINDOW},
+    "qwen2_moe": _GROUPED
+    | _MIXED
+    | _SPARSE
+    | {"num_experts": 5, "shared_expert_intermediate_size": 72, "use_sliding_window": True},
+    "qwen3_moe": _GROUPED | _SPARSE | {"num_experts": 6, "norm_topk_prob": True},
+    "glm4_moe": _GROUPED
+    | _SPARSE
+    | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "routed_scaling_factor": 1.7},
+    "olmoe": _PLAIN | {"num_key_value_heads": 1, "intermediate_size": 40, "num_experts": 6, "num_experts_per_tok": 3},
+    "gpt_oss": _GROUPED | _MIXED | {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 64},
+}
+# Rounding may change a token's picks, in transformers too, and that error would hide any other.
+EVERY_PICK = {
+    "mixtral": {"num_experts_per_tok": 4},
+    "qwen2_moe": {"num_experts_per_tok": 5},
+    "glm4_moe": {"num_experts_per_tok": 12, "topk_group": 4},
+    **{family: {"num_experts_per_tok": 6} for family in ("qwen3_moe", "olmoe", "gpt_oss")},
 }
 FALCON_40B = {"new_decoder_architecture": True, "hidden_size": 384, "num_attention_heads": 6, "num_kv_heads": 3}
 with_later_falcon = pytest.mark.skipif(FALCON_REPEATS_KV, reason="it needs the Falcon of transformers 5.27")
@@ -91,9 +110,12 @@ def random_model(family, seed=0, auto_class=AutoModelForCausalLM, **options):
     }
     torch.manual_seed(seed)
     model = auto_class.from_config(AutoConfig.for_model(family, **copy.deepcopy(settings | _SHAPES[family] | options)))
-    for parameter in model.parameters():
-        if parameter.dim() == 1:  # biases, and the norms' weights
-            parameter.data += 0.2 * torch.randn_like(parameter)
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1 or name.endswith("_bias"):  # biases, sinks, and the norms' weights
+            parameter.data += (2 if name.endswith("sinks") else 0.2) * torch.randn_like(parameter)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer += 0.2 * torch.randn_like(buffer)
     return model.eval()
 
 
@@ -102,6 +124,8 @@ def with_weights_in(dtype, model):
     model = copy.deepcopy(model)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
+    if dtype is torch.float64 and getattr(model, "config", None) and model.config.model_type in EVERY_PICK:
+        model.set_experts_implementation("eager")  # grouped products take no float64
     return model
 
 
@@ -148,6 +172,13 @@ def stepwise_logits(model, ids, steps, mask=None, cache=None):
 def assert_same_logits(ours, theirs):
     """Two float32 runs that differ in the order of their sums. A wrong mask or angle is off by more than 0.01."""
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def why_no_graph(engine):
+    if engine.device.type != "cuda":
+        return "the fallback runs"
+    is_slow = engine.module.config.model_type in EVERY_PICK and engine.module.dtype is torch.float32
+    return "the kernels take experts in half precision only" if is_slow else None
 
 
 def assert_ran_on_ds_ops(engine):

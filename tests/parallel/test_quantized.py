@@ -9,6 +9,7 @@ import ds_ops
 from ds_ops.loading.quantized.layers import quantized_layers
 from tests.batching.oracle import alone, random_prompt
 from tests.loading.quantized.checkpoints import load, save_quantized, with_weights_of
+from tests.loading.quantized.test_experts import save_experts
 from tests.loading.quantized.test_reading import assert_same_model
 from tests.models.twins import assert_same_logits, inject, token_ids, with_weights_in
 from tests.parallel.test_tensor_parallel import TWO, uneven_model
@@ -39,6 +40,11 @@ def test_ranks_divide_a_checkpoint_even_inside_its_groups(ranks, device, tmp_pat
 def test_joined_matrices_are_divided_by_heads_beside_a_quantised_head(ranks, device, tmp_path, family):
     untouched = save_quantized(tmp_path, "fp8 blocks", uneven_model(family), plain_layers=())
     ranks.run(loads_its_share, tmp_path, untouched, device)
+
+
+@pytest.mark.parametrize(("kind", "family"), [("mxfp4", "gpt_oss"), ("awq", "qwen2_moe")])
+def test_each_rank_holds_quantised_experts_whole(ranks, device, tmp_path, kind, family):
+    ranks.run(loads_its_share, tmp_path, save_experts(tmp_path, kind, family), device)
 
 
 def rounds_before_the_split(device):

@@ -18,6 +18,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 import ds_ops
 from ds_ops.inject.parallel import tensor_parallel
 from ds_ops.loading import families
+from ds_ops.loading.families.experts import WITH_EXPERTS
 from ds_ops.loading.families.llama_like import LLAMA_LIKE
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.ops import kernels
@@ -44,8 +45,8 @@ TWO = {"tensor_parallel": {"tp_size": 2}}
 _GROUPED = {"num_attention_heads": 6, "num_key_value_heads": 3}
 _UNGROUPED = {"hidden_size": 192, "num_attention_heads": 3}
 # Three KV heads, so that the ranks' shares differ.
-UNEVEN = dict.fromkeys((*LLAMA_LIKE, "starcoder2", "cohere"), _GROUPED)
-UNEVEN |= dict.fromkeys(("phi3", "phi", "cohere2"), _GROUPED | {"hidden_size": 384})
+UNEVEN = dict.fromkeys((*LLAMA_LIKE, "starcoder2", "cohere", *WITH_EXPERTS), _GROUPED)
+UNEVEN |= dict.fromkeys(("phi3", "phi", "cohere2", "olmoe"), _GROUPED | {"hidden_size": 384})
 
 
 def uneven_model(family, **options):
@@ -298,7 +299,7 @@ def refused(family, device, options, settings):
         ("llama", {"num_key_value_heads": 1}, {}, "each needs a KV head, and the model has 1"),
         ("falcon", {}, {}, "each needs a KV head, and the model has 1"),
         ("gpt2", {}, {}, "AutoTP has no rule for GPT-2"),
-        ("mixtral", {}, {}, "only the fused tier runs on several, and model type 'mixtral'"),
+        ("phimoe", {}, {}, "only the fused tier runs on several, and model type 'phimoe'"),
         ("llama", _GROUPED, {"tp_size": 3}, "over 3 ranks: 2 are running"),
         ("llama", {}, {"tp_grain_size": 128}, "Choose one from 1 to 40"),
     ],

@@ -3,6 +3,7 @@
 Every rank makes each refusal, so that none is left waiting for another.
 """
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ from ds_ops.loading.family import Family, part
 from ds_ops.loading.quantized.description import stated
 from ds_ops.loading.reader import Unserved
 from ds_ops.runtime.step import is_watched, least_on_any_rank
+
+_logger = logging.getLogger("ds_ops")
 
 
 def rank_count(settings: DeepSpeedTPConfig) -> int:
@@ -71,6 +74,8 @@ def plan(model: Any, family: Family | None, not_fused: str | None, settings: Dee
     grain = _grain(model, family, ranks, settings.tp_grain_size, refusal)
     if (group := _given_group(settings)) is None:
         _check_world_size(ranks, refusal)
+    if family.experts_of(family.body_of(model)):
+        _logger.warning("DeepSpeed's AutoTP has no rule for experts, so each rank holds and runs all of them")
     _start_deepspeed_comm()
     group = group or dist.group.WORLD
     # Without an `mpu`, DeepSpeed would make a group of its own and choose the device again. AutoTP reads `tp_group`.
@@ -139,8 +144,11 @@ def _given_group(settings: DeepSpeedTPConfig) -> Any:
 
 def _grain(model: Any, family: Family, ranks: int, grain: int, refusal: str) -> int:
     """AutoTP splits the MLP and the head in multiples of the grain, which may leave a small model's rank nothing."""
-    linears = part(part(family.body_of(model), family.layers)[0], family.mlp_output), model.get_output_embeddings()
-    narrowest = min(linear.weight.shape[1] for linear in linears if linear is not None)
+    modules = part(family.body_of(model), family.layers).named_modules()
+    ending = "." + family.mlp_output.rpartition(".")[2]  # a shared expert's output has it too
+    linears = *(module for name, module in modules if name.endswith(ending)), model.get_output_embeddings()
+    widths = [linear.weight.shape[1] for linear in linears if linear is not None]
+    narrowest = min(filter(None, widths), default=model.get_input_embeddings().weight.shape[1])
     if grain == DeepSpeedTPConfig().tp_grain_size:
         if stated(model.config):  # a share that cuts through groups needs more scales, and slower kernels
             grain = max(grain, *GROUPS)

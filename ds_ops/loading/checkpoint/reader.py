@@ -26,7 +26,7 @@ from ds_ops.loading.quantized import layers
 from ds_ops.loading.quantized.contents import Contents, read_contents
 from ds_ops.loading.quantized.description import Description, read_description, stated
 from ds_ops.loading.quantized.layers import ON_HOST, Placement
-from ds_ops.loading.weights import named_tensors
+from ds_ops.loading.weights import JOINED, named_tensors
 from ds_ops.options import WeightFormat
 
 _NAMES_SHOWN = 3
@@ -80,7 +80,7 @@ def read_model(
 def _check_loadable(model: nn.Module) -> None:
     if not isinstance(model, PreTrainedModel):
         raise ValueError("it is wrapped: load it with from_pretrained, and leave out checkpoint")
-    if getattr(model, "is_quantized", False) or layers.quantized_layers(model):
+    if getattr(model, "is_quantized", False) or layers.quantized_layers(model) or layers.quantized_experts(model):
         raise ValueError("it is quantised already: build it from its config, or open the checkpoint with ds_ops.load")
 
 
@@ -160,7 +160,7 @@ def _take_tensors(model: Any, donor: nn.Module, contents: Contents, copies: bool
     copied = set(map(_address, contents.tensors.values())) if copies else set()
     for name, tensor in named_tensors(donor).items():
         path, _, attribute = name.rpartition(".")
-        if attribute == "weight" and path in contents.layers:
+        if attribute in ("weight", *JOINED) and path in contents.layers:
             continue
         owner = model.get_submodule(path)
         old = getattr(owner, attribute)

@@ -1,4 +1,4 @@
-"""A config's `quantization_config`: read in four formats, and written as compressed-tensors has it."""
+"""A config's `quantization_config`: read in five formats, and written as compressed-tensors or MXFP4 has it."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ds_ops.loading.quantized import stored
 from ds_ops.loading.quantized.scheme import Scheme
+from ds_ops.loading.quantized.stored_experts import MXFP4
 from ds_ops.options import WeightFormat
 
 _LINEAR = "Linear"
@@ -14,6 +15,7 @@ _FORMATS: dict[tuple[Any, Any], WeightFormat] = {("float", 8): "fp8", ("int", 8)
 _COMPRESSIONS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized", "mixed-precision", "dense")
 _FP8_CACHE = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False}
 _ORDERED = ("group", "dynamic", True)  # the values of actorder that come with a weight_g_idx
+_BESIDE_MXFP4 = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
 _REQUIRED: Any = object()
 
 
@@ -46,6 +48,10 @@ def write_description(schemes: dict[str, Scheme | None], cache_strategy: str | N
     layers: dict[Scheme | None, list[str]] = {}
     for name, scheme in schemes.items():
         layers.setdefault(scheme, []).append(name)
+    cache = cache_strategy and _FP8_CACHE | {"strategy": cache_strategy}
+    if MXFP4 in layers:
+        plain = {"quant_method": "mxfp4", "modules_to_not_convert": _BESIDE_MXFP4.copy()}
+        return plain | ({"kv_cache_scheme": cache} if cache else {})
     by_use = sorted(filter(None, layers), key=lambda scheme: -len(layers[scheme]))
     # A name goes before a class, so the commonest scheme need not list its layers.
     groups = [_write_group(scheme, layers[scheme] if index else [_LINEAR]) for index, scheme in enumerate(by_use)]
@@ -56,7 +62,7 @@ def write_description(schemes: dict[str, Scheme | None], cache_strategy: str | N
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": layers.get(None, []) if groups else [],
-        "kv_cache_scheme": cache_strategy and _FP8_CACHE | {"strategy": cache_strategy},
+        "kv_cache_scheme": cache,
     }
 
 
@@ -157,11 +163,6 @@ def _read_compressed(fields: _Fields) -> Description:
             schemes |= dict.fromkeys(group.patterns("targets"), _read_group(group))
     if schemes:
         fields.choice("quantization_status", ("compressed", "frozen"), "compressed")
-    if has_cache_scales := "kv_cache_scheme" in fields.values:
-        cache = fields.part("kv_cache_scheme")
-        for name, value in _FP8_CACHE.items():
-            cache.choice(name, (value,), _REQUIRED if name == "type" else value)
-        cache.choice("strategy", ("tensor", "attn_head"), "tensor")
     # As that package orders them: names, then patterns, then the class.
     targets = sorted(schemes, key=lambda target: (target == _LINEAR, target.startswith("re:"), target))
 
@@ -170,7 +171,22 @@ def _read_compressed(fields: _Fields) -> Description:
             return None
         return next((schemes[target] for target in targets if _matches(target, names)), None)
 
-    return Description(stored.read_compressed, scheme_of, has_cache_scales)
+    return Description(stored.read_compressed, scheme_of, _has_cache_scales(fields))
+
+
+def _read_mxfp4(fields: _Fields) -> Description:
+    """Only experts have it, and their tensors tell which do."""
+    return Description(stored.read_compressed, lambda _: None, _has_cache_scales(fields))
+
+
+def _has_cache_scales(fields: _Fields) -> bool:
+    if "kv_cache_scheme" not in fields.values:
+        return False
+    cache = fields.part("kv_cache_scheme")
+    for name, value in _FP8_CACHE.items():
+        cache.choice(name, (value,), _REQUIRED if name == "type" else value)
+    cache.choice("strategy", ("tensor", "attn_head"), "tensor")
+    return True
 
 
 def _matches(pattern: str, names: Sequence[str]) -> bool:
@@ -221,4 +237,10 @@ def _write_group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     }
 
 
-METHODS = {"fp8": _read_fp8, "compressed-tensors": _read_compressed, "awq": _read_awq, "gptq": _read_gptq}
+METHODS = {
+    "fp8": _read_fp8,
+    "compressed-tensors": _read_compressed,
+    "awq": _read_awq,
+    "gptq": _read_gptq,
+    "mxfp4": _read_mxfp4,
+}

@@ -1,8 +1,11 @@
 """A model's quantised layers: which ones are rounded, and how they take the place of plain ones."""
 
 import logging
+import math
 import re
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -11,13 +14,18 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ds_ops import ops
+from ds_ops.fallback.quantized import Codes
 from ds_ops.loading.cache_scales import cache_strategy, choose_cache
+from ds_ops.loading.families import family_of
 from ds_ops.loading.patches import interception
 from ds_ops.loading.quantized.description import write_description
+from ds_ops.loading.quantized.experts import QuantizedExperts
 from ds_ops.loading.quantized.linear import QuantizedLinear
 from ds_ops.loading.quantized.rounding import rounded, scheme_for
-from ds_ops.loading.weights import matrix_of, read_shard
-from ds_ops.options import CacheFormat, WeightFormat
+from ds_ops.loading.quantized.scheme import Scheme
+from ds_ops.loading.quantized.stored_experts import ExpertsShape, Part
+from ds_ops.loading.weights import JOINED, joined_matrices, matrix_of, read_shard
+from ds_ops.options import CacheFormat, CodeFormat, WeightFormat
 
 _logger = logging.getLogger("ds_ops")
 _ROUTERS = ("gate", "router", "shared_expert_gate")  # tiny, and a small error in one chooses another expert
@@ -49,6 +57,21 @@ def quantized_layers(model: nn.Module) -> dict[str, QuantizedLinear]:
     return {name: module for name, module in model.named_modules() if isinstance(module, QuantizedLinear)}
 
 
+def quantized_experts(model: nn.Module) -> dict[str, QuantizedExperts]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, QuantizedExperts)}
+
+
+def plain_experts(model: Any) -> dict[str, ExpertsShape]:
+    """Those that ds_ops can hold quantised: transformers' own, in a family of the fused tier."""
+    if (family := family_of(model)) is None or family.mixture is None:
+        return {}
+    return {
+        name: ExpertsShape.of(module, family.mixture.stored_names)
+        for name, module in model.named_modules()
+        if name.endswith(".mlp.experts") and type(module).__module__ == type(model.base_model).__module__
+    }
+
+
 def roundable_layers(model: Any, dtype: torch.dtype) -> list[str]:
     """The plain linear layers of the model's blocks. Its heads, and what it keeps in float32, are left out."""
     blocks = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, nn.ModuleList))
@@ -65,7 +88,7 @@ def roundable_layers(model: Any, dtype: torch.dtype) -> list[str]:
     ]
 
 
-def check_same_format(found: WeightFormat, asked: WeightFormat | None) -> None:
+def check_same_format(found: CodeFormat, asked: WeightFormat | None) -> None:
     if asked not in (None, found):
         raise ValueError(
             f"its weights are {found} already, and would be rounded twice: make {asked} of the plain model"
@@ -73,25 +96,30 @@ def check_same_format(found: WeightFormat, asked: WeightFormat | None) -> None:
 
 
 def plan_rounding(model: Any, weights: WeightFormat, dtype: torch.dtype, is_loaded: bool = True) -> list[str]:
-    """The layers to round: none, if the model is in that format already. It raises if they cannot all be."""
+    """The layers and experts to round: none, if they have that format already. It raises if they cannot all be."""
     if getattr(model, "is_quantized", False):
         raise ValueError("transformers has quantised it already: open the checkpoint with ds_ops.load")
-    if present := quantized_layers(model).values():
-        for layer in present:
-            check_same_format(layer.scheme.format, weights)
+    present = [layer.scheme for layer in quantized_layers(model).values()]
+    present += [scheme for experts in quantized_experts(model).values() for scheme in experts.schemes]
+    if present:
+        for scheme in present:
+            check_same_format(scheme.format, weights)
         return []
     for name, module in model.named_modules():
         if type(module).__module__.startswith("peft."):
             raise ValueError(f"{name} is a PEFT wrapper: call merge_and_unload() first")
-    if not (names := roundable_layers(model, dtype)):
+    experts = plain_experts(model)
+    if not (names := [*experts, *roundable_layers(model, dtype)]):
         raise ValueError("its blocks have no linear layer that ds_ops can round: leave it plain")
     for name in names:
         module = model.get_submodule(name)
         if obstacle := interception(name, module):
             raise ValueError(obstacle)
-        if is_loaded and not module.weight.is_meta:
-            _check_finite(f"{name}.weight", torch.stack(torch.aminmax(module.weight.detach())))
-    _warn_of_experts(model)
+        for ending in JOINED if name in experts else ("weight",):
+            if is_loaded and not (weight := getattr(module, ending)).is_meta:
+                _check_finite(f"{name}.{ending}", torch.stack(torch.aminmax(weight.detach())))
+    if not experts:
+        _warn_of_experts(model)
     return names
 
 
@@ -105,28 +133,65 @@ def rounded_layer(
     return QuantizedLinear(plain, scheme, dtype).to(place.home)
 
 
+def rounded_experts(
+    name: str,
+    shape: ExpertsShape,
+    matrix: Callable[[Part], Tensor],
+    weights: WeightFormat,
+    dtype: torch.dtype,
+    place: Placement,
+) -> QuantizedExperts:
+    """Of the experts whose parts `matrix` gives, without their biases."""
+    scheme = scheme_for(weights, math.gcd(shape.width, shape.inner_width))  # the kernels take one group for all
+
+    def read(part: Part) -> tuple[Codes, Scheme]:
+        plain = rounded(matrix(part), scheme, place.work)
+        _check_finite(f"{name}.{part.name}", plain.scales)
+        return plain, scheme
+
+    return QuantizedExperts(shape, read, dtype, place.work).to(place.home)
+
+
+def part_of(joined: list[Tensor], part: Part) -> Tensor:
+    """Of `joined_matrices`."""
+    return joined[part.joined][part.expert, part.rows]
+
+
 def round_layers(model: Any, names: list[str], weights: WeightFormat, place: Placement | None = None) -> None:
     """One at a time, so that each plain weight is freed before the next is rounded. By default they stay in place."""
+    experts = plain_experts(model)
     try:
         for name in names:
-            old = model.get_submodule(name)
-            matrix = matrix_of(old)
-            layer = rounded_layer(name, matrix, weights, matrix.dtype, place or Placement(matrix.device, matrix.device))
-            layer.shard = read_shard(old)
-            put_layer(model, name, layer)
+            put_layer(model, name, _rounded(name, model.get_submodule(name), experts.get(name), weights, place))
     finally:  # even after a lack of memory, the config tells which layers were rounded
         describe(model)
 
 
+def _rounded(
+    name: str, old: Any, shape: ExpertsShape | None, weights: WeightFormat, place: Placement | None
+) -> QuantizedLinear | QuantizedExperts:
+    matrices = [matrix_of(old)] if shape is None else joined_matrices(old)
+    dtype, device = matrices[0].dtype, matrices[0].device
+    place = place or Placement(device, device)
+    if shape is not None:
+        return rounded_experts(name, shape, partial(part_of, matrices), weights, dtype, place)
+    layer = rounded_layer(name, matrices[0], weights, dtype, place)
+    layer.shard = read_shard(old)
+    return layer
+
+
 def _warn_of_experts(model: nn.Module) -> None:
     if experts := [name for name, weight in model.named_parameters() if weight.dim() == 3 and "experts" in name]:
-        _logger.warning("ds_ops rounds only linear layers, so experts such as %s stay as they are", experts[0])
+        _logger.warning("ds_ops rounds the experts of fused families only, so %s and its kin stay plain", experts[0])
 
 
-def put_layer(model: nn.Module, name: str, layer: QuantizedLinear) -> None:
+def put_layer(model: nn.Module, name: str, layer: QuantizedLinear | QuantizedExperts) -> None:
     """The layer takes the place and the bias of the plain one."""
     old: Any = model.get_submodule(name)
-    layer.bias = old.bias
+    if isinstance(layer, QuantizedExperts):
+        layer.inherit(old)
+    else:
+        layer.bias = old.bias
     model.set_submodule(name, layer.train(old.training))
 
 
@@ -134,6 +199,12 @@ def describe(model: Any) -> None:
     """Makes the config say how the model is quantised now, so that `save_pretrained` writes compressed-tensors."""
     kinds = nn.Linear, Conv1D, TensorParallel_Layer, QuantizedLinear
     schemes = {name: vars(each).get("scheme") for name, each in model.named_modules() if isinstance(each, kinds)}
+    for name, experts in quantized_experts(model).items():
+        # A checkpoint may have another name for `mlp`, and other engines take a router for a linear layer.
+        block = "re:" + re.escape(name.removesuffix("mlp.experts")) + r"\w+\."
+        *first, last = (rf"{block}experts\.\d+\.{kind}$" for kind in experts.shape.kinds)
+        schemes |= dict.fromkeys(first, experts.schemes[0]) | {last: experts.schemes[1]}
+        schemes[r"re:.*\.(gate|router)$"] = None
     forget_description(model.config)
     if (strategy := cache_strategy(model)) or any(schemes.values()):
         model.config.quantization_config = write_description(schemes, strategy)
@@ -153,8 +224,11 @@ def forget_description(config: Any) -> None:
 
 def prepare_kernels(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """Compiles in parallel those that its quantised layers need."""
-    if weights := [layer.quantized for layer in quantized_layers(model).values()]:
-        ops.prepare_quantized(device, dtype, {(weight.format, weight.group) for weight in weights})
+    weights = [layer.quantized for layer in quantized_layers(model).values()]
+    joined = [weight for experts in quantized_experts(model).values() for weight in experts.quantized]
+    if weights or joined:
+        kinds, expert_kinds = ({(weight.format, weight.group) for weight in each} for each in (weights, joined))
+        ops.prepare_quantized(device, dtype, kinds, expert_kinds)
 
 
 def _check_finite(name: str, values: Tensor) -> None:

@@ -1,13 +1,14 @@
 """The module of a quantised linear layer."""
 
-import copy
-from typing import Any, Self
+from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ds_ops.fallback import quantized
 from ds_ops.fallback.quantized import Codes
+from ds_ops.loading.quantized.packed import PackedModule, codes_in
 from ds_ops.loading.quantized.read_only import ReadOnly
 from ds_ops.loading.quantized.scheme import Scheme
 from ds_ops.loading.quantized.stored import StoredLayer, compressed_tensors, read_compressed
@@ -18,24 +19,23 @@ _PACKED = ("codes", "scale_bits", "order", "groups")
 _STORED = ("weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "weight_g_idx")
 
 
-class QuantizedLinear(nn.Module):
-    """Its buffers are in the kernels' layout. Its state dict and its pickle are in that of compressed-tensors."""
+class QuantizedLinear(PackedModule):
+    """It is stored as compressed-tensors has it."""
 
     codes: Tensor
     scale_bits: Tensor  # the float32 scales as int32, which no cast of the model touches
     order: Tensor | None
     groups: Tensor | None  # `Codes.groups`, for saving
     bias: nn.Parameter | None
-    like: Tensor  # empty: it follows the model's casts
+    _packing = ("_group", "_rows")
 
     def __init__(self, plain: Codes, scheme: Scheme, dtype: torch.dtype, shard: Shard | None = None) -> None:
         """With a `shard`, it has some of a layer's inputs, and sums its outputs over the ranks."""
-        super().__init__()
+        super().__init__(dtype, plain.codes.device)
         self.out_features, self.in_features = plain.codes.shape
         self.scheme = scheme._replace(has_zeros=plain.zeros is not None, has_order=plain.groups is not None)
         self.shard = shard
         self.register_parameter("bias", None)
-        self.register_buffer("like", torch.empty(0, dtype=dtype, device=plain.codes.device), persistent=False)
         self._hold(plain)
 
     @property
@@ -53,20 +53,7 @@ class QuantizedLinear(nn.Module):
         )
 
     def plain(self) -> Codes:
-        """The codes in the scheme's own blocks, of which `pack` may have repeated the scales."""
-        whole, groups = quantized.unpack(self.quantized), self.groups
-        rows, width = self.scheme.block(self.out_features, self.in_features)
-        inputs = torch.arange(self.in_features, device=self.codes.device)
-        members = inputs[::width]  # an input of each group
-        if groups is not None:
-            members = inputs.new_zeros(max(len(members), int(groups.max()) + 1))
-            members.scatter_reduce_(0, groups.long(), inputs, "amax")
-        outputs = torch.arange(0, self.out_features, rows, device=inputs.device)[:, None]
-        where = outputs // whole.block[0], members // whole.block[1] if whole.groups is None else whole.groups[members]
-        scales, zeros = whole.scales[where], None if whole.zeros is None else whole.zeros[where]
-        if zeros is None and self.scheme.has_zeros:
-            zeros = torch.full_like(scales, quantized.USUAL_ZERO, dtype=torch.uint8)
-        return whole._replace(scales=scales, block=(rows, width), zeros=zeros, groups=groups)
+        return codes_in(self.scheme, self.quantized, self.groups)
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(x.device.type):
@@ -95,44 +82,15 @@ class QuantizedLinear(nn.Module):
     def _stored(self) -> dict[str, Tensor]:
         return compressed_tensors(self.plain(), self.scheme, self.like.dtype)
 
+    def _stored_among(self, names: Collection[str]) -> list[str]:
+        return [name for name in _STORED if name in names]
+
     def _restore(self, tensors: dict[str, Tensor], prefix: str = "") -> None:
         layer = StoredLayer(prefix, tensors, (self.out_features, self.in_features), self.like.device)
         plain = read_compressed(layer, self.scheme)
         for name in layer.left:
             raise layer.fault(name, f"is no part of {self.scheme}")
         self._hold(plain)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        # On the host, since a second copy of all weights may not fit their device.
-        destination.update({prefix + name: tensor.cpu() for name, tensor in self._stored().items()})
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:  # type: ignore[override]
-        _, _, missing_keys, _, errors = arguments
-        if tensors := {name: state_dict.pop(prefix + name) for name in _STORED if prefix + name in state_dict}:
-            try:
-                self._restore(tensors, prefix)
-            except ValueError as error:
-                fault = str(error).rpartition(": ")[0]
-                errors.append(f"{fault}: give the state dict of a model that is quantised in the same way")
-        else:
-            missing_keys += [prefix + name for name in self._stored()]
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in super().__getstate__().items() if name not in ("_group", "_rows")}
-        buffers = {name: tensor for name, tensor in self._buffers.items() if name not in _PACKED}
-        return state | {"_buffers": buffers, "stored": self._stored()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({name: value for name, value in state.items() if name != "stored"})
-        self._restore(state["stored"])
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """By way of `__getstate__`, `memo` would keep a third copy of each layer."""
-        twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
 
 
 def _product(x: Tensor, bias: Tensor | None, weight: QuantizedWeight, shard: Shard | None) -> Tensor:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ds_ops.options import WeightFormat
+from ds_ops.options import CodeFormat
 
 MARKS = ("qweight", "qzeros", "weight_packed", "weight_scale", "weight_scale_inv")  # only a quantised layer has these
 
@@ -14,7 +14,7 @@ def undescribed(layer: str) -> ValueError:
 
 
 class Scheme(NamedTuple):
-    format: WeightFormat
+    format: CodeFormat
     rows: int | None = 1  # the outputs that share a scale; None for all
     width: int | None = None  # the inputs that share one; None for all
     has_zeros: bool = False  # int4 only

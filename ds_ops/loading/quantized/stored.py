@@ -29,7 +29,10 @@ class StoredLayer:
         self.left = {name: tensor for name, tensor in tensors.items() if name not in _ACTIVATION_SCALES}
         self.shape, self._prefix, self._device = shape, prefix, device
 
-    def take(self, name: str, dtypes: tuple[torch.dtype, ...], shape: tuple[int, ...]) -> Tensor:
+    def take(
+        self, name: str, dtypes: tuple[torch.dtype, ...], shape: tuple[int, ...], index: int | None = None
+    ) -> Tensor:
+        """All of a tensor, or one `index` of its first axis."""
         if (tensor := self.left.pop(name, None)) is None:
             raise self.fault(name, "is missing")
         if tensor.dtype not in dtypes:
@@ -38,6 +41,7 @@ class StoredLayer:
             tensor = tensor.reshape(shape)
         if tensor.shape != shape:
             raise self.fault(name, f"has the shape {list(tensor.shape)}, not {list(shape)}")
+        tensor = tensor if index is None else tensor[index]
         # The copy is aligned, and does not change with its file.
         return tensor.detach().to(self._device, copy=True, memory_format=torch.contiguous_format)
 
@@ -52,6 +56,12 @@ class StoredLayer:
         if groups.min() < 0 or groups.max() >= count:
             raise self.fault(name, f"names a group outside 0 to {count - 1}")
         return groups
+
+    def check_all_taken(self, scheme: Scheme, has_bias: bool) -> None:
+        for name, tensor in self.left.items():
+            # AutoGPTQ gave a bias of zeros to the layers that have none.
+            if name != "bias" or (not has_bias and tensor.any()):
+                raise self.fault(name, f"is no part of this layer, whose weights are {scheme}")
 
     def fault(self, name: str, what: str, cure: str = _CURE) -> ValueError:
         return ValueError(f"{self._prefix}{name} {what}: {cure}")
@@ -71,7 +81,7 @@ def read_compressed(layer: StoredLayer, scheme: Scheme) -> Codes:
     (outputs, inputs), bits = layer.shape, BITS[scheme.format]
     rows, count = scheme.scales_shape(outputs, inputs)
     if scheme.format == "int4" or (scheme.format == "int8" and "weight_packed" in layer.left):
-        codes = _unpacked(layer.take("weight_packed", _WORDS, (outputs, _words(inputs, bits))), bits, inputs)
+        codes = unpacked(layer.take("weight_packed", _WORDS, (outputs, _words(inputs, bits))), bits, inputs)
         if (stated := layer.take("weight_shape", _INDICES, (2,)).tolist()) != [outputs, inputs]:
             raise layer.fault("weight_shape", f"is {stated}, not {[outputs, inputs]}")
     else:
@@ -83,7 +93,7 @@ def read_compressed(layer: StoredLayer, scheme: Scheme) -> Codes:
         groups = layer.groups("weight_g_idx", count)
     scales = layer.scales("weight_scale", (rows, count))
     if scheme.has_zeros:
-        zeros = _unpacked(layer.take("weight_zero_point", _WORDS, (_words(rows, bits), count)).t(), bits, rows).t()
+        zeros = unpacked(layer.take("weight_zero_point", _WORDS, (_words(rows, bits), count)).t(), bits, rows).t()
     elif "weight_zero_point" in layer.left and layer.left.pop("weight_zero_point").float().any():
         raise layer.fault("weight_zero_point", "is not zero, though the scheme is symmetric")
     return _codes(scheme, codes, scales, zeros, groups)
@@ -94,7 +104,7 @@ def read_awq(layer: StoredLayer, scheme: Scheme) -> Codes:
 
     def by_output(name: str, rows: int) -> Tensor:
         words = layer.take(name, _WORDS, (rows, _words(outputs, 4)))
-        nibbles = _unpacked(words, 4, 8 * words.shape[1]).unflatten(1, (-1, 8))
+        nibbles = unpacked(words, 4, 8 * words.shape[1]).unflatten(1, (-1, 8))
         return nibbles[:, :, _AWQ_NIBBLES].flatten(1)[:, :outputs].t().contiguous()
 
     codes, zeros = by_output("qweight", inputs), by_output("qzeros", count)
@@ -103,11 +113,11 @@ def read_awq(layer: StoredLayer, scheme: Scheme) -> Codes:
 
 def read_gptq(layer: StoredLayer, scheme: Scheme, is_v1: bool, is_symmetric: bool) -> Codes:
     (outputs, inputs), (_, count), bits = layer.shape, scheme.scales_shape(*layer.shape), BITS[scheme.format]
-    codes = _unpacked(layer.take("qweight", _WORDS, (_words(inputs, bits), outputs)).t(), bits, inputs)
+    codes = unpacked(layer.take("qweight", _WORDS, (_words(inputs, bits), outputs)).t(), bits, inputs)
     words = layer.take("qzeros", _WORDS, (count, _words(outputs, bits)))
     if is_v1:  # its writers take 1 from each zero point in the whole word, so a 0 borrows from its neighbour
         words = (words.long() + (0x11111111 if bits == 4 else 0x01010101)).int()
-    zeros = _unpacked(words, bits, outputs).t()
+    zeros = unpacked(words, bits, outputs).t()
     if bits == 8 and zeros.any():
         raise layer.fault("qzeros", "makes its 8-bit weights asymmetric", "give a checkpoint that was made with sym")
     # Symmetric weights that are read as the other version would all be wrong by a step.
@@ -157,7 +167,7 @@ def _words(codes: int, bits: int) -> int:
     return -(-codes * bits // 32)
 
 
-def _unpacked(words: Tensor, bits: int, count: int) -> Tensor:
+def unpacked(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` codes of each row: nibbles as uint8, and bytes as int8, less their zero point."""
     octets = words.flatten().view(torch.uint8).view(len(words), -1)
     if bits == 8:

@@ -9,6 +9,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import ds_ops
+from ds_ops.fallback import quantized
+from ds_ops.loading.quantized.layers import quantized_experts
 from tests.models.twins import random_model
 from tests.ops.quantized import random_codes, values_of
 
@@ -139,4 +141,9 @@ def with_weights_of(engine, untouched):
             ours = engine.module.get_submodule(name)
             is_turned = isinstance(module, Conv1D) and not isinstance(ours, Conv1D)
             module.weight.data.copy_(ours.weight.t() if is_turned else ours.weight.clone())
+    for name, experts in quantized_experts(engine.module).items():
+        for stem, weight in zip(("gate_up_proj", "down_proj"), experts.quantized, strict=True):
+            values = values_of(quantized.unpack(weight)).unflatten(0, (experts.num_experts, -1))
+            plain = untouched.get_submodule(name)
+            plain.get_parameter(stem).data.copy_(values.mT if plain.is_transposed else values)
     return untouched

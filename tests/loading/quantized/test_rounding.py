@@ -60,8 +60,8 @@ def test_a_quantised_engine_computes_with_its_rounded_weights(device, family, we
     assert type(engine.get_output_embeddings()) is torch.nn.Linear
 
 
-def test_experts_stay_plain_with_a_warning(device, caplog):
-    engine, untouched = quantized_twins("int8", device, "mixtral")
+def test_the_experts_of_another_family_stay_plain_with_a_warning(device, caplog):
+    engine, untouched = quantized_twins("int8", device, "phimoe")
     assert "experts" in caplog.text and all("self_attn" in name for name in quantized_layers(engine.module))
     ids = token_ids(1, 6, device)
     assert_same_logits(engine(ids).logits, untouched(ids).logits)
