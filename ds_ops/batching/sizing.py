@@ -39,8 +39,7 @@ def context_of(decoder: Decoder, restart_length: int | None) -> tuple[int, int |
 def costly_length(decoder: Decoder) -> int:
     """The keys at which a token's attention takes as many operations as its projections."""
     layer = decoder.layers[0]
-    linears = layer.mixer_branch.input, layer.mixer_branch.output, layer.mlp.input, layer.mlp.output
-    weights = sum(linear.inputs * (linear.outputs << linear.projection.gated) for linear in linears)
+    weights = layer.mixer_branch.token_weights + layer.mlp.token_weights
     return max(weights // (2 * layer.mixer_branch.output.inputs), 1)
 
 
@@ -72,8 +71,8 @@ def default_pages(
 
 def _working_bytes(decoder: Decoder, vocabulary: int, limits: Limits, rows: int) -> int:
     """Roughly the most that a step needs beside the pool: a pass's temporaries, eager and captured, and the scores."""
-    layer = decoder.layers[0]
-    token = 3 * (layer.mlp.output.inputs + layer.mixer_branch.input.outputs) * decoder.dtype.itemsize
+    widest = max(layer.mlp.inner_width + layer.mixer_branch.input.outputs for layer in decoder.layers)
+    token = 3 * widest * decoder.dtype.itemsize
     scores = vocabulary * (16 * rows + 8 * SCORED_ROWS)
     return token * limits.step_tokens * (IDLE_FACTOR + 2) + 2 * _expanded_bytes(decoder) + scores
 
@@ -88,6 +87,6 @@ def _drafting_bytes(drafter: Drafter | None, vocabulary: int, limits: Limits) ->
 
 def _expanded_bytes(decoder: Decoder) -> int:
     """Of the largest quantised projection, which a pass of many tokens writes out in full."""
-    inputs = (branch.input.projection for layer in decoder.layers for branch in (layer.mixer_branch, layer.mlp))
+    inputs = (each.projection for layer in decoder.layers for each in (layer.mixer_branch.input, *layer.mlp.linears))
     counts = (sum(math.prod(weight.shape) for weight in each.weights) for each in inputs if each.is_quantized)
     return max(counts, default=0) * decoder.dtype.itemsize

@@ -12,14 +12,19 @@ from ds_ops.options import QuantizedWeight
 
 def mix_experts(x: Tensor, logits: Tensor, routing: Routing, experts: Experts, add_to: Tensor | None) -> Tensor:
     picks, shares = _route(logits.flatten(0, 1).float(), routing)
-    rows, (picked, pairs) = x.flatten(0, 1), picks.flatten().sort(stable=True)
-    numbers, counts = picked.unique_consecutive(return_counts=True)
-    parts = x.new_empty(len(pairs), x.shape[2])
-    for number, own in zip(numbers.tolist(), pairs.split(counts.tolist()), strict=True):
-        inner = _gate(_linear(rows[own // routing.top_k], experts.input, number, experts.number), experts)
-        parts[own] = (_linear(inner, experts.output, number, experts.number) * shares.view(-1, 1)[own]).to(x.dtype)
-    total = parts.view(*x.shape[:2], routing.top_k, x.shape[2]).sum(2, dtype=torch.float32)
+    total = sum_picks(x.flatten(0, 1), picks, shares, experts).view(x.shape)
     return total.to(x.dtype) if add_to is None else add_to.add_(total)
+
+
+def sum_picks(x: Tensor, picks: Tensor, shares: Tensor, experts: Experts) -> Tensor:
+    """In float32, of x [tokens, width] and its picks and shares [tokens, top_k]."""
+    picked, pairs = picks.flatten().sort(stable=True)
+    numbers, counts = picked.unique_consecutive(return_counts=True)
+    parts = x.new_empty(len(pairs), x.shape[1])
+    for number, own in zip(numbers.tolist(), pairs.split(counts.tolist()), strict=True):
+        inner = _gate(_linear(x[own // picks.shape[1]], experts.input, number, experts.number), experts)
+        parts[own] = (_linear(inner, experts.output, number, experts.number) * shares.reshape(-1, 1)[own]).to(x.dtype)
+    return parts.view(*picks.shape, x.shape[1]).sum(1, dtype=torch.float32)
 
 
 def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:

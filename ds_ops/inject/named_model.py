@@ -110,7 +110,7 @@ def _has_other_scheme(config: Any) -> bool:
 
 
 def _may_have_quantized_experts(config: Any) -> bool:
-    """Only transformers reads those. A config does not tell them from the plain ones that ds_ops saves."""
+    """transformers reads some that ds_ops refuses. A config does not tell them from plain ones."""
     has_experts = any(value for key, value in vars(config.get_text_config()).items() if key.endswith("_experts"))
     return has_experts and method_of(stated(config)) in METHODS
 

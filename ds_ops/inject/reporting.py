@@ -16,7 +16,7 @@ from ds_ops.inject.fused.generate import last_call
 from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
 from ds_ops.inject.whisper import steps as whisper_steps
 from ds_ops.loading.cache_scales import cache_strategy
-from ds_ops.loading.quantized.layers import quantized_layers
+from ds_ops.loading.quantized.layers import quantized_experts, quantized_layers
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,10 @@ def report(engine: Any) -> Report:
 
 def _formats(model: Any) -> str | None:
     counts = Counter(str(layer.scheme) for layer in quantized_layers(model).values())
-    return (
-        "; ".join(f"{name}, in {count} linear layer{'s' * (count > 1)}" for name, count in counts.most_common()) or None
-    )
+    said = [f"{name}, in {count} linear layer{'s' * (count > 1)}" for name, count in counts.most_common()]
+    counts = Counter(name for each in quantized_experts(model).values() for name in set(map(str, each.schemes)))
+    said += [f"{name}, in the experts of {count} layer{'s' * (count > 1)}" for name, count in sorted(counts.items())]
+    return "; ".join(said) or None
 
 
 def _fused_report(model: Any, forward: FusedForward, not_fused: str | None) -> Report:

@@ -116,11 +116,13 @@ def prepare(
     alibi: bool,
     is_fused: bool,
     fp8_cache: bool,
+    experts: bool,
 ) -> None:
     """Compiles a model's variants in parallel, where its first calls would compile them one by one."""
     jit.extension()
     arch = _arch(device)
     needed = variants.model_variants(arch, _name(dtype), head_size, softcap, alibi, is_fused)
+    needed += variants.expert_variants(_name(dtype)) if experts else []
     jit.libraries(variants.for_cache(needed, arch, fp8_cache), arch)
 
 
@@ -133,10 +135,13 @@ def prepare_batching(
     jit.libraries(variants.for_cache(needed, arch, fp8_cache), arch)
 
 
-def prepare_quantized(device: torch.device, dtype: torch.dtype, kinds: Iterable[tuple[str, int]]) -> None:
+def prepare_quantized(
+    device: torch.device, dtype: torch.dtype, kinds: Iterable[tuple[str, int]], expert_kinds: Iterable[tuple[str, int]]
+) -> None:
     jit.extension()
     arch = _arch(device)
-    needed = (variant for kind in kinds for variant in variants.quantized_variants(arch, _name(dtype), *kind))
+    needed = [variant for kind in kinds for variant in variants.quantized_variants(arch, _name(dtype), *kind)]
+    needed += [variant for kind in expert_kinds for variant in variants.expert_variants(_name(dtype), *kind)]
     jit.libraries(list(dict.fromkeys(needed)), arch)
 
 

@@ -13,12 +13,12 @@ from scripts.small_models import small_model
 from tests.models.twins import EVERY_FAMILY, WINDOW, assert_ran_on_ds_ops, assert_same_logits, inject, random_model
 
 _NOT_FUSED = {
-    "mixtral": {"head_dim": 64, "sliding_window": WINDOW},
+    "phimoe": {"head_dim": 64, "sliding_window": WINDOW},
     "jais2": {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 64},
 }
 
 both_originals = pytest.mark.parametrize("original", ["sdpa", "eager"])
-on_both_tiers = pytest.mark.parametrize("family", ["gemma3_text", "mixtral"])
+on_both_tiers = pytest.mark.parametrize("family", ["gemma3_text", "phimoe"])
 # With each kind of position: rotary, learned, and ALiBi.
 on_many_families = pytest.mark.parametrize("family", ["gemma3_text", "opt", "bloom", *_NOT_FUSED])
 

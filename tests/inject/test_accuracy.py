@@ -12,6 +12,7 @@ from ds_ops.ops import kernels
 from tests.models.twins import (
     CHECKPOINT,
     EVERY_FAMILY,
+    EVERY_PICK,
     assert_ran_on_ds_ops,
     inject,
     left_padded,
@@ -108,7 +109,9 @@ def test_a_checkpoint_in_half_precision_errs_at_most_twice_as_much_as_transforme
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_a_family_in_half_precision_errs_at_most_twice_as_much_as_transformers(device, family, dtype):
     inputs = left_padded([30, 64, 50], device)
-    assert_as_accurate_as_transformers(random_model(family).to(device), inputs, dtype, padded=True)
+    assert_as_accurate_as_transformers(
+        random_model(family, **EVERY_PICK.get(family, {})).to(device), inputs, dtype, padded=True
+    )
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -175,7 +175,7 @@ def test_an_unknown_argument_that_it_reads_goes_to_the_original_attention(device
     assert (ds_ops.report(engine).unserved, attend.called) == ({f"{option} was passed": 4}, False)
 
 
-def pair_with_sinks(device, model_type="gpt_oss", **options):
+def pair_with_sinks(device, model_type="granite_swa", **options):
     """The sinks differ, and are large enough to take much of the weight."""
     model = small_model(model_type, "eager", **options)
     for name, parameter in model.named_parameters():
@@ -184,7 +184,7 @@ def pair_with_sinks(device, model_type="gpt_oss", **options):
     return inject(copy.deepcopy(model), device), model.to(device)
 
 
-@pytest.mark.parametrize("model_type", ["gpt_oss", "granite_swa", "mimo_v2_flash"])
+@pytest.mark.parametrize("model_type", ["granitemoe_swa", "granite_swa", "mimo_v2_flash"])
 @torch.no_grad()
 def test_sinks_reach_the_op_as_the_layers_own_parameter(device, attend, model_type):
     engine, untouched = pair_with_sinks(device, model_type)

@@ -23,7 +23,7 @@ from tests.inject.both_tiers import (
 )
 from tests.models.twins import FAMILIES, assert_ran_on_ds_ops, assert_same_logits, inject, left_padded, token_ids
 
-on_every_family = pytest.mark.parametrize("family", [*FAMILIES, "mixtral"])
+on_every_family = pytest.mark.parametrize("family", [*FAMILIES, "phimoe"])
 
 WAYS = {
     "greedy": {"max_new_tokens": 12},  # until the window has left the padding behind
@@ -33,8 +33,8 @@ WAYS = {
 }
 # No family has a part in sampling, and test_sweep.py runs each without a cache.
 FAMILY_WAYS = [
-    *((family, way) for family in (*FAMILIES, "mixtral") for way in ("greedy", "beams")),
-    *((family, way) for family in ("gemma3_text", "opt", "bloom", "mixtral") for way in ("sampled", "no cache")),
+    *((family, way) for family in (*FAMILIES, "phimoe") for way in ("greedy", "beams")),
+    *((family, way) for family in ("gemma3_text", "opt", "bloom", "phimoe") for way in ("sampled", "no cache")),
 ]
 STEERED = {
     "a processor of the caller's": {"logits_processor": LogitsProcessorList([lambda _, scores: scores.roll(1, 1)])},
@@ -111,7 +111,7 @@ def test_a_stop_string_ends_each_row_where_it_ends_the_untouched_models(device, 
     assert ours.shape[1] <= 14
 
 
-@pytest.mark.parametrize("family", ["llama", "opt", "bloom", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "opt", "bloom", "phimoe"])
 def test_drafted_tokens_that_are_rejected_leave_no_trace(device, family):
     engine, untouched = twins_of(family, device)
     assistant = inject(model_of("llama", vocab_size=untouched.config.vocab_size), device)
@@ -203,7 +203,7 @@ def test_a_prompt_costs_the_logits_of_its_last_token_alone(device, family, monke
 
 
 def test_engines_of_both_tiers_generate_their_own_tokens_in_turn_and_from_threads(device):
-    pairs = [twins_of(family, device) for family in ("llama", "mixtral", "gpt2", "jais2")] * 2
+    pairs = [twins_of(family, device) for family in ("llama", "phimoe", "gpt2", "jais2")] * 2
     requests = [left_padded([2, 3 + extra], device) | {"max_new_tokens": 6} for extra in range(len(pairs))]
 
     def generate(pair, request):
@@ -217,7 +217,7 @@ def test_engines_of_both_tiers_generate_their_own_tokens_in_turn_and_from_thread
         assert_ran_on_ds_ops(engine)
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "mixtral", "jais2"])
+@pytest.mark.parametrize("family", ["gemma3_text", "phimoe", "jais2"])
 @pytest.mark.parametrize("past", [0, 15])
 def test_an_error_between_layers_in_transformers_loop_leaves_the_cache_as_it_was(device, family, past):
     engine, untouched = twins_of(family, device)

@@ -11,7 +11,7 @@ from scripts import comparison, family_lists, sweep_models
 from scripts.comparison import Outcome
 
 CPU = torch.device("cpu")
-COMMON = ["mixtral", "qwen3_moe", "stablelm", "olmo", "phimoe"]
+COMMON = ["granitemoe", "stablelm", "olmo", "phimoe"]
 SPECIAL = {
     "a V head size unlike K's": "deepseek_v3",
     "sparse indices, and a branch on the attention's name": "deepseek_v32",

@@ -16,6 +16,7 @@ from ds_ops.models.compat import CACHE_NAME
 from ds_ops.ops import kernels
 from ds_ops.runtime.token_step import TokenStep
 from tests.models.twins import (
+    EVERY_PICK,
     FAMILIES,
     VOCABULARY,
     assert_ran_on_ds_ops,
@@ -26,6 +27,7 @@ from tests.models.twins import (
     stepwise_logits,
     token_ids,
     twins,
+    why_no_graph,
     with_weights_in,
 )
 from tests.ops.test_choose import assert_drawn_from
@@ -45,7 +47,7 @@ class Recorder(BaseStreamer):
 
 def assert_ran_our_loop(engine):
     assert_ran_on_ds_ops(engine)
-    how = "one CUDA graph a token" if engine.device.type == "cuda" else "with no graph, because the fallback runs"
+    how = f"with no graph, because {reason}" if (reason := why_no_graph(engine)) else "one CUDA graph a token"
     assert ds_ops.report(engine).loop == f"ds_ops, {how}"
 
 
@@ -356,7 +358,8 @@ def test_threads_and_inference_modes_that_share_an_engine_each_get_their_own_tok
     ids=str,
 )
 def test_a_steps_logits_err_at_most_twice_as_much_as_transformers_own(device, family, dtype, lengths, monkeypatch):
-    model, inputs, steps = random_model(family).to(device), left_padded(lengths, device), 24
+    model = random_model(family, **EVERY_PICK.get(family, {})).to(device)
+    inputs, steps = left_padded(lengths, device), 24
     engine, run, ours = inject(copy.deepcopy(model), device, dtype), TokenStep.run, []
     monkeypatch.setattr(TokenStep, "run", lambda step: ours.append(run(step)[: len(lengths)].clone()))
     before = kernels.launches.copy()

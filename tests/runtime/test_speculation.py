@@ -18,7 +18,7 @@ from ds_ops.inject import drafters as reading
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.ops import kernels
 from tests.inject.both_tiers import model_of
-from tests.models.twins import FAMILIES, VOCABULARY, assert_same_logits, inject, left_padded, token_ids
+from tests.models.twins import FAMILIES, VOCABULARY, assert_same_logits, inject, left_padded, token_ids, why_no_graph
 
 GREEDY = {"max_new_tokens": 30, "do_sample": False}
 
@@ -51,7 +51,7 @@ def speculated(engine, untouched, inputs, drafting, **options):
     assert ours.tolist() == untouched.generate(**inputs, **GREEDY | options).tolist()
     report = ds_ops.report(engine)
     assert report.loop.startswith("ds_ops, with ")
-    assert report.loop.endswith("one CUDA graph a round") == (engine.device.type == "cuda")
+    assert report.loop.endswith("one CUDA graph a round") == (why_no_graph(engine) is None)
     return report.tokens_per_pass
 
 

@@ -21,7 +21,8 @@ _UNDERSTOOD = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "return_dict"),
     "tokenizer",  # `generate` passes it down beside stop strings, and no model reads it
     *("num_items_in_batch", "shift_labels", "ignore_index"),  # for the loss, but a head passes them down too
-    *("output_router_logits", "seq_idx", "cache_position"),  # only models of other families read these
+    *("seq_idx", "cache_position"),  # only models of other families read these
+    "output_router_logits",  # and only those with experts read this
     *CACHE_NAMES,
     *_OUTPUT_FLAGS,
 }
@@ -41,7 +42,7 @@ def read_call(model: Any, family: Family, decoder: Decoder, arguments: dict[str,
     for name, value in arguments.items():
         if value is not None and name not in _UNDERSTOOD:
             raise Unserved(f"{name} was passed")
-    for flag in _OUTPUT_FLAGS:
+    for flag in (*_OUTPUT_FLAGS, "output_router_logits") if family.mixture else _OUTPUT_FLAGS:
         if _setting(flag, arguments, model.config):
             raise Unserved(f"{flag} is set")
     device = decoder.device.type
@@ -78,7 +79,7 @@ def read_call(model: Any, family: Family, decoder: Decoder, arguments: dict[str,
 def _setting(name: str, arguments: dict[str, Any], config: Any) -> Any:
     """Some models' heads pass None for each setting that the caller has left out."""
     value = arguments.get(name)
-    return getattr(config, name) if value is None else value
+    return getattr(config, name, None) if value is None else value
 
 
 def _read_inputs(ids: Tensor | None, embeddings: Tensor | None, decoder: Decoder) -> Tensor:

@@ -79,7 +79,7 @@ class _Builder:
         """`fc`, the norm of each tapped state, and the norm of them all."""
         config, stored = self._config, self._unread.get("fc.weight")
         width = config.target_width or (stored.shape[-1] // taps if stored is not None else config.width)
-        self._check_fit("a hidden size of {}", width, self._target.layers[0].mlp.output.outputs)
+        self._check_fit("a hidden size of {}", width, self._target.layers[0].mixer_branch.output.outputs)
         weight, bias = self._matrix("fc", config.width, taps * width)
         merger_norm = self._norm("input_norm", taps * width) if config.norm_before_fc else None
         if not config.fc_norm:
