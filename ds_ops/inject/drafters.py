@@ -137,7 +137,8 @@ def _load(assistant: Any, target_model: Any, target: Decoder) -> Drafter:
 
 
 def _check_fit(model: Any, target_model: Any, target: Decoder) -> None:
-    check_fit(model.config.get_text_config(), vocabulary=target_model.config.vocab_size, **last_heads(target))
+    vocabulary = target_model.config.get_text_config().vocab_size
+    check_fit(model.config.get_text_config(), vocabulary=vocabulary, **last_heads(target))
 
 
 def _check_ranks(model: Any, target: Decoder) -> None:

@@ -9,7 +9,7 @@ import torch
 from ds_ops import jit, ops
 from ds_ops.inject.attention import continuous_batching
 from ds_ops.inject.attention.callers import callers, has_other_sinks, stated_head_size
-from ds_ops.inject.attention.interface import is_switched
+from ds_ops.inject.attention.interface import is_switched, tower_layers
 from ds_ops.inject.attention.layers import TALLY
 from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.generate import last_call
@@ -63,7 +63,7 @@ def report(engine: Any) -> Report:
         if not_fused and layers:
             found = _attention_report(model, layers, not_fused)
         elif forward:
-            found = _fused_report(model, forward, not_fused)
+            found = _with_tower(_fused_report(model, forward, not_fused), model)
         else:
             continue
         cache = "fp8" if found.tier == "fused" and cache_strategy(model) else None
@@ -97,6 +97,19 @@ def _fused_report(model: Any, forward: FusedForward, not_fused: str | None) -> R
     if forward.tally.was_traced:
         reason += "; what torch.compile or another tracer made of the model holds its original forward"
     return Report(type(model).__name__, "fused", layers, path.name, reason, dict(forward.tally.unserved))
+
+
+def _with_tower(fused: Report, model: Any) -> Report:
+    if not (layers := tower_layers(model)):
+        return fused
+    if not any(map(is_switched, layers)):
+        return replace(fused, reason=f"{fused.reason}; the vision tower keeps its original attention")
+    tower = _attention_report(model, layers, "only the language model is fused")
+    reason = f"{fused.reason}; {tower.layers} of the layers are the vision tower's, on the attention tier"
+    if tower.path != fused.path:
+        reason += f" and the {tower.path} path: {tower.reason}"
+    unserved = {f"in the vision tower's attention, {why}": calls for why, calls in tower.unserved.items()}
+    return replace(fused, layers=fused.layers + tower.layers, reason=reason, unserved=fused.unserved | unserved)
 
 
 def _attention_report(model: Any, layers: list[Any], not_fused: str) -> Report:

@@ -6,7 +6,8 @@ import transformers
 from torch import nn
 
 from ds_ops.inject.fused.forward import FusedForward
-from ds_ops.loading.families import FAMILIES, family_of
+from ds_ops.loading.families import family_of, stated_family
+from ds_ops.loading.families.vision_language import VISION_LANGUAGE
 from ds_ops.loading.patches import is_replaced
 
 
@@ -26,11 +27,13 @@ def fused_forward(model: Any) -> FusedForward | None:
 def why_no_fused_forward(model: Any) -> str | None:
     """Names what keeps a model from being given a `FusedForward`."""
     model_type = model.config.model_type
-    if model_type not in FAMILIES:
+    if (stated := stated_family(model.config)) is None:
+        if model_type in VISION_LANGUAGE:
+            return f"a language model of type {model.config.text_config.model_type!r} is not fused in {model_type!r}"
         return f"model type {model_type!r} is not a fused family"
     family = family_of(model)
     if family is None:
-        return f"{type(model.base_model).__name__} is not transformers' own {FAMILIES[model_type].name} base model"
+        return f"{type(model.base_model).__name__} is not transformers' own {stated.name} base model"
     body = family.body_of(model)
     if isinstance(body.forward, FusedForward) or not is_replaced(body, "forward"):
         return None

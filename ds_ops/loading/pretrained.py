@@ -12,6 +12,7 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
+from ds_ops.loading.families.vision_language import VISION_LANGUAGE
 from ds_ops.loading.quantized.scheme import MARKS, undescribed
 from ds_ops.models.glide import GlideLlamaForCausalLM
 
@@ -74,10 +75,17 @@ def tokenizer(name: str) -> Any:
 
 def drafter(name: str, dtype: torch.dtype) -> Any:
     is_glide = hasattr(config(name), "large_hidden_size")  # ColossalAI's calls itself a Llama
-    return model(name, dtype, GlideLlamaForCausalLM if is_glide else transformers.AutoModelForCausalLM)
+    return model(name, dtype, GlideLlamaForCausalLM if is_glide else None)
 
 
-def model(name: str, dtype: torch.dtype, model_class: Any = transformers.AutoModelForCausalLM) -> Any:
+def auto_class(config: Any) -> Any:
+    """The class that builds a config's model with its language-model head."""
+    has_towers = config.model_type in VISION_LANGUAGE
+    return transformers.AutoModelForImageTextToText if has_towers else transformers.AutoModelForCausalLM
+
+
+def model(name: str, dtype: torch.dtype, model_class: Any = None) -> Any:
+    model_class = model_class or auto_class(config(name))
     loaded, info = _load(model_class, "weights", name, dtype=dtype, output_loading_info=True)
     for layer, _, ending in (key.rpartition(".") for key in sorted(info["unexpected_keys"])):
         if ending in MARKS and not hasattr(loaded.config, "quantization_config"):  # its codes were taken for weights
@@ -90,9 +98,9 @@ def model(name: str, dtype: torch.dtype, model_class: Any = transformers.AutoMod
     return loaded
 
 
-def _load(auto_class: Any, part: str, name: str, **options: Any) -> Any:
+def _load(loader: Any, part: str, name: str, **options: Any) -> Any:
     with explained(part, name) as place:
-        return auto_class.from_pretrained(place, trust_remote_code=False, **options)
+        return loader.from_pretrained(place, trust_remote_code=False, **options)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from deepspeed.module_inject.layers import LmHeadLinearAllreduce
 from torch import nn
 
 from ds_ops.loading.decoder import read_decoder
+from ds_ops.loading.families.vision_language import towers
 from ds_ops.loading.family import Family, part
 from ds_ops.loading.inspection import unfit_state, unknown_part
 from ds_ops.loading.patches import interception
@@ -56,6 +57,9 @@ def check_surroundings(model: Any, body: nn.Module, decoder: Decoder) -> None:
         raise Unserved("the head is no plain linear layer")
     if (head.weight.dtype, head.weight.device) != (decoder.dtype, decoder.device):
         raise Unserved("the head has another dtype or device than the layers")
-    for name, module in {"the model": model, "the head": head, "the base model": body}.items():
+    around = {"the model": model, "the head": head, "the base model": body}
+    if towers(model):
+        around |= {"the base model": model.base_model, "the language model": body}
+    for name, module in around.items():
         if obstacle := interception(name, module, module is body):
             raise Unserved(obstacle)

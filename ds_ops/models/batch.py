@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ds_ops.cache.store import Store
+from ds_ops.models.images import Images
 from ds_ops.options import Rotation
 
 Rotations = dict[str | None, Rotation]  # by layer type, and without positions
@@ -50,6 +51,7 @@ class Batch(NamedTuple):
     taps: Taps | None = None
     states: Tensor | None = None  # [B, S, width]: what an EAGLE drafter reads beside each token
     query_scales: Tensor | None = None  # float32 [B or 1, S, 1, 1]: a decoder with a `QueryScale` fills it in
+    images: Images | None = None
 
     @property
     def total_length(self) -> int:

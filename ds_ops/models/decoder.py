@@ -10,6 +10,7 @@ from ds_ops import ops
 from ds_ops.cache.store import Store, StoreSpec
 from ds_ops.models.batch import Batch, Rotations
 from ds_ops.models.embedding import Embedding
+from ds_ops.models.images import two_way_mask
 from ds_ops.models.layer import Layer
 from ds_ops.models.linear import Linear, Shard
 from ds_ops.models.queries import QueryScale
@@ -56,11 +57,16 @@ class Decoder:
     def __call__(self, batch: Batch, store: Store) -> Tensor:
         """The last hidden states of the batch's `logit_rows`, [B, rows, width]. All its tokens join the store."""
         hidden, batch = self.embedding(batch), self._with_query_scales(batch)
+        if (images := batch.images) is not None and images.ahead is not None:
+            batch = batch._replace(mask=two_way_mask(images.ahead, int(batch.lengths), batch.mask))
         taps_result = batch.taps is not None and len(self.layers) in batch.taps.layers  # which needs all its rows
         for number, layer in enumerate(self.layers):
             if batch.taps is not None:
                 batch.taps.offer(number, hidden)
-            hidden = layer(hidden, batch, store, layer is self.layers[-1] and not taps_result)
+            selects = layer is self.layers[-1] and not taps_result
+            hidden = layer(hidden, batch, store, selects)
+            if images is not None and (features := images.features_after(number)) is not None:
+                hidden += batch.select(features) if selects else features
         if batch.taps is not None and taps_result:
             batch.taps.offer(len(self.layers), hidden)
             hidden = batch.select(hidden)

@@ -30,8 +30,12 @@ class SelfAttention(NamedTuple):
         rotation = batch.rotations.get(self.rope)
         rotation = rotation and rotation._replace(positions=batch.positions)
         terms = self.alibi_slopes, batch.mask, batch.key_bias, batch.ancestors
-        options = Options(self.scale, True, self.keeps.window, self.softcap, *terms, batch.pages, sinks=self.sinks)
+        images = batch.images
+        causal = images is None or images.ahead is None  # else the decoder has put the order into the mask
+        options = Options(self.scale, causal, self.keeps.window, self.softcap, *terms, batch.pages, sinks=self.sinks)
         q, k, v = self._split(qkv)
+        if rotation is not None and images is not None and images.angles is not None:
+            q, k, rotation = _turned(q, images.angles, rotation), _turned(k, images.angles, rotation), None
         if batch.query_scales is not None:
             q *= batch.query_scales
         new = NewTokens(q, k, v, batch.lengths, batch.cu_seqlens)
@@ -51,6 +55,12 @@ class SelfAttention(NamedTuple):
         elif self.wide_norms is not None:
             q, k = self.wide_norms(q, k)
         return q, k, v
+
+
+def _turned(heads: Tensor, angles: Tensor, rotation: Rotation) -> Tensor:
+    """For a rope that turns all of a head's channels."""
+    turned = ops.rotate(heads, angles, interleaved=rotation.interleaved)
+    return turned if rotation.scale == 1 else turned.mul_(rotation.scale)
 
 
 class CrossAttention(NamedTuple):

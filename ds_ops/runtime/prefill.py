@@ -1,5 +1,8 @@
 """Takes a long rectangle of tokens through a decoder in chunks."""
 
+from bisect import bisect_left
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
@@ -19,6 +22,8 @@ def prefill(decoder: Decoder, batch: Batch, store: Store) -> Tensor:
 
 def chunks(batch: Batch) -> list[Batch]:
     bounds = chunk_bounds(*batch.tokens.shape[:2])
+    if len(bounds) > 1 and batch.images is not None and (allowed := batch.images.bounds()):
+        bounds = list(pairwise(sorted({0, *(allowed[bisect_left(allowed, stop)] for _, stop in bounds)})))
     return [_chunk(batch, start, stop) for start, stop in bounds] if len(bounds) > 1 else [batch]
 
 
@@ -35,6 +40,7 @@ def _chunk(batch: Batch, start: int, stop: int) -> Batch:
         lengths=batch.lengths + start,
         mask=None if batch.mask is None else batch.mask[..., :keys],
         key_bias=None if batch.key_bias is None else batch.key_bias[..., :keys],
+        images=batch.images and batch.images.cut(start, stop),
         # Only a drafter has both a prompt and a source, and that holds the same text.
         source=source and source._replace(lengths=source.lengths + stop - batch.tokens.shape[1]),
     )

@@ -28,6 +28,14 @@ class Summary(NamedTuple):
     tokens_per_pass: float | None  # the mean gain of a sequence from a step
 
 
+class _EmbeddedStep(HiddenStep):
+    """For a caller that embeds the tokens itself, as a vision-language model does."""
+
+    def __init__(self, decoder: Decoder, shape: Shape, batch: Batch) -> None:
+        super().__init__(decoder, shape, batch)
+        self.tokens = batch.tokens.new_zeros(shape.rows, *batch.tokens.shape[1:])
+
+
 class Runner:
     def __init__(self, decoder: Decoder, first_slots: int) -> None:
         """A new workspace may have `first_slots`, over all its sequences, before they are needed."""
@@ -42,11 +50,12 @@ class Runner:
 
     def forward(self, batch: Batch, store: Store) -> Tensor:
         """The decoder's result for a rectangle with one length. A decode step goes through a graph."""
-        is_step = batch.lengths and batch.tokens.shape[1:] == (1,) and batch.key_bias is None
+        is_step = batch.lengths and batch.tokens.shape[1] == 1 and batch.key_bias is None and batch.images is None
         if not is_step or steps.is_watched(self.decoder.device):
             return prefill(self.decoder, batch, store)
-        shape = self._shape(HiddenStep, batch, batch.total_length, batch.source and batch.source.lengths)
-        with self._graphs.borrow(shape, partial(HiddenStep, self.decoder, shape, batch)) as step:
+        kind = HiddenStep if batch.tokens.dim() == 2 else _EmbeddedStep
+        shape = self._shape(kind, batch, batch.total_length, batch.source and batch.source.lengths)
+        with self._graphs.borrow(shape, partial(kind, self.decoder, shape, batch)) as step:
             step.start(batch, store)
             return step.run()[: step.sequences].clone()
 

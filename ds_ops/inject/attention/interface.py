@@ -13,7 +13,8 @@ from ds_ops.inject.attention.layers import LayerTally, adopt, attend
 from ds_ops.inject.attention.masks import make_mask
 from ds_ops.inject.whisper import methods as whisper
 from ds_ops.inject.wrapping import wrap
-from ds_ops.loading.families import FAMILIES
+from ds_ops.loading.families import FAMILIES, family_of
+from ds_ops.loading.families.vision_language import towers
 from ds_ops.loading.inspection import OWN_ATTENTION
 from ds_ops.loading.patches import is_stock
 from ds_ops.models.compat import CALLERS_IN_5_27
@@ -67,21 +68,29 @@ def obstacle(model: Any) -> str | None:
 def attach(model: nn.Module, *, warns: bool) -> None:
     """Switches the layers of a model that has no `obstacle`, and has had `own_configs`."""
     layers = callers(model)
-    tally = LayerTally(warns)
+    models = [part for part in model.modules() if isinstance(part, transformers.PreTrainedModel)]
+    # Nothing else tells of a tower's calls, so it has a tally of its own, which warns.
+    tally, tower_tally, in_tower = LayerTally(warns), LayerTally(), set(tower_layers(models[0]))
     branches = branches_on_the_name(model)
     for layer in layers:
         kind = Alias if branches or layer.config.output_attentions else str  # that flag is valid only with "eager"
         # The public setter would also switch sub-configs, whose layers may know nothing of the interface.
         layer.config._attn_implementation_internal = kind(f"{OWN_ATTENTION}_{original_name(layer.config)}")
-        adopt(layer, tally)
-    for part in model.modules():
-        # A fused family's `forward` must stay its class's own.
-        if isinstance(part, transformers.PreTrainedModel) and part.config.model_type not in FAMILIES and callers(part):
+        adopt(layer, tally if warns or layer not in in_tower else tower_tally)
+    # A fused family's `forward` must stay its class's own.
+    fused = {each for part in models if (family := family_of(part)) for each in (part, family.body_of(part))}
+    for part in models:
+        if part.config.model_type not in FAMILIES and part not in fused and callers(part):
             wrap(part, "forward", empty.forward)
             if hasattr(part, "generate"):
                 wrap(part, "generate", generate_arguments.generate)
             if part.config.model_type == "whisper":
                 whisper.adapt(part)
+
+
+def tower_layers(model: Any) -> list[Any]:
+    """The `callers` of a vision-language model that lie outside its language model."""
+    return [layer for tower in towers(model).values() for layer in callers(tower)]
 
 
 def is_switched(layer: Any) -> bool:

@@ -27,10 +27,12 @@ from ds_ops.batching.speculation.settings import DraftCounts, read_drafting
 from ds_ops.batching.text.stream import check_tokenizer
 from ds_ops.batching.worker import Worker
 from ds_ops.cache.pages import PAGE_SIZE, pages_for
+from ds_ops.inject.batching.text_intake import TextIntake
 from ds_ops.inject.drafters import DrafterReader
 from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.generate import check_model
 from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
+from ds_ops.loading.families.vision_language import InnerFamily
 from ds_ops.loading.family import part
 from ds_ops.loading.reader import Unserved
 from ds_ops.loading.weights import read_head
@@ -109,7 +111,8 @@ class Batcher:
             raise
         tables = PageTables(pages, windows, prefix_cache)
         self._cache_tokens = pages // len(windows) * PAGE_SIZE
-        self._intake = Intake(model, tokenizer, head.vocabulary, context, tables)
+        intake = TextIntake if isinstance(forward.family, InnerFamily) else Intake
+        self._intake = intake(model, tokenizer, head.vocabulary, context, tables)
         self._worker, self._has_ranks = worker, forward.group is not None
         scheduler, grammars, entries = Scheduler[Job](tables, limits), self._intake.grammars, None
         if own_drafter is not None:

@@ -7,12 +7,15 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache
 
 from ds_ops.cache.dynamic import KVCache
+from ds_ops.inject.fused.images import DEEPSTACK_ARGUMENTS, read_angles, read_built_masks, read_deepstack, split_axes
+from ds_ops.loading.families.vision_language import InnerFamily
 from ds_ops.loading.family import Family
 from ds_ops.loading.reader import Unserved
 from ds_ops.models import alibi
 from ds_ops.models.batch import Batch
 from ds_ops.models.compat import CACHE_NAMES
 from ds_ops.models.decoder import Decoder
+from ds_ops.models.images import Images
 
 MANAGERS_CACHE = "transformers' continuous batching brings its own cache"
 
@@ -33,14 +36,17 @@ class Call(NamedTuple):
     cache: DynamicCache | None
     past: int  # the tokens in the cache
     returns_dict: bool | None
+    axes: Tensor | None = None  # [3, B or 1, S]: the positions of M-RoPE
 
 
 def read_call(model: Any, family: Family, decoder: Decoder, arguments: dict[str, Any]) -> Call:
     """Raises `Unserved` for a call that is left to the original forward, and ValueError for one that is wrong."""
     if any(".continuous_batching." in type(arguments.get(name)).__module__ for name in CACHE_NAMES):
         raise Unserved(MANAGERS_CACHE)
+    inner = family if isinstance(family, InnerFamily) else None
+    deepstack = DEEPSTACK_ARGUMENTS if inner and inner.has_deepstack else ()
     for name, value in arguments.items():
-        if value is not None and name not in _UNDERSTOOD:
+        if value is not None and name not in _UNDERSTOOD and name not in deepstack:
             raise Unserved(f"{name} was passed")
     for flag in (*_OUTPUT_FLAGS, "output_router_logits") if family.mixture else _OUTPUT_FLAGS:
         if _setting(flag, arguments, model.config):
@@ -58,11 +64,23 @@ def read_call(model: Any, family: Family, decoder: Decoder, arguments: dict[str,
     past = 0 if cache is None else int(cache.get_seq_length())
     if cache is not None and past:
         KVCache.adopt(cache).check_fits(decoder.keeps, batch)
-    given_mask = arguments.get("attention_mask")
-    mask = _read_mask(given_mask, batch, past + tokens, decoder.device)  # first: `generate` makes positions from it
-    positions = _read_positions(arguments.get("position_ids"), batch, tokens, decoder.device)
+    given_mask, given_positions = arguments.get("attention_mask"), arguments.get("position_ids")
+    ahead = axes = None
+    if inner and inner.has_built_masks and isinstance(given_mask, dict):
+        mask, ahead = read_built_masks(given_mask, model.config, decoder, batch, tokens, past)
+    else:
+        mask = _read_mask(given_mask, batch, past + tokens, decoder.device)  # first: `generate` makes positions from it
+    if inner and inner.has_axes and given_positions is not None and given_positions.dim() == 3:
+        given_positions, axes = split_axes(given_positions, batch, tokens)
+    positions = _read_positions(given_positions, batch, tokens, decoder.device)
     if given_mask is None and positions is not None and not past and tokens > 1 and (positions.diff() != 1).any():
         raise Unserved("position_ids do not count up by one, which marks packed sequences")
+    images = read_deepstack(arguments, inputs, decoder) if deepstack else Images()
+    if inner and axes is not None:
+        positions, images = (
+            axes[0].to(decoder.device, torch.int64),
+            images._replace(angles=read_angles(model, inner, axes)),
+        )
     if positions is None and mask is not None and family.positions_skip_padding:
         positions = (mask.cumsum(3) * mask - 1)[:, 0, 0, past:]
     if decoder.embedding.position_range is not None:
@@ -73,7 +91,9 @@ def read_call(model: Any, family: Family, decoder: Decoder, arguments: dict[str,
     slopes = decoder.layers[0].mixer.alibi_slopes
     key_bias = None if slopes is None or mask is None else alibi.gap_bias(slopes, mask)
     rectangle = Batch(inputs, positions, past, decoder.rotations(positions), mask, key_bias)
-    return Call(rectangle, cache, past, _setting("return_dict", arguments, model.config))
+    if ahead is not None or images.angles is not None or images.features:
+        rectangle = rectangle._replace(images=images._replace(ahead=ahead))
+    return Call(rectangle, cache, past, _setting("return_dict", arguments, model.config), axes)
 
 
 def _setting(name: str, arguments: dict[str, Any], config: Any) -> Any:

@@ -9,10 +9,11 @@ from ds_ops.cache.dynamic import KVCache
 from ds_ops.cache.store import ScratchStore
 from ds_ops.inject import empty
 from ds_ops.inject.fused.call import Call, read_call
+from ds_ops.inject.fused.merged_prompt import hand_over_if_awaited
 from ds_ops.inject.parallel.tensor_parallel import served_by_all
 from ds_ops.inject.tally import Tally
 from ds_ops.inject.wrapping import StandIn
-from ds_ops.loading.families import FAMILIES, WHISPER_DECODER
+from ds_ops.loading.families import named_family
 from ds_ops.loading.family import Family, part
 from ds_ops.loading.reader import ModelReader, Unserved
 from ds_ops.loading.weights import read_shard
@@ -71,7 +72,7 @@ class DecoderForward(StandIn):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A family is known by its identity, and the entry of an older release may lack fields.
-        [family] = [each for each in (*FAMILIES.values(), WHISPER_DECODER) if each.name == state["family"].name]
+        family = named_family(state["family"].name)
         if "first_capacity" in state:  # release 0.1.0 pickled it
             state |= {"_first_slots": state.pop("first_capacity"), "group": None}
         vars(self).update(state, family=family, _reader=None, _runner=None)
@@ -114,6 +115,7 @@ class FusedForward(DecoderForward):
             return type(self.model).forward(self.model, *args, **kwargs)
         if (arguments := self.by_name(args, kwargs)) is None:
             return self.original(*args, **kwargs)  # for its TypeError
+        hand_over_if_awaited(self.model, arguments)
         try:
             with self.served_by_all_ranks():
                 runner = self.runner()

@@ -10,10 +10,12 @@ from transformers.generation import GenerateDecoderOnlyOutput
 from ds_ops.cache.dynamic import KVCache
 from ds_ops.inject.fused.call import Call, read_call
 from ds_ops.inject.fused.forward import FusedForward
+from ds_ops.inject.fused.merged_prompt import language_model_arguments
 from ds_ops.inject.fused.observer import STEP_OUTPUTS, StepObserver, asked_outputs
 from ds_ops.inject.fused.processors import read_sampling
 from ds_ops.inject.fused.stopping import Stopping, extra_criteria, ranks_may_disagree
 from ds_ops.inject.rollback import cache_restored_on_error
+from ds_ops.loading.families.vision_language import InnerFamily
 from ds_ops.loading.family import part
 from ds_ops.loading.reader import Unserved
 from ds_ops.loading.weights import read_head
@@ -138,20 +140,38 @@ class OwnLoop(NamedTuple):
         new = length - int(cache.get_seq_length())
         if new < 1 or prompt.shape[1] not in (new, length) or {prompt.device, ids.device} != {decoder.device}:
             raise Unserved("the prompt is empty, on another device, or at odds with the mask or the cache")
-        arguments[name] = prompt[:, -new:]
-        if arguments.get("position_ids") is not None:
-            arguments["position_ids"] = arguments["position_ids"][..., -new:]
-        call = read_call(forward.model, forward.family, decoder, arguments)
+        if isinstance(forward.family, InnerFamily):
+            call = self._read_merged(model, ids, config, model_kwargs, new)
+        else:
+            arguments[name] = prompt[:, -new:]
+            if arguments.get("position_ids") is not None:
+                arguments["position_ids"] = arguments["position_ids"][..., -new:]
+            call = read_call(forward.model, forward.family, decoder, arguments)
         if call.batch.key_bias is not None:
             raise Unserved("padding follows a token, which shifts ALiBi's distances")
         sampling = read_sampling(processors, criteria, config, ids, length)
         if drafting is not None and ids.shape[1] != length:
             raise Unserved("input_ids lacks a part of the prompt, and drafting needs it all")
         if name == "input_ids":  # a drafter embeds the cached ones too
-            decoder.embedding.check_tokens(call.batch.tokens if drafting is None else ids)
+            decoder.embedding.check_tokens(prompt[:, -new:] if drafting is None else ids)
         if self._may_change_rope(call, length, sampling.most_tokens):
             raise Unserved("the sequence may pass the length at which the rope changes")
         return Request(call.batch, read_head(model, forward.family), sampling, ids), KVCache.adopt(cache)
+
+    def _read_merged(self, model: Any, ids: Tensor, config: Any, model_kwargs: dict[str, Any], new: int) -> Call:
+        """The `new` tokens of a vision-language model's prompt, with its images."""
+        decoder, body = self.runner.decoder, self.forward.model
+        if (token := model.config.image_token_id) >= len(decoder.embedding.table) and (ids == token).any():
+            raise Unserved("the image token lies outside the vocabulary")
+        if model_kwargs.get("inputs_embeds") is None:  # first, since the model's own embedding would assert on a GPU
+            decoder.embedding.check_tokens(ids[:, -new:])
+        arguments = language_model_arguments(model, body, ids, config, model_kwargs)
+        call = read_call(body, self.forward.family, decoder, arguments)
+        if call.batch.tokens.shape[1] != new:
+            raise Unserved("the prompt is at odds with the mask or the cache")
+        if call.axes is not None and (call.axes[:, :, -1] != call.axes[0, :, -1]).any():
+            raise Unserved("the prompt ends in an image, after which transformers keeps three positions for each token")
+        return call
 
     def _may_change_rope(self, call: Call, length: int, most_tokens: int) -> bool:
         """Whether the rotary frequencies may change during the call. The loop keeps those of the prompt."""

@@ -1,6 +1,7 @@
 """The model families that the decoder runs."""
 
 from dataclasses import replace
+from typing import Any
 
 import transformers
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
@@ -9,7 +10,8 @@ from ds_ops.loading.families.experts import WITH_EXPERTS
 from ds_ops.loading.families.falcon import FALCON
 from ds_ops.loading.families.gpt_like import GPT_LIKE
 from ds_ops.loading.families.llama_like import LLAMA_LIKE
-from ds_ops.loading.family import Family
+from ds_ops.loading.families.vision_language import VISION_LANGUAGE, InnerFamily
+from ds_ops.loading.family import Family, part
 
 # By `config.model_type`.
 FAMILIES = {**LLAMA_LIKE, **GPT_LIKE, **WITH_EXPERTS, "falcon": FALCON}
@@ -41,5 +43,24 @@ WHISPER_DECODER = Family(
 
 def family_of(model: transformers.PreTrainedModel) -> Family | None:
     """The family of a model that is built on transformers' own base class, with any head or none."""
-    family = FAMILIES.get(model.config.model_type)
-    return family if family and type(model.base_model) is getattr(transformers, family.model_class) else None
+    family, base = stated_family(model.config), model.base_model
+    if family is None or type(base) is not getattr(transformers, family.model_class):
+        return None
+    if isinstance(family, InnerFamily) and type(part(base, family.body)) is not getattr(
+        transformers, family.text_class
+    ):
+        return None
+    return family
+
+
+def stated_family(config: Any) -> Family | None:
+    """The family that a config names. That of a vision-language model depends on its language model too."""
+    if config.model_type in VISION_LANGUAGE:
+        return VISION_LANGUAGE[config.model_type].get(config.text_config.model_type)
+    return FAMILIES.get(config.model_type)
+
+
+def named_family(name: str) -> Family:
+    inner = (family for by_text in VISION_LANGUAGE.values() for family in by_text.values())
+    [family] = [each for each in (*FAMILIES.values(), *inner, WHISPER_DECODER) if each.name == name]
+    return family
