@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ds_ops.loading.families import family_of
 from scripts.comparison import Outcome, compare_calls, summary
 from scripts.encoder_models import IMAGE_SIZE, PATCH_SIZE, PLACEHOLDER, TASKS, small_encoder
 from scripts.small_models import VOCABULARY
@@ -20,9 +21,12 @@ def compare_encoder(model_type: str, device: torch.device, attn_implementation: 
     except Exception as error:
         return Outcome("untested", f"transformers does not build it: {summary(error)}")
     prefix = {"decoder_input_ids": _ids(5).to(device)} if model.config.is_encoder_decoder else {}
+    is_fused = family_of(model) is not None
 
     def forward(model: Any) -> Tensor:
         output = model(**inputs, **prefix)
+        if is_fused:  # a decoder's result at the padding means nothing
+            return output.logits[inputs["attention_mask"].bool()]
         return torch.cat([each.flatten() for each in output.get("feature_maps") or output.to_tuple()[:1]])
 
     def generate(model: Any, beams: int = 1) -> Tensor:

@@ -1,6 +1,7 @@
 """The hook in DeepSpeed's inference engine."""
 
 import functools
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from ds_ops.inject.whisper import steps as whisper_steps
 from ds_ops.inject.wrapping import restore
 from ds_ops.loading.checkpoint.reader import read_weights
 from ds_ops.loading.families import family_of
+from ds_ops.loading.families.vision_language import towers_kept_whole
 from ds_ops.loading.inspection import parts, stock_parts, unknown_part
 from ds_ops.loading.precision import cast, check_cast
 from ds_ops.loading.quantized import layers
@@ -115,10 +117,11 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
     if not no_interface:
         # On the fused tier, `FusedForward` has already warned of any call that reaches these layers.
         interface.attach(model, warns=bool(not_fused))
-    if is_split and layers.quantized_layers(body):
-        _place_quantized_shares(engine, model, body, config, device)
-    else:
-        _place(engine, model, config, device)
+    with towers_kept_whole(inner, device) if is_split else nullcontext():
+        if is_split and layers.quantized_layers(body):
+            _place_quantized_shares(engine, model, body, config, device)
+        else:
+            _place(engine, model, config, device)
     if is_split:
         tensor_parallel.settle(inner)
         stock = parts(body)

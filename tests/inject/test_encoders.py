@@ -60,12 +60,17 @@ def shapes(output):
 @pytest.mark.parametrize(
     ("model_type", "original"),
     [
-        *[(name, None) for name in ("bert", "vit", "dinov2", "clip", "bart", "qwen2_5_vl", "idefics3", "mllama")],
-        *[(name, "eager") for name in ("bert", "wav2vec2", "mistral3")],
+        *[(name, None) for name in ("bert", "vit", "dinov2", "clip", "bart", "qwen2_vl", "idefics3", "mllama")],
+        *[(name, "eager") for name in ("bert", "wav2vec2")],
     ],
 )
 def test_all_attention_runs_on_the_op(device, model_type, original):
     assert compare_encoder(model_type, device, original) == Outcome("attention")
+
+
+@pytest.mark.parametrize(("model_type", "original"), [("qwen2_5_vl", None), ("mistral3", "eager")])
+def test_a_tower_runs_on_the_op_beside_a_fused_language_model(device, model_type, original):
+    assert compare_encoder(model_type, device, original) == Outcome("fused")
 
 
 def test_the_sweep_names_attention_that_passes_the_interface_by():

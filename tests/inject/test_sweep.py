@@ -20,14 +20,14 @@ SPECIAL = {
     "a model that edits its mask": "doge",
     "a position bias": "inkling_text",
     "recurrent layers": "lfm2_moe",
-    "sub-configs": "gemma3",
+    "sub-configs": "fuyu",
     "the decoder of an encoder-decoder": "bart",
 }
 
 
 def compare(model_type, *arguments, **options):
     """Two layers have each kind of layer, but in these."""
-    if model_type not in ("gpt_neo", "lfm2_moe", "gemma3", "mimo_v2_flash", "bart"):
+    if model_type not in ("gpt_neo", "lfm2_moe", "fuyu", "mimo_v2_flash", "bart"):
         options["num_hidden_layers"] = 2
     return comparison.compare(model_type, *arguments, **options)
 

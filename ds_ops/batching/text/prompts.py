@@ -85,7 +85,8 @@ class PromptReader:
             raise ValueError(f"a chat message is nested without end: {_MESSAGE}") from None
         try:
             options = {"add_generation_prompt": True} | escaped_variables
-            text = self._tokenizer.apply_chat_template(escaped, tokenize=False, **options)
+            given = list(map(_in_parts, escaped)) if _needs_parts(self._tokenizer) else escaped
+            text = self._tokenizer.apply_chat_template(given, tokenize=False, **options)
         except Exception as error:  # a template is a program of the model's
             raise ValueError(f"the chat template fails ({error}): change the messages, or give text") from error
         if variables:
@@ -211,6 +212,25 @@ def _read_message(message: Any, index: int) -> dict[str, Any]:
     if isinstance(content, list | tuple) and all(map(_is_text_part, content)):
         return {**message, "content": "".join(part["text"] for part in content)}
     raise ValueError(f"the content of chat message {index} is missing or is not text: {_MESSAGE}")
+
+
+def _needs_parts(tokenizer: Any) -> bool:
+    """Whether the template drops a content that is one string, as LLaVA's does."""
+    if "selectattr" not in str(tokenizer.chat_template):
+        return False
+    message = {"role": "user", "content": "a text to look for"}
+    try:
+        whole, in_parts = (
+            tokenizer.apply_chat_template([each], tokenize=False) for each in (message, _in_parts(message))
+        )
+    except Exception:  # the real chat shows whether the template fails
+        return False
+    return message["content"] in in_parts and message["content"] not in whole
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    text = message.get("content")
+    return message if text is None else message | {"content": [{"type": "text", "text": text}]}
 
 
 def _is_text_part(part: Any) -> bool:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from transformers.utils import cached_file
 
 from ds_ops.loading import pretrained
@@ -24,7 +23,7 @@ def open_model(name: str, dtype: torch.dtype, weights: WeightFormat | None, plac
     try:
         description = read_description(settings) if settings else None  # before any weights are fetched
         with torch.device("meta"):
-            skeleton = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+            skeleton = pretrained.auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
         model = read_model(skeleton, _weight_files(os.path.expanduser(name)), description, weights, dtype, place)
     except (ValueError, OSError) as error:
         raise ValueError(f"cannot load the weights of {name}: {error}") from error.__cause__

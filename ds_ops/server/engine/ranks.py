@@ -18,7 +18,8 @@ from ds_ops.batching.speculation.settings import KEYWORDS
 from ds_ops.inject import named_model
 from ds_ops.inject.batching.batcher import Batcher
 from ds_ops.loading import pretrained
-from ds_ops.loading.families import FAMILIES
+from ds_ops.loading.families import FAMILIES, stated_family
+from ds_ops.loading.families.vision_language import VISION_LANGUAGE
 from ds_ops.server.engine.relay import Relay
 from ds_ops.server.options import Options
 
@@ -60,10 +61,10 @@ def warm_up(batcher: Batcher) -> None:
 def _load(options: Options) -> tuple[Any, Batcher]:
     name = options.model
     dtype = named_model.causal_model_dtype(name, options.dtype)
-    if (model_type := pretrained.config(name).model_type) not in FAMILIES:
+    if stated_family(config := pretrained.config(name)) is None:
         raise ValueError(
-            f"{name} cannot be served, because model type {model_type!r} is not a fused family: "
-            f"give a model of one of the types {', '.join(FAMILIES)}"
+            f"{name} cannot be served, because model type {config.model_type!r} is not a fused family: "
+            f"give a model of one of the types {', '.join([*FAMILIES, *VISION_LANGUAGE])}"
         )
     if options.drafter is not None:
         named_model.check_drafter(options.drafter)
@@ -88,7 +89,8 @@ def _follow_openai(model: Any, tokenizer: Any) -> None:
     config = model.generation_config
     config.do_sample = True
     if tokenizer.eos_token_id is not None:
-        config.eos_token_id = sorted({*end_tokens_of(config, model.config.vocab_size), tokenizer.eos_token_id})
+        vocabulary = model.config.get_text_config().vocab_size
+        config.eos_token_id = sorted({*end_tokens_of(config, vocabulary), tokenizer.eos_token_id})
 
 
 def _failures_explained() -> AbstractContextManager[None]:
