@@ -34,8 +34,14 @@ class SelfAttention(NamedTuple):
         causal = images is None or images.ahead is None  # else the decoder has put the order into the mask
         options = Options(self.scale, causal, self.keeps.window, self.softcap, *terms, batch.pages, sinks=self.sinks)
         q, k, v = self._split(qkv)
-        if rotation is not None and images is not None and images.angles is not None:
-            q, k, rotation = _turned(q, images.angles, rotation), _turned(k, images.angles, rotation), None
+        angles = None if images is None else images.angles
+        if self.query_norm is not None and self.key_norm is not None:
+            if rotation is not None and angles is None and batch.query_scales is None:
+                rotation = rotation._replace(norms=(self.query_norm, self.key_norm))
+            else:
+                q, k = ops.normalize_heads(q, self.query_norm, k, self.key_norm)
+        if rotation is not None and angles is not None:
+            q, k, rotation = _turned(q, angles, rotation), _turned(k, angles, rotation), None
         if batch.query_scales is not None:
             q *= batch.query_scales
         new = NewTokens(q, k, v, batch.lengths, batch.cu_seqlens)
@@ -50,9 +56,7 @@ class SelfAttention(NamedTuple):
             q, k, v = groups[:, :, :, :-2].flatten(2, 3), groups.select(3, -2), groups.select(3, -1)
         else:
             q, k, v = qkv.view(batch, tokens, -1, head_size).split_with_sizes((self.heads, kv_heads, kv_heads), 2)
-        if self.query_norm is not None and self.key_norm is not None:
-            q, k = ops.normalize_heads(q, self.query_norm, k, self.key_norm)
-        elif self.wide_norms is not None:
+        if self.wide_norms is not None:
             q, k = self.wide_norms(q, k)
         return q, k, v
 
