@@ -106,6 +106,7 @@ def installs(project):
         (["serve", "--port", "0"], ["serve", "HuggingFaceTB/SmolLM2-135M-Instruct", "--port", "0"]),
         (["bench-http", "--only", "rate"], ["--only", "rate"]),
         (["bench", "--help"], ["--help"]),
+        (["bench-families", "--no-peers"], ["--no-peers"]),
         (["bench-weights", "--only", "steps"], ["--only", "steps"]),
         (["bench-serve", "--only", "mixed"], ["--only", "mixed"]),
     ],

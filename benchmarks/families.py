@@ -1,0 +1,90 @@
+"""Times mixtures of experts, small dense models and adapters beside transformers, on random weights of real shapes.
+
+Prints each row as it is measured, and writes the tables with the JSON to a folder. docs/performance.md has the method.
+"""
+
+import argparse
+import gc
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))  # so that it also runs as a plain script
+
+import ds_ops  # noqa: E402
+from benchmarks import family_models, generate, runs, timing  # noqa: E402
+from benchmarks.generate import COMPILED, OURS, Workload  # noqa: E402
+from benchmarks.serve_rows import Bench, Figure  # noqa: E402
+from benchmarks.traces import Trace  # noqa: E402
+
+BATCHES = {"qwen3-30b-a3b": (1, 64), "gpt-oss-20b": (1,), "smollm3-3b": (1,), "qwen3-0.6b": (1,)}
+# With the output tokens a second that TensorRT-LLM publishes for gpt-oss-20b.
+TRACE, PUBLISHED = Trace(768, 1000, 1000), 11_557
+
+
+def step_row(engine: Any, workload: Workload, limits: dict[str, float]) -> dict[str, Any]:
+    times = generate.time_steps(engine, workload)
+    assert "one CUDA graph" in (ds_ops.report(engine).loop or "")
+    length = workload.prompt + (generate.FEW + generate.MANY) // 2
+    limit = family_models.step_bytes(engine.module, workload.batch, length) / limits["read_tb_per_s"] / 1e9
+    print(f"{workload.label}: {times['ms']:.3f} ms, {limit / times['ms']:.0%} of the limit", flush=True)
+    return {"label": workload.label, "limit_ms": limit, "contenders": {OURS: times}}
+
+
+def measure_model(name: str, with_peers: bool, limits: dict[str, float], steps: list[Any]) -> Iterator[Figure]:
+    """Adds its rows to `steps`. transformers has gpt-oss in bfloat16, since it must download its kernels for MXFP4."""
+    model, first_token = family_models.build(name), None
+    if name == "qwen3-30b-a3b":
+        model.set_experts_implementation("grouped_mm")
+        first_token = generate.first_token_ms(model)
+    bench = Bench(family_models.with_mxfp4_experts(model) if name == "gpt-oss-20b" else model)
+    steps += (rows := [step_row(bench.engine, Workload(name, batch), limits) for batch in BATCHES[name]])
+    if first_token is not None:
+        label, ours = f"{name}, the first token after {generate.FIRST_TOKEN_PROMPT:,}", generate.first_token_ms(model)
+        yield Figure(label, ours, "ms")
+        yield Figure("the same, against transformers' grouped experts", first_token / ours, "x", "at least 1.5")
+    if name == "gpt-oss-20b":
+        _free_memory()
+        rate = TRACE.count * TRACE.output / bench.seconds(TRACE)
+        label = f"{name}, {TRACE.prompt} in, {TRACE.output} out"
+        yield Figure(label, rate, "tokens/s", f"at least {0.8 * PUBLISHED:,.0f}")
+    bench.close()
+    bench.engine.destroy()
+    del bench, model
+    if with_peers:
+        _free_memory()
+        peer = family_models.build(name)
+        rows[0]["contenders"][COMPILED] = generate.time_steps(peer, Workload(name), cache_implementation="static")
+        torch._dynamo.reset()
+
+
+def measure(names: list[str], with_peers: bool) -> dict[str, Any]:
+    limits = timing.hardware_limits()
+    parts: dict[str, list[Any]] = {"steps": [], "figures": []}
+    for name in names:
+        _free_memory()
+        for figure in measure_model(name, with_peers, limits, parts["steps"]):
+            parts["figures"].append(figure._asdict())
+            print(f"{figure.label}: {figure.value:,.2f} {figure.unit}", flush=True)
+    return {"limits": limits, "parts": {part: rows for part, rows in parts.items() if rows}}
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./build.sh bench-families", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=BATCHES, default=list(BATCHES), help="the models (default: all)")
+    parser.add_argument("--no-peers", action="store_true", help="leave out compiled transformers, which takes minutes")
+    arguments = runs.begin(parser)
+    runs.end("families", measure(arguments.only, not arguments.no_peers), arguments, "transformers")
+
+
+if __name__ == "__main__":
+    main()
