@@ -55,7 +55,7 @@ class _Settings:
 def generate(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Wraps `generate` on the attention tier. Its signatures differ there, but the input always comes first."""
     check_call(model, {"inputs": args[0]} | kwargs if args else kwargs)
-    check_stock_drafter(kwargs, "the model is not on the fused tier")
+    check_stock_drafter(model, kwargs, "the model is not on the fused tier")
     with cache_restored_on_error(kwargs):
         return stock(*args, **kwargs)
 
@@ -65,28 +65,28 @@ def check_call(model: Any, arguments: dict[str, Any]) -> None:
     for name in ("inputs", "input_ids", "inputs_embeds", model.main_input_name):
         if isinstance(inputs := arguments.get(name), Tensor) and inputs.dim() > 1 and not len(inputs):
             raise ValueError(f"{name} is {list(inputs.shape)}, an empty batch: give generate at least one prompt")
-    if (
-        arguments.get("assistant_model") is not None
-        and stated("stop_strings", arguments, model) is not None
-        and not any(stated(name, arguments, model) for name in ("speculation_type", "custom_generate"))
-        and mode_of(model, arguments) in PLAIN_MODES
-    ):
-        raise ValueError(
-            "stop_strings cannot be used with assistant_model, since transformers gives a drafter no tokenizer: "
-            "leave out one of them, or end on eos_token_id"
-        )
 
 
-def check_stock_drafter(arguments: dict[str, Any], reason: str) -> None:
+def check_stock_drafter(model: Any, arguments: dict[str, Any], reason: str) -> None:
     """Refuses the drafters that transformers' loop cannot take. `reason` says why ours does not run."""
     assistant = arguments.get("assistant_model")
     if isinstance(assistant, str | os.PathLike):
         what, cure = "a drafter that is given by name", "leave it out, or pass a small model that is already loaded"
     elif is_speculator(assistant):
         what, cure = "an EAGLE drafter", "or leave out assistant_model"
+    elif assistant is not None and _stops_on_strings(model, arguments):  # transformers gives a drafter no tokenizer
+        what, cure = "stop_strings with an assistant_model", "leave out one of them, or end on eos_token_id"
     else:
         return
     raise ValueError(f"{what} needs ds_ops' loop, which cannot run because {reason}: change that, {cure}")
+
+
+def _stops_on_strings(model: Any, arguments: dict[str, Any]) -> bool:
+    return (
+        stated("stop_strings", arguments, model) is not None
+        and not any(stated(name, arguments, model) for name in ("speculation_type", "custom_generate"))
+        and mode_of(model, arguments) in PLAIN_MODES
+    )
 
 
 def check_prompt(arguments: dict[str, Any]) -> None:

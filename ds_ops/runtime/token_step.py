@@ -20,7 +20,7 @@ _LOGGED_STEPS = 2  # the one that the host reads, and the one that runs meanwhil
 
 
 class Observer(Protocol):
-    """Follows a generation without drafting step by step, and may stop its sequences."""
+    """Follows a generation token by token, and may stop its sequences. A round shows it no logits."""
 
     def take_logits(self, logits: Tensor) -> None:
         """Gets a step's logits [B, V] right after its launch, which may be in vain. The next launch overwrites them."""

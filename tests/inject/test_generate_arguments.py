@@ -45,10 +45,30 @@ def test_stop_strings_with_a_drafter_are_refused_by_name_where_transformers_asks
     request = {"stop_strings": ["."], "tokenizer": letter_tokenizer(), "assistant_model": copy.deepcopy(untouched)}
     with pytest.raises(ValueError, match="could not locate a tokenizer"):
         tokens(untouched, **request)
-    with pytest.raises(ValueError, match="stop_strings cannot be used with assistant_model"):
-        tokens(engine, **request)
+    with pytest.raises(ValueError, match="stop_strings with an assistant_model needs ds_ops' loop"):
+        tokens(engine, **request, no_repeat_ngram_size=3)
     for way in ({"num_beams": 2}, {"assistant_model": None, "prompt_lookup_num_tokens": 2}):
         assert tokens(engine, **request | way) == tokens(untouched, **request | way)
+
+
+@pytest.mark.parametrize("by_string", [True, False])
+@pytest.mark.parametrize("stop", range(3, 9))
+def test_speculation_stops_within_a_round_and_leaves_the_cache_of_plain_steps(device, by_string, stop):
+    engine, untouched = twins_of("llama", device)
+    ids, tokenizer = token_ids(1, 6, device), letter_tokenizer()
+    request = {"max_new_tokens": 20, "eos_token_id": None, "return_dict_in_generate": True}
+    if by_string:
+        text = tokenizer.convert_ids_to_tokens(untouched.generate(ids, **request).sequences[0, 6 + stop - 2 : 6 + stop])
+        request |= {"stop_strings": ["".join(text)], "tokenizer": tokenizer}
+    else:
+        request["stopping_criteria"] = [lambda ids, scores: torch.full_like(ids[:, 0], ids.shape[1] == 6 + stop).bool()]
+    expected = untouched.generate(ids, **request)
+    assert expected.sequences.shape[1] <= 6 + stop
+    for drafts in ({"assistant_model": copy.deepcopy(untouched)}, {"prompt_lookup_num_tokens": 5}):
+        actual = engine.generate(ids, **request, **drafts)
+        assert actual.sequences.tolist() == expected.sequences.tolist()
+        assert ds_ops.report(engine).loop.startswith("ds_ops, with")
+        assert actual[CACHE_NAME].get_seq_length() == expected[CACHE_NAME].get_seq_length()
 
 
 def test_a_prompt_that_would_fault_a_gpu_is_refused_in_either_loop_and_the_next_call_works(device):

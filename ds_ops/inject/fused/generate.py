@@ -76,7 +76,7 @@ class FusedGenerate(StandIn):
                 cure = "change that, or leave it out"
                 raise ValueError(f"{name} needs ds_ops' loop, which cannot run because {reason}: {cure}")
         if speculates:
-            check_stock_drafter(arguments, reason)
+            check_stock_drafter(self.model, arguments, reason)
             self._slow_drafts.count(reason)
         self.last_call = LastCall(f"transformers, because {reason}")
         with cache_restored_on_error(arguments):
@@ -93,8 +93,6 @@ class FusedGenerate(StandIn):
             drafting = self._drafting.read(self.model, runner.decoder, arguments) if speculates else None
             plain = without_drafts(arguments, self.model)
             self._check_mode(plain)
-            if speculates and stated("stop_strings", plain, self.model) is not None:
-                raise Unserved("stop_strings is set")
         plain = with_stop_strings_as_criterion(plain, self.model)
         note = functools.partial(setattr, self, "last_call")
         # transformers would stream the prompt, and then give a custom loop no streamer.

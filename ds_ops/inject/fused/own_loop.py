@@ -124,8 +124,9 @@ class OwnLoop(NamedTuple):
         decoder, drafting, forward, arguments = self.runner.decoder, self.drafting, self.forward, dict(model_kwargs)
         if unserved := asked_outputs(config, _LAYER_OUTPUTS if drafting is None else STEP_OUTPUTS + _LAYER_OUTPUTS):
             raise Unserved(f"{unserved[0]} is set")
-        if drafting is not None and (extra := extra_criteria(criteria)):
-            raise Unserved(f"{type(extra[0]).__name__} is among the stopping criteria")
+        # A round runs on past a stop, and the cache of a row that has stopped must hold its padding.
+        if drafting is not None and len(ids) > 1 and (extra := extra_criteria(criteria)):
+            raise Unserved(f"a batch has {type(extra[0]).__name__} among its stopping criteria")
         cache = given_cache(arguments)
         if not config.use_cache or cache is None:
             raise Unserved("use_cache is off")

@@ -56,9 +56,10 @@ class Drafting(NamedTuple):
 
     def __str__(self) -> str:
         drafts, others, has_branches = self.outline
-        source = f"a {self.decoder.name} drafter" if self.decoder else "prompt lookup"
-        tree = f" in a tree of {self.size}" if has_branches else f" and up to {others} leaves" if others else ""
-        return f"with {'up to ' if self.is_paced else ''}{drafts} tokens{tree} from {source}"
+        source = f"the {self.decoder.name} drafter" if self.decoder else "prompt lookup"
+        leaves = f" and up to {others} {'leaf' if others == 1 else 'leaves'}" if others else ""
+        tree = f" in a tree of {self.size}" if has_branches else leaves
+        return f"with {'up to ' if self.is_paced else ''}{drafts} token{'s' * (drafts > 1)}{tree} from {source}"
 
 
 class Round(TokenStep):
