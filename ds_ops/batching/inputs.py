@@ -32,6 +32,7 @@ def pass_inputs(plan: Plan[Job]) -> PassInputs:
         results=np.concatenate([np.array(plan.drawing_places, np.int64), *scored]),
         is_decode=plan.is_decode,
         is_long=plan.is_long,
+        adapters=_adapters(jobs),
     )
 
 
@@ -52,7 +53,13 @@ def round_inputs(jobs: list[Job], chains: list[list[int]] | None, drafts: int, i
         is_decode=True,
         is_long=is_long,
         drafts=drafts,
+        adapters=_adapters(jobs),
     )
+
+
+def _adapters(jobs: list[Job]) -> np.ndarray | None:
+    numbers = [job.settings.adapter for job in jobs]
+    return np.array(numbers, np.int32) if any(numbers) else None
 
 
 def stacked_tables(tables: "list[array[int]]") -> np.ndarray:

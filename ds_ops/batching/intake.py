@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ds_ops.batching.adapters import AdapterNames
 from ds_ops.batching.job import Job
 from ds_ops.batching.page_tables import PageTables
 from ds_ops.batching.sampling import Sampling
@@ -14,7 +15,10 @@ from ds_ops.batching.text.stream import TextStream
 
 
 class Intake:
-    def __init__(self, model: Any, tokenizer: Any, vocabulary: int, context: int, tables: PageTables) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, vocabulary: int, context: int, tables: PageTables, adapters: AdapterNames
+    ) -> None:
+        self._adapters = adapters
         self._model, self._tokenizer, self.vocabulary, self.context = model, tokenizer, vocabulary, context
         self._read_prompt = PromptReader(tokenizer, vocabulary, context * MOST_CHARACTERS_A_TOKEN)
         ends = end_tokens_of(model.generation_config, vocabulary)
@@ -23,7 +27,7 @@ class Intake:
         self._room = bisect_right(range(context), tables.pool.size, key=tables.needed_for)
 
     def settings(self, sampling: Sampling | None) -> Settings:
-        settings = read_settings(sampling, self._model.generation_config, self.vocabulary)
+        settings = read_settings(sampling, self._model.generation_config, self.vocabulary, self._adapters)
         if self._tokenizer is None and (settings.stop or settings.has_grammar):
             raise ValueError("stop strings and grammars need text: give the Batcher the model's tokenizer")
         return settings

@@ -23,7 +23,8 @@ class Job(Sequence):
         text: TextStream | None,
         grammar: Grammar | None,
     ) -> None:
-        super().__init__(prompt, most_tokens, settings.prompt_logprobs is not None, settings.cache_salt)
+        salt = settings.adapter.to_bytes(4) + settings.cache_salt  # K and V depend on the adapter
+        super().__init__(prompt, most_tokens, settings.prompt_logprobs is not None, salt)
         self.settings, self.grammar, self._text = settings, grammar, text
         self.output = Output(len(prompt), text is not None, settings.logprobs, settings.prompt_logprobs)
         may_end_early = settings.end_tokens or settings.stop or grammar

@@ -27,4 +27,4 @@ class Sampling:
     prompt_logprobs: int | None = None
     json_schema: Mapping[str, Any] | str | None = None
     regex: str | None = None
-    adapter: str | None = None
+    adapter: str | None = None  # None for the model as it is, with any adapter that is active in it

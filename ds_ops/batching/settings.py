@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ds_ops.batching.adapters import AdapterNames
 from ds_ops.batching.sampling import Sampling
 from ds_ops.options import Choice
 
 MOST_TOP_LOGPROBS = 128
+_NO_ADAPTERS = AdapterNames({}, {})
 _LEAST_TEMPERATURE = 1e-6  # a lower one is greedy, since its scores might overflow
 _LARGEST = 1e6  # of a penalty, a bias or a temperature, for the same reason
 # What a generation config may hold that would change `generate`'s tokens, with the value that changes nothing.
@@ -42,6 +44,7 @@ class Settings(NamedTuple):
     prompt_logprobs: int | None
     json_schema: str | None
     regex: str | None
+    adapter: int  # its number; 0 for the model as it is
     # The server alone sets the rest.
     lark: str | None = None  # a grammar in llguidance's own notation
     cache_salt: bytes = b""  # a cached prefix is shared only among equal salts
@@ -68,12 +71,12 @@ def end_tokens_of(config: Any, vocabulary: int) -> list[int]:
     return [token for token in tokens if 0 <= token < vocabulary]
 
 
-def read_settings(sampling: Sampling | None, config: Any, vocabulary: int) -> Settings:
+def read_settings(
+    sampling: Sampling | None, config: Any, vocabulary: int, adapters: AdapterNames = _NO_ADAPTERS
+) -> Settings:
     """`config` is the model's generation config. Raises ValueError."""
     if not isinstance(sampling := Sampling() if sampling is None else sampling, Sampling):
         raise ValueError(f"the settings are a {type(sampling).__name__}: pass a ds_ops.Sampling")
-    if sampling.adapter is not None:
-        raise ValueError(f"adapter is {sampling.adapter!r}, and the model has no adapters: leave it out")
     if not isinstance(sampling.ignore_eos, bool):
         raise ValueError(f"ignore_eos is {sampling.ignore_eos!r}: give True or False")
     read = _Reader(sampling, config, vocabulary)
@@ -101,6 +104,7 @@ def read_settings(sampling: Sampling | None, config: Any, vocabulary: int) -> Se
         prompt_logprobs=read.top_count("prompt_logprobs"),
         json_schema=json_schema,
         regex=regex,
+        adapter=adapters.number_of(sampling.adapter),
     )
 
 

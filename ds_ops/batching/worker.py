@@ -19,6 +19,7 @@ from ds_ops.runtime.paged.runner import Drafts, Draw, Outcome, PagedRunner, Prom
 
 ModelReading = Callable[[], tuple[Decoder, Head]]  # gives the model as it is now
 DrafterReading = Callable[[Decoder], Drafter | None]  # gives the drafter for that target
+AdapterReading = Callable[[Decoder], Decoder | None]  # gives it with all adapters that requests may pick
 
 _PATIENCE = timedelta(days=3650)  # of a rank that waits for the next request; one that dies is noticed at once
 _host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -32,6 +33,7 @@ class Worker:
         model: nn.Module,
         read: ModelReading,
         read_drafter: DrafterReading,
+        read_adapters: AdapterReading,
         pages: int,
         limits: PassLimits,
         group: Any,
@@ -42,9 +44,10 @@ class Worker:
         self.device, self.vocabulary = decoder.device, head.vocabulary
         self._read_drafter, drafter = read_drafter, read_drafter(decoder)
         self._drafter_keeps = drafter and drafter.decoder.keeps
+        self._read_adapters = read_adapters
         self._note_weights(decoder, head)
         with torch.inference_mode(False):  # the caller's mode does not reach the loop's thread
-            self._runner = PagedRunner(decoder, head, drafter, pages, limits)
+            self._runner = PagedRunner(decoder, head, drafter, pages, limits, read_adapters(decoder))
         self._group = group and _host_group(group)
         self.is_first = group is None or dist.get_rank(group) == 0
         self._is_in_step = True  # with the other ranks: no call has failed half way
@@ -70,7 +73,7 @@ class Worker:
             if (drafter and drafter.decoder.keeps) != self._drafter_keeps:
                 raise ValueError("the drafter's layers or cache have changed: make a new Batcher")
             self._note_weights(decoder, head)
-            self._runner.change_weights(decoder, head, drafter)
+            self._runner.change_weights(decoder, head, drafter, self._read_adapters(decoder))
 
     def catch_up(self, entries: Entries) -> None:
         with self._on_all_ranks("catch_up", entries):
@@ -117,7 +120,7 @@ class Worker:
             if self.device.type == "cuda":
                 torch.cuda.current_stream(self.device).synchronize()
         self._is_in_step = False
-        for name in ("_runner", "_model", "_parameters", "_identity", "_read", "_read_drafter"):
+        for name in ("_runner", "_model", "_parameters", "_identity", "_read", "_read_drafter", "_read_adapters"):
             vars(self).pop(name, None)
 
     def _note_weights(self, decoder: Decoder, head: Head) -> None:

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "further kernels: softcap (Gemma 2), alibi (BLOOM), tree (speculation with a tree, or with over "
         f"{ops.MAX_DECODE_TOKENS - 1} drafts), paged (a block_table), ragged (cu_seqlens_q; with paged, a Batcher), "
         "fp8, int8 and int4 (quantised weights), fp8_cache, experts (plain, and in those of the three that are "
-        "named), mxfp4 (gpt-oss's experts)"
+        "named), mxfp4 (gpt-oss's experts), adapters (LoRA)"
     )
     add("--features", type=_list_of(_one_of(FEATURES)), default=[], help=about)
 

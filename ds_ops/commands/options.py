@@ -49,6 +49,11 @@ def add_weights_option(parser: argparse.ArgumentParser, required: bool = False) 
     parser.add_argument("--weights", choices=get_args(WeightFormat), required=required, help=about)
 
 
+def add_adapter_option(parser: argparse.ArgumentParser, use: str) -> None:
+    about = f"a LoRA adapter that PEFT has saved, {use}; may be repeated"
+    parser.add_argument("--adapter", action="append", metavar="NAME=FOLDER", help=about)
+
+
 def add_speculation_options(parser: argparse.ArgumentParser) -> None:
     """Those of a Batcher."""
     add = parser.add_argument_group("speculation", "The model still decides every token.").add_argument

@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--served-name", "NAME", "what requests call the model (default: MODEL)")
     options.add_dtype_option(parser)
     options.add_format_options(parser)
+    options.add_adapter_option(parser, "served as the model NAME")
     options.add_speculation_options(parser)
     add("--cache-tokens", "N", "the KV pool's size (default: by the free memory)", type=options.count)
     add("--max-running", "N", "the sequences in one step", type=options.count, default=Options.max_running)

@@ -94,6 +94,12 @@ def _fused_report(model: Any, forward: FusedForward, not_fused: str | None) -> R
         if shard := decoder.shard:
             heads = f"{first.heads} of the {sum(shard.widths) // first.keeps.head_size} heads"
             reason += f"; rank {shard.rank} of {len(shard.widths)} has {heads}"
+        if adapters := decoder.adapters:
+            reason += f"; {len(adapters)} projections have an adapter"
+            if path.name == "cuda" and (slow := sum(each.table is None for each in adapters)):
+                reason += (
+                    f", which in {slow} runs in PyTorch: its kernel needs half precision and multiples of 8 as widths"
+                )
     if forward.tally.was_traced:
         reason += "; what torch.compile or another tracer made of the model holds its original forward"
     return Report(type(model).__name__, "fused", layers, path.name, reason, dict(forward.tally.unserved))

@@ -7,7 +7,7 @@ HOPPER = (9, 0)
 DTYPES = ("float16", "bfloat16", "float32")
 _USUAL_GROUPS = {"fp8": (0, 128), "int8": (0,), "int4": (128,)}  # of each format of quantised weights
 # What a build ahead of time can add.
-FEATURES = ("softcap", "alibi", "tree", "paged", "ragged", "fp8_cache", *_USUAL_GROUPS, "experts", "mxfp4")
+FEATURES = ("softcap", "alibi", "tree", "paged", "ragged", "fp8_cache", *_USUAL_GROUPS, "experts", "mxfp4", "adapters")
 
 _STEP_KERNELS = ("embed", "normalize", "activate", "choose", "project", "project_hopper", "project_tiles_hopper")
 _LAYER_KERNELS = (*_STEP_KERNELS, "offer", "tree", "move", "expand", "round_tokens")
@@ -172,6 +172,10 @@ def expert_variants(dtype: str, weights: str | None = None, group: int = 0) -> l
     return [] if dtype == "float32" else [Variant("mix", dtype, weights=weights, group=group)]
 
 
+def adapter_variants(dtype: str) -> list[Variant]:
+    return [] if dtype == "float32" else [Variant("adapt", dtype)]
+
+
 def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, features: Collection[str]) -> list[Variant]:
     """What `python -m ds_ops build` compiles: a plain model's variants, and those for each of some `FEATURES`."""
     variants = [*model_variants(arch, dtype, head_size), Variant("offer", dtype), Variant("tree", "float32")]
@@ -206,6 +210,8 @@ def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, feature
         variants += expert_variants(dtype) + [each for kind in kinds for each in expert_variants(dtype, *kind)]
     if "mxfp4" in features:
         variants += expert_variants(dtype, "mxfp4", 32)
+    if "adapters" in features:
+        variants += adapter_variants(dtype)
     return variants
 
 

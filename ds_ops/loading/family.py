@@ -126,4 +126,5 @@ class Family:
         is_fp8 = fp8_cache or hasattr(part(layer, self.attention), "k_scale")
         has_experts = any(hasattr(each, "down_proj") for each in self.experts_of(body))  # which quantised ones lack
         features = {"softcap": has_softcap, "alibi": self.alibi, "fp8_cache": is_fp8, "experts": has_experts}
-        ops.prepare(device, dtype, part(layer, self.head_size), **features)
+        has_adapters = any(hasattr(module, "lora_A") for module in body.modules())
+        ops.prepare(device, dtype, part(layer, self.head_size), adapters=has_adapters, **features)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from ds_ops.loading.adapters.wrappers import MERGE_IT, unknown_adapter, without_wrappers
 from ds_ops.loading.family import Family, part
 from ds_ops.loading.patches import interception, is_stock, patched_code
 from ds_ops.loading.precision import kept_in_float32
@@ -39,6 +40,7 @@ def unknown_part(model: Any, family: Family, stock: dict[str, type]) -> str | No
     return (
         _unknown_setting(model, family)
         or _replaced_part(model, stock)
+        or unknown_adapter(model, family)
         or part(model, family.obstacle)
         or _unknown_layer(model, family)
         or _unknown_experts(model, family)
@@ -54,9 +56,11 @@ def unfit_state(model: nn.Module) -> str | None:
         if module.training and _has_dropout(module):
             return "the model is in training mode, with dropout: call model.eval()"
     exact, own = kept_in_float32(model, torch.bfloat16), next(model.parameters()).dtype  # GLM-4.5's routers are
+    named = dict(model.named_parameters())
+    base = set(without_wrappers(named, model).values())  # an adapter is copied if it has another dtype
     kinds = {
-        (own if name in exact and parameter.dtype is torch.float32 else parameter.dtype, parameter.device)
-        for name, parameter in model.named_parameters()
+        (own if each not in base or (name in exact and each.dtype is torch.float32) else each.dtype, each.device)
+        for name, each in named.items()
     }
     if len(kinds) > 1 or any(dtype not in DTYPES or device.type == "meta" for dtype, device in kinds):
         found = " and ".join(sorted(f"{dtype} on {device}" for dtype, device in kinds))
@@ -90,7 +94,7 @@ def _unknown_setting(model: Any, family: Family) -> str | None:
 
 
 def _replaced_part(model: Any, stock: dict[str, type]) -> str | None:
-    found = parts(model)
+    found = without_wrappers(parts(model), model)
     quantized = [name for name, kind in found.items() if kind in (QuantizedLinear, QuantizedExperts)]
     for name in quantized:
         is_layer = found[name] is QuantizedLinear
@@ -102,10 +106,7 @@ def _replaced_part(model: Any, stock: dict[str, type]) -> str | None:
             continue
         kind = _class_name(found.get(name))
         if kind.startswith("peft."):
-            return (
-                f"{name} is {kind}, a wrapper that stays even after its adapter is merged or deleted: call the "
-                "PeftModel's merge_and_unload(), or without one, merge() each wrapper and put its base_layer back"
-            )
+            return f"{name} is {kind}, a wrapper that stays even after its adapter is merged or deleted: {MERGE_IT}"
         if not quantized and (getattr(model.config, "quantization_config", None) or "quantiz" in kind):
             return (
                 f"the model is quantised by another package ({name} is {kind}): open an fp8, compressed-tensors, AWQ, "

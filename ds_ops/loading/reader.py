@@ -1,11 +1,12 @@
 """Keeps a decoder up to date with the model that it was read from."""
 
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 from deepspeed.module_inject.layers import LmHeadLinearAllreduce
 from torch import nn
 
+from ds_ops.loading.adapters.decoder import OwnAdapters, with_adapters
 from ds_ops.loading.decoder import read_decoder
 from ds_ops.loading.families.vision_language import towers
 from ds_ops.loading.family import Family, part
@@ -23,30 +24,45 @@ class Unserved(Exception):
     """The decoder cannot serve this model or call. The message says why, and has no sizes, so it can be counted."""
 
 
+class _Reading(NamedTuple):
+    snapshot: Snapshot
+    obstacle: str | None
+    decoder: Decoder | None = None
+    adapters: OwnAdapters | None = None
+
+
 class ModelReader:
     def __init__(self, body: Any, family: Family, stock: dict[str, type]) -> None:
         """`body` is the model without its head, and `stock` the `parts` that it should have."""
         self.body, self.family, self._stock = body, family, stock
-        self._last: tuple[Snapshot, Decoder | None, str | None] | None = None
+        self._last: _Reading | None = None
 
     def decoder(self) -> Decoder:
         """For the model as it is now: the same object until that changes. Raises `Unserved` if there can be none."""
         last = self._last
-        if last is None or not last[0].is_current():
+        if last is None or not last.snapshot.is_current():
             with _lock:
                 last = self._last = self._read()
-        _, decoder, obstacle = last
-        if decoder is None:
-            raise Unserved(obstacle)
-        return decoder
+        if last.decoder is None:
+            raise Unserved(last.obstacle)
+        if last.adapters is not None:
+            last.adapters.refresh()
+        return last.decoder
 
-    def _read(self) -> tuple[Snapshot, Decoder | None, str | None]:
+    def _read(self) -> _Reading:
         body, family = self.body, self.family
         # Before anything else, so that the original forward has exact frequencies too.
         if family.rotary and type(rotary := part(body, family.rotary)) is self._stock[family.rotary]:
             restore_frequencies(rotary)
         obstacle = unknown_part(body, family, self._stock) or unfit_state(body)
-        return Snapshot(body), None if obstacle else read_decoder(body, family), obstacle
+        snapshot = Snapshot(body)
+        if obstacle:
+            return _Reading(snapshot, obstacle)
+        decoder = read_decoder(body, family)
+        adapters = OwnAdapters(body, decoder.dtype)
+        if active := adapters.read():
+            return _Reading(snapshot, None, with_adapters(decoder, body, family, [active]), adapters)
+        return _Reading(snapshot, None, decoder)
 
 
 def check_surroundings(model: Any, body: nn.Module, decoder: Decoder) -> None:

@@ -1,11 +1,13 @@
 """Tells whether a model has changed, cheaply enough to ask for every token."""
 
+import copy
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from ds_ops.loading.adapters.wrappers import CHANGED_IN_PLACE, is_wrapper
 from ds_ops.loading.cache_scales import SCALE_NAMES
 from ds_ops.loading.patches import helpers
 
@@ -26,13 +28,14 @@ class Snapshot:
         # A rotary module rewrites its own attributes as it runs, and the decoder reads them afresh.
         self._rotaries = [module for module in self._modules if hasattr(module, "rope_type")]
         self._tensor_tables += [each._buffers for each in self._modules if each._buffers and each not in self._rotaries]
-        self._tables: list[dict[Any, Any]] = [vars(model.config), _global_forward_hooks, _global_forward_pre_hooks]
+        self._tables: list[Any] = [vars(model.config), _global_forward_hooks, _global_forward_pre_hooks]
         self._tables += [vars(module) for module in self._modules if module not in self._rotaries]
         for module in self._modules:
             self._tables += [module._modules, module._forward_hooks, module._forward_pre_hooks]
         # An attention module may gain the scales of a cache.
         self._tables += [module._buffers for module in self._modules if module._modules and not module._buffers]
-        self._copies = [dict(table) for table in self._tables]
+        self._tables += [vars(each)[name] for each in filter(is_wrapper, self._modules) for name in CHANGED_IN_PLACE]
+        self._copies = [dict(table) if isinstance(table, dict) else copy.copy(table) for table in self._tables]
         # Of the config's containers only these are read at each call, so that an edit in place counts.
         for name in ("layer_types", "rope_parameters"):
             if isinstance(entries := vars(model.config).get(name), list | dict):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ds_ops.expert_options import ClampedGate, ExpertMatrices, Experts
+from ds_ops.loading.adapters.wrappers import unwrapped
 from ds_ops.loading.family import Family, part
 from ds_ops.loading.quantized.linear import QuantizedLinear
 from ds_ops.loading.quantized.packed import PackedModule
@@ -52,7 +53,8 @@ def read_activation(activation: nn.Module) -> Activation:
 def read_linear(
     *modules: Any, activation: Activation | None = None, gated: bool = False, is_output: bool = False
 ) -> Linear:
-    """Linear layers of one input, as one."""
+    """Linear layers of one input, as one, without their adapters."""
+    modules = tuple(map(unwrapped, modules))
     weights: tuple[Any, ...] = ()
     for each in modules:
         weights += (_sharing_order(each.quantized, weights) if isinstance(each, QuantizedLinear) else matrix_of(each),)

@@ -52,6 +52,7 @@ class Batch(NamedTuple):
     states: Tensor | None = None  # [B, S, width]: what an EAGLE drafter reads beside each token
     query_scales: Tensor | None = None  # float32 [B or 1, S, 1, 1]: a decoder with a `QueryScale` fills it in
     images: Images | None = None
+    adapters: Tensor | None = None  # int32 [B, S]: which of the decoder's each token takes; None for the first
 
     @property
     def total_length(self) -> int:

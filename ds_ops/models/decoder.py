@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ds_ops import ops
+from ds_ops.adapter_options import Adapters
 from ds_ops.cache.store import Store, StoreSpec
 from ds_ops.models.batch import Batch, Rotations
 from ds_ops.models.embedding import Embedding
@@ -51,6 +52,12 @@ class Decoder:
         """How the first layer's heads are split over ranks. All layers have the same group."""
         return self.layers[0].mixer_branch.output.shard
 
+    @property
+    def adapters(self) -> list[Adapters]:
+        """Those of each projection that has any."""
+        linears = (each for layer in self.layers for each in (*layer.mixer_branch.linears, *layer.mlp.linears))
+        return [linear.adapters for linear in linears if linear.adapters is not None]
+
     def rotations(self, positions: Tensor) -> Rotations:
         return {kind: rope.at(positions) for kind, rope in self.ropes.items()}
 
@@ -80,7 +87,7 @@ class Decoder:
         batch = self._with_query_scales(batch)
         for layer in layers:
             hidden = layer(hidden, batch, store, False)
-        last.mixer(last.mixer_branch.leave(hidden)[0], batch, store)
+        last.mixer(last.mixer_branch.leave(hidden, batch.adapters)[0], batch, store)
 
     def _with_query_scales(self, batch: Batch) -> Batch:
         """They take several launches, so all layers share them."""

@@ -60,8 +60,8 @@ class SparseMLP(NamedTuple):
             shared = shared._replace(input=shared.input.before(shared.output), output=last)
         return earlier if self.routes_in_float32 else earlier.before(self.router), self._replace(shared=shared)
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        """Adds its result to the residual stream, which it may overwrite."""
+    def __call__(self, hidden: Tensor, _picks: Tensor | None = None) -> Tensor:
+        """Adds its result to the residual stream, which it may overwrite. It has no adapters for tokens to pick."""
         routing = self.routing
         if self.routes_in_float32:
             normed = ops.normalize(hidden, self.norm)

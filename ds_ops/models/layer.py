@@ -47,26 +47,26 @@ class Branch(NamedTuple):
         last = self.output if later is None else self.output.before(later)
         return earlier.before(self.input), self._replace(input=self.input.before(self.output), output=last)
 
-    def leave(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """The input projection's result, and the residual stream."""
+    def leave(self, hidden: Tensor, picks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The input projection's result, and the residual stream. `picks` are the tokens' adapters."""
         if self.stream_norm is not None:
             hidden = ops.normalize(hidden, self.stream_norm)
-        return self.input(hidden, self.input_norm), hidden
+        return self.input(hidden, self.input_norm, picks=picks), hidden
 
-    def join(self, inner: Tensor, hidden: Tensor) -> Tensor:
+    def join(self, inner: Tensor, hidden: Tensor, picks: Tensor | None = None) -> Tensor:
         """Adds the output projection of `inner` to the residual stream, which it may overwrite."""
         if self.scale != 1:
-            result = self.output(inner)
+            result = self.output(inner, picks=picks)
             result = result if self.output_norm is None else ops.normalize(result, self.output_norm)
             hidden = hidden.add_(result, alpha=self.scale)
         elif self.output_norm is None:
-            hidden = self.output(inner, add_to=hidden)
+            hidden = self.output(inner, add_to=hidden, picks=picks)
         else:
-            hidden = ops.normalize(self.output(inner), self.output_norm, add_to=hidden)
+            hidden = ops.normalize(self.output(inner, picks=picks), self.output_norm, add_to=hidden)
         return hidden if self.sum_norm is None else ops.normalize(hidden, self.sum_norm)
 
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return self.join(*self.leave(hidden))
+    def __call__(self, hidden: Tensor, picks: Tensor | None = None) -> Tensor:
+        return self.join(*self.leave(hidden, picks), picks)
 
 
 class Layer(NamedTuple):
@@ -88,15 +88,16 @@ class Layer(NamedTuple):
 
         In the last layer all tokens reach the mixer, and only the batch's `logit_rows` go on from there.
         """
-        projected, hidden = self.mixer_branch.leave(hidden)
+        picks = batch.adapters
+        projected, hidden = self.mixer_branch.leave(hidden, picks)
         if is_last:
-            hidden = batch.select(hidden)
+            hidden, picks = batch.select(hidden), None if picks is None else batch.select(picks)
         if self.is_parallel:  # first, since two output projections in a row could not share an SM
-            hidden = self.mlp(hidden)
+            hidden = self.mlp(hidden, picks)
         mixed = self.mixer(projected, batch, store)
-        hidden = self.mixer_branch.join(batch.select(mixed) if is_last else mixed, hidden)
+        hidden = self.mixer_branch.join(batch.select(mixed) if is_last else mixed, hidden, picks)
         if self.cross is not None:
             attention, branch = self.cross
             queries, hidden = branch.leave(hidden)
             hidden = branch.join(attention(queries, batch), hidden)
-        return hidden if self.is_parallel else self.mlp(hidden)
+        return hidden if self.is_parallel else self.mlp(hidden, picks)

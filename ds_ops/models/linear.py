@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ds_ops import ops
+from ds_ops.adapter_options import Adapters
 from ds_ops.fallback import quantized
 from ds_ops.options import Norm, Projection
 
@@ -30,6 +31,7 @@ class Linear(NamedTuple):
 
     projection: Projection
     shard: Shard | None = None
+    adapters: Adapters | None = None
 
     @property
     def inputs(self) -> int:
@@ -50,15 +52,19 @@ class Linear(NamedTuple):
         following = weight if isinstance(weight, Tensor) else weight.codes
         return self._replace(projection=self.projection._replace(following=following))
 
-    def __call__(self, x: Tensor, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
-        """As `ops.project`, and summed over the ranks."""
-        projection, shard = self
-        if shard is None:
-            return ops.project(x, projection, norm=norm, add_to=add_to)
-        if shard.rank:  # every rank holds the bias and the residual, and only the first adds them
+    def __call__(
+        self, x: Tensor, norm: Norm | None = None, add_to: Tensor | None = None, picks: Tensor | None = None
+    ) -> Tensor:
+        """As `ops.project` or `ops.project_adapted`, and summed over the ranks."""
+        projection, shard, adapters = self
+        if shard is not None and shard.rank:  # every rank holds the bias and the residual, and only the first adds them
             projection, add_to = projection._replace(biases=(None,)), None
-        result = ops.project(x, projection, norm=norm, add_to=add_to)
-        shard.all_reduce(result)
+        if adapters is None:
+            result = ops.project(x, projection, norm=norm, add_to=add_to)
+        else:
+            result = ops.project_adapted(x, projection, adapters, picks, norm=norm, add_to=add_to)
+        if shard is not None:
+            shard.all_reduce(result)
         return result
 
 

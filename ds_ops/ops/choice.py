@@ -64,18 +64,27 @@ def prepare(
     is_fused: bool = True,
     fp8_cache: bool = False,
     experts: bool = False,
+    adapters: bool = False,
 ) -> None:
     """Compiles in parallel the kernels that a model will need. On the fallback there is nothing to do."""
     device = _indexed(device)
-    features = softcap, alibi, is_fused, fp8_cache, experts
+    features = softcap, alibi, is_fused, fp8_cache, experts, adapters
     run(kernels.prepare, lambda *_: None, device, head_size, device, dtype, head_size, *features, fp8_cache=fp8_cache)
 
 
 def prepare_batching(
-    device: torch.device, dtype: torch.dtype, head_size: int, group: int, *, softcap: bool, alibi: bool, fp8_cache: bool
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int,
+    group: int,
+    *,
+    softcap: bool,
+    alibi: bool,
+    fp8_cache: bool,
+    adapters: bool = False,
 ) -> None:
     """The same for the further ones of a `Batcher`, whose model has `group` query heads to a KV head."""
-    features = group, softcap, alibi, fp8_cache
+    features = group, softcap, alibi, fp8_cache, adapters
     run(
         kernels.prepare_batching,
         lambda *_: None,

@@ -117,21 +117,31 @@ def prepare(
     is_fused: bool,
     fp8_cache: bool,
     experts: bool,
+    adapters: bool,
 ) -> None:
     """Compiles a model's variants in parallel, where its first calls would compile them one by one."""
     jit.extension()
     arch = _arch(device)
     needed = variants.model_variants(arch, _name(dtype), head_size, softcap, alibi, is_fused)
     needed += variants.expert_variants(_name(dtype)) if experts else []
+    needed += variants.adapter_variants(_name(dtype)) if adapters else []
     jit.libraries(variants.for_cache(needed, arch, fp8_cache), arch)
 
 
 def prepare_batching(
-    device: torch.device, dtype: torch.dtype, head_size: int, group: int, softcap: bool, alibi: bool, fp8_cache: bool
+    device: torch.device,
+    dtype: torch.dtype,
+    head_size: int,
+    group: int,
+    softcap: bool,
+    alibi: bool,
+    fp8_cache: bool,
+    adapters: bool,
 ) -> None:
     jit.extension()
     arch = _arch(device)
     needed = variants.batching_variants(arch, _name(dtype), head_size, group, softcap, alibi)
+    needed += variants.adapter_variants(_name(dtype)) if adapters else []
     jit.libraries(variants.for_cache(needed, arch, fp8_cache), arch)
 
 

@@ -42,11 +42,11 @@ def make_app(options: Options, model: Model, link: Link) -> ASGIApp:
         return failure(ApiError(f"the server has failed with {type(error).__name__}: see its log", status=500))
 
     async def models(_: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [model.card()]})
+        return JSONResponse({"object": "list", "data": list(map(model.card, model.names))})
 
     async def one_model(request: Request) -> Response:
-        model.check_name(request.path_params["name"])
-        return JSONResponse(model.card())
+        model.check_name(name := request.path_params["name"])
+        return JSONResponse(model.card(name))
 
     async def health(_: Request) -> Response:
         return failure(link.refusal) if link.refusal else JSONResponse({"status": "ok"})

@@ -32,7 +32,7 @@ def serve(
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 are fewer than the queue
     listening.listen(listener)
-    model = Model(options.name, tokenizer, ready)
+    model = Model(options.name, tokenizer, ready, options.adapters)
     link = Link(ready, options.max_running + options.max_queue)
     server = _Server(options, model, link, grace)
     gc.collect()

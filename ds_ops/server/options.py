@@ -2,9 +2,11 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
+from ds_ops.batching.adapters import read_adapter_flags
 from ds_ops.batching.speculation.settings import FLAGS, read_drafting
 from ds_ops.jit.variants import DTYPES
 from ds_ops.options import CacheFormat, WeightFormat
@@ -20,6 +22,7 @@ class Options:
     dtype: str | None = None
     weights: WeightFormat | None = None
     cache: CacheFormat | None = None
+    adapter: Sequence[str] = ()  # each as NAME=FOLDER
     drafter: str | None = None
     num_assistant_tokens: int | None = None
     prompt_lookup_num_tokens: int | None = None
@@ -35,6 +38,8 @@ class Options:
             raise ValueError(f"the API key is empty or not printable ASCII: correct --api-key or {KEY_VARIABLE}")
         if self.served_name == "" or not isinstance(self.name, str) or not self.name.isprintable():
             raise ValueError(f"the served name is {self.served_name or self.model!r}: give --served-name some text")
+        if self.name in self.adapters:
+            raise ValueError(f"--adapter names {self.name!r}, which is the model's name: give the adapter another")
         if self.dtype not in (None, *DTYPES):
             raise ValueError(f"dtype is {self.dtype!r}: give one of {', '.join(DTYPES)}")
         if self.weights not in (None, *get_args(WeightFormat)):
@@ -45,6 +50,11 @@ class Options:
             raise ValueError(f"max_queue is {self.max_queue!r}: give a whole number from 0")
         if not isinstance(self.client_timeout, int | float) or not 0 < self.client_timeout < math.inf:
             raise ValueError(f"client_timeout is {self.client_timeout!r}: give a number of seconds above 0")
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Their folders, by what requests call them."""
+        return read_adapter_flags(self.adapter)
 
     @property
     def name(self) -> str:

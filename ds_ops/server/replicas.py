@@ -43,7 +43,8 @@ class Replica:
 
         ready = self._engine.ready()
         link = Link(ready, options.max_running + options.max_queue)
-        return make_app(options, Model(options.name, pretrained.tokenizer(options.model), ready), link), link
+        model = Model(options.name, pretrained.tokenizer(options.model), ready, options.adapters)
+        return make_app(options, model, link), link
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app

@@ -7,6 +7,7 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
+from ds_ops.batching.adapters import read_adapter_flags
 from ds_ops.batching.speculation.settings import FLAGS, read_drafting
 from ds_ops.commands import options
 from ds_ops.commands.batch.checksums import RunChecksums
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=FORMATS, help="default: jsonl if the input is named so or has a line that begins with {")
     options.add_answer_options(parser)
     add("--cache-tokens", type=options.count, metavar="N", help="the KV pool's size (default: by the free memory)")
+    options.add_adapter_option(parser, 'for the lines that have "adapter": NAME')
     options.add_sampling_options(parser)
     options.add_speculation_options(parser)
 
@@ -42,6 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
     settings = defaults | {name: vars(arguments)[name] for name in ("seed", "dtype", "no_chat_template")}
     # Only if given, so that the output of a release without them can be resumed.
     settings |= {name: value for name in ("weights", "cache") if (value := vars(arguments)[name])}
+    if folders := read_adapter_flags(arguments.adapter):
+        settings["adapters"] = {name: RunChecksums.of(folder, {}).model for name, folder in folders.items()}
     try:
         with (
             open_input(arguments.input, arguments.format) as prompts,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from ds_ops.batching.adapters import read_adapter_flags
 from ds_ops.batching.request import Request, Result
 from ds_ops.batching.sampling import Sampling
 from ds_ops.batching.speculation.settings import KEYWORDS
@@ -18,6 +19,7 @@ from ds_ops.commands.batch import records
 from ds_ops.commands.batch.input_file import InputFile
 from ds_ops.commands.batch.output_file import OutputFile
 from ds_ops.commands.batch.prompt import Prompt
+from ds_ops.inject.batching.adapters import check_folders
 from ds_ops.inject.batching.batcher import Batcher
 from ds_ops.inject.named_model import causal_model, causal_model_dtype, check_drafter, injected
 from ds_ops.loading import pretrained
@@ -40,6 +42,7 @@ def answer_the_rest(
     dtype = causal_model_dtype(arguments.model, arguments.dtype)
     if arguments.drafter is not None:
         check_drafter(arguments.drafter)
+    check_folders(adapters := read_adapter_flags(arguments.adapter))
     tokenizer = pretrained.tokenizer(arguments.model)
     engine = injected(causal_model(arguments.model, dtype, arguments.weights, arguments.cache), dtype)
     text_is_chat, written = bool(tokenizer.chat_template) and not arguments.no_chat_template, output.records
@@ -52,7 +55,7 @@ def answer_the_rest(
             yield _Submission(prompt, content, Sampling(**settings))
 
     settings = {name: vars(arguments)[name] for name in ("cache_tokens", *KEYWORDS)}
-    with Batcher(engine, tokenizer, **settings) as batcher, signals.handled_by(signals.stop):
+    with Batcher(engine, tokenizer, adapters=adapters, **settings) as batcher, signals.handled_by(signals.stop):
         with _progress(submissions(), desc="checking", total=len(prompts) - written, delay=2, leave=False) as each:
             _check(batcher, each, prompts)
         _write(_outcomes(batcher, submissions()), output, len(prompts))

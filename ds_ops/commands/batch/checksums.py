@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from ds_ops.commands.batch.prompt import Prompt
 
 _DIGITS = 8
-_MODEL_FILES = ("*config.json", "*.safetensors", "pytorch_model*.bin", "tokenizer*", "*.jinja")
+_MODEL_FILES = ("*config.json", "*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "tokenizer*", "*.jinja")
 _BLOCKS, _BLOCK_BYTES = 256, 4096  # that are read of a file: all of a large model would take minutes
 
 

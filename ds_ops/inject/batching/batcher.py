@@ -1,8 +1,9 @@
 """`ds_ops.Batcher`: continuous batching on an engine of the fused tier."""
 
 import logging
+import os
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import as_completed
 from functools import partial
 from hashlib import sha256
@@ -27,6 +28,7 @@ from ds_ops.batching.speculation.settings import DraftCounts, read_drafting
 from ds_ops.batching.text.stream import check_tokenizer
 from ds_ops.batching.worker import Worker
 from ds_ops.cache.pages import PAGE_SIZE, pages_for
+from ds_ops.inject.batching.adapters import AdapterChoice
 from ds_ops.inject.batching.text_intake import TextIntake
 from ds_ops.inject.drafters import DrafterReader
 from ds_ops.inject.fused.forward import FusedForward
@@ -61,11 +63,12 @@ class Batcher:
         drafter: Any = None,
         num_assistant_tokens: int | None = None,
         prompt_lookup_num_tokens: int | None = None,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
         """The pool holds `cache_tokens` in every layer. A step has up to `step_tokens` while any request streams.
 
         A `drafter` drafts `num_assistant_tokens` in a round, or else as many as pay. Prompt lookup drafts as many as
-        pay, up to `prompt_lookup_num_tokens`.
+        pay, up to `prompt_lookup_num_tokens`. `adapters` names folders of PEFT's LoRA adapters, for requests to pick.
         """
         _check_counts(cache_tokens=1 if cache_tokens is None else cache_tokens)
         _check_counts(max_running=max_running, step_tokens=step_tokens)
@@ -74,6 +77,8 @@ class Batcher:
             raise ValueError(f"step_tokens is {step_tokens}, and a round of one request needs {least}: raise it")
         if tokenizer is not None:
             check_tokenizer(tokenizer)
+        if not isinstance(adapters, Mapping | None):
+            raise ValueError(f"adapters is a {type(adapters).__name__}: give a dict of names and folders")
         model, forward = _fused_model(engine)
         try:
             with forward.served_by_all_ranks():
@@ -86,6 +91,11 @@ class Batcher:
                 own_drafter = read_drafter(decoder)
         except Unserved as unserved:
             raise ValueError(f"a Batcher cannot run this drafter, because {unserved}: give another, or none") from None
+        try:
+            with forward.served_by_all_ranks():
+                choice = AdapterChoice(adapters or {}, model, forward.family, decoder)
+        except Unserved as unserved:
+            raise ValueError(str(unserved)) from None
         if lacking := lacking_settings(model.generation_config):
             _logger.warning("a Batcher does not apply these of the generation config: %s", ", ".join(lacking))
 
@@ -99,12 +109,13 @@ class Batcher:
         if forward.group is not None:
             [pages] = least_on_any_rank(forward.group, decoder.device, pages)
         drafts = drafting.most if drafting else 0
-        _prepare_kernels(decoder, drafts)
+        _prepare_kernels(decoder, drafts, bool(choice.names.numbers))
         if own_drafter is not None:
             _prepare_kernels(own_drafter.decoder, drafts if own_drafter.eagle else 1)
         pass_limits = PassLimits(max_running, step_tokens * IDLE_FACTOR, step_tokens, context, restart_length, drafts)
         try:
-            worker = Worker(model, partial(read_model, model, forward), read_drafter, pages, pass_limits, forward.group)
+            read = partial(read_model, model, forward)
+            worker = Worker(model, read, read_drafter, choice.decoder, pages, pass_limits, forward.group)
         except (RuntimeError, MemoryError) as error:
             needed = pages * sizing.page_bytes(decoder, own_drafter)
             error.add_note(f"The Batcher's pool takes {needed:,} bytes. If memory is short, lower cache_tokens.")
@@ -112,7 +123,7 @@ class Batcher:
         tables = PageTables(pages, windows, prefix_cache)
         self._cache_tokens = pages // len(windows) * PAGE_SIZE
         intake = TextIntake if isinstance(forward.family, InnerFamily) else Intake
-        self._intake = intake(model, tokenizer, head.vocabulary, context, tables)
+        self._intake = intake(model, tokenizer, head.vocabulary, context, tables, choice.names)
         self._worker, self._has_ranks = worker, forward.group is not None
         scheduler, grammars, entries = Scheduler[Job](tables, limits), self._intake.grammars, None
         if own_drafter is not None:
@@ -234,7 +245,7 @@ def _read_drafter(reader: DrafterReader, given: Any, model: Any, target: Decoder
     return drafter
 
 
-def _prepare_kernels(decoder: Decoder, drafts: int) -> None:
+def _prepare_kernels(decoder: Decoder, drafts: int, has_adapters: bool = False) -> None:
     """To the decode kernel, a sequence with drafts is one with more query heads. Its tiles are powers of two."""
     mixer = decoder.layers[0].mixer
     kv_heads, head_size, _ = mixer.keeps
@@ -242,7 +253,7 @@ def _prepare_kernels(decoder: Decoder, drafts: int) -> None:
     features["fp8_cache"] = decoder.keeps.scales is not None
     rows = [mixer.heads // kv_heads * tokens for tokens in range(drafts + 1, 0, -1)]
     for group in {(count - 1).bit_length(): count for count in rows}.values():
-        ops.prepare_batching(decoder.device, decoder.dtype, head_size, group, **features)
+        ops.prepare_batching(decoder.device, decoder.dtype, head_size, group, adapters=has_adapters, **features)
 
 
 def _digest(jobs: list[Job]) -> list[bytes]:

@@ -18,6 +18,7 @@ from deepspeed.inference.config import DeepSpeedTPConfig
 from deepspeed.module_inject.auto_tp import AutoTP
 
 from ds_ops.fallback.quantized import GROUPS
+from ds_ops.loading.adapters.wrappers import wrappers_in
 from ds_ops.loading.cache_scales import count_kv_heads
 from ds_ops.loading.family import Family, part
 from ds_ops.loading.quantized.description import stated
@@ -64,6 +65,11 @@ def plan(model: Any, family: Family | None, not_fused: str | None, settings: Dee
         raise ValueError(
             f"{refusal}: only the fused tier runs on several, and {not_fused}. "
             "For DeepSpeed's AutoTP alone, leave out replace_with_kernel_inject"
+        )
+    if wrappers_in(model):
+        raise ValueError(
+            f"{refusal}: DeepSpeed's AutoTP has no rule for PEFT's adapters. "
+            "Call merge_and_unload() first, or split the plain model and give a Batcher their folders"
         )
     if not AutoTP.supported(model):
         raise ValueError(f"{refusal}: DeepSpeed's AutoTP has no rule for {family.name}. Run it on one rank")

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ds_ops import ops
 from ds_ops.fallback.quantized import Codes
+from ds_ops.loading.adapters.wrappers import is_wrapper, without_wrappers
 from ds_ops.loading.cache_scales import cache_strategy, choose_cache
 from ds_ops.loading.families import family_of
 from ds_ops.loading.patches import interception
@@ -79,9 +80,10 @@ def roundable_layers(model: Any, dtype: torch.dtype) -> list[str]:
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     # Torch's own attention hands its layers' weights to a function, and never calls them.
     bypassed = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
+    paths = {module: name for name, module in model.named_modules()}
     return [
-        name
-        for name, module in model.named_modules()
+        paths[module]
+        for name, module in without_wrappers(dict(model.named_modules()), model).items()
         if is_linear(type(module)) and module not in bypassed and uses[id(module.weight)] == 1
         if name.startswith(blocks) and name.rpartition(".")[2] not in _ROUTERS
         if not any(pattern.search(f"{name}.weight") for pattern in exact)
@@ -106,8 +108,10 @@ def plan_rounding(model: Any, weights: WeightFormat, dtype: torch.dtype, is_load
             check_same_format(scheme.format, weights)
         return []
     for name, module in model.named_modules():
-        if type(module).__module__.startswith("peft."):
-            raise ValueError(f"{name} is a PEFT wrapper: call merge_and_unload() first")
+        if type(module).__module__.startswith("peft.") and (not is_wrapper(module) or module.merged):
+            raise ValueError(
+                f"{name} is a PEFT wrapper of other than an unmerged LoRA linear: call merge_and_unload() first"
+            )
     experts = plain_experts(model)
     if not (names := [*experts, *roundable_layers(model, dtype)]):
         raise ValueError("its blocks have no linear layer that ds_ops can round: leave it plain")
@@ -198,7 +202,8 @@ def put_layer(model: nn.Module, name: str, layer: QuantizedLinear | QuantizedExp
 def describe(model: Any) -> None:
     """Makes the config say how the model is quantised now, so that `save_pretrained` writes compressed-tensors."""
     kinds = nn.Linear, Conv1D, TensorParallel_Layer, QuantizedLinear
-    schemes = {name: vars(each).get("scheme") for name, each in model.named_modules() if isinstance(each, kinds)}
+    modules = without_wrappers(dict(model.named_modules()), model)
+    schemes = {name: vars(each).get("scheme") for name, each in modules.items() if isinstance(each, kinds)}
     for name, experts in quantized_experts(model).items():
         # A checkpoint may have another name for `mlp`, and other engines take a router for a linear layer.
         block = "re:" + re.escape(name.removesuffix("mlp.experts")) + r"\w+\."

@@ -19,8 +19,8 @@ _PACKED = ("codes", "scale_bits", "order", "groups")
 _STORED = ("weight", "weight_packed", "weight_shape", "weight_scale", "weight_zero_point", "weight_g_idx")
 
 
-class QuantizedLinear(PackedModule):
-    """It is stored as compressed-tensors has it."""
+class QuantizedLinear(nn.Linear, PackedModule):
+    """It is stored as compressed-tensors has it. It is an `nn.Linear` because PEFT puts adapters only on those."""
 
     codes: Tensor
     scale_bits: Tensor  # the float32 scales as int32, which no cast of the model touches
@@ -31,7 +31,7 @@ class QuantizedLinear(PackedModule):
 
     def __init__(self, plain: Codes, scheme: Scheme, dtype: torch.dtype, shard: Shard | None = None) -> None:
         """With a `shard`, it has some of a layer's inputs, and sums its outputs over the ranks."""
-        super().__init__(dtype, plain.codes.device)
+        PackedModule.__init__(self, dtype, plain.codes.device)
         self.out_features, self.in_features = plain.codes.shape
         self.scheme = scheme._replace(has_zeros=plain.zeros is not None, has_order=plain.groups is not None)
         self.shard = shard

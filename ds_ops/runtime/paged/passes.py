@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ds_ops.adapter_options import NO_ADAPTER
 from ds_ops.cache.pages import pages_for
 from ds_ops.cache.store import PagedStore
 from ds_ops.models.batch import Batch, Taps
@@ -32,6 +33,7 @@ class PassInputs(NamedTuple):
     is_decode: bool  # each sequence brings one token and its drafts, and needs all their results
     is_long: bool  # the rope is that of sequences beyond the restart length
     drafts: int = 0
+    adapters: np.ndarray | None = None  # [B]: each sequence's number; None if all run on the model as it is
 
 
 class PassLimits(NamedTuple):
@@ -53,23 +55,34 @@ class _Shape(NamedTuple):
     is_decode: bool
     is_long: bool
     drafts: int = 0
+    picks_adapters: bool = False
 
     def sections(self) -> list[slice]:
-        """Where tokens, sources, positions, results, and the int32 lengths and bounds lie among the inputs."""
-        sizes = self.tokens, self.tokens, self.tokens, self.results, self.sequences + 1
+        """Where tokens, sources, positions, results, and the int32 adapters, lengths and bounds lie in the inputs."""
+        picks = self.tokens if self.picks_adapters else 0
+        sizes = self.tokens, self.tokens, self.tokens, self.results, picks, self.sequences + 1
         return [slice(*bounds) for bounds in pairwise(accumulate(sizes, initial=0))]
 
 
 class PagedPass:
     """`_forward` reads all that varies from two tensors, so it is both the eager pass and the captured one."""
 
-    def __init__(self, decoder: Decoder, store: PagedStore, limits: PassLimits, taps: tuple[int, ...] = ()) -> None:
-        """Each pass leaves the inputs of the layers `taps` in `tapped`."""
+    def __init__(
+        self,
+        decoder: Decoder,
+        store: PagedStore,
+        limits: PassLimits,
+        taps: tuple[int, ...] = (),
+        adapted: Decoder | None = None,
+    ) -> None:
+        """Each pass leaves the inputs of the layers `taps` in `tapped`. One that picks adapters runs on `adapted`."""
+        self.adapted = adapted
         self._decoder, self._store, self._limits, self._taps = decoder, store, limits, taps
         device, groups = decoder.device, len(decoder.keeps.groups().windows)
         rows, round_tokens = _ragged_rows(limits.sequences), ROUND_TOKENS if limits.drafts else 0
         tokens = max(limits.tokens + _MOST_PADDING, 2 * round_tokens)  # dummy rows never double a round
-        size, chosen = _Shape(tokens, rows, tokens + rows, 0, False, False).sections()[-1].stop, max(rows, round_tokens)
+        largest = _Shape(tokens, rows, tokens + rows, 0, False, False, picks_adapters=True)
+        size, chosen = largest.sections()[-1].stop, max(rows, round_tokens)
         # The last pass's tokens, or the drafts, lie right before the inputs, so one lookup finds a token in either.
         self._memory = torch.zeros(chosen + size, dtype=torch.int64, device=device)
         self.chosen, self._inputs = self._memory[:chosen], self._memory[chosen:]
@@ -108,7 +121,7 @@ class PagedPass:
         """A dummy sequence has a negative length, and a dummy token lies past the last bound. Both give NaN."""
         sections, device, count, total = shape.sections(), self._decoder.device, len(inputs.counts), len(inputs.tokens)
         packed = np.zeros(sections[-1].stop, np.int64)
-        tokens, sources, positions, results, narrow = (packed[section] for section in sections)
+        tokens, sources, positions, results, picks, narrow = (packed[section] for section in sections)
         lengths, bounds = narrow.view(np.int32).reshape(2, -1)
         tokens[:total] = inputs.tokens
         sources[:] = np.arange(len(self.chosen), len(self.chosen) + shape.tokens)
@@ -117,13 +130,16 @@ class PagedPass:
         lengths[:count], lengths[count:] = inputs.lengths, -1
         bounds[1 : count + 1], bounds[count + 1 :] = inputs.counts.cumsum(), total
         positions[:total] = np.arange(total) + (inputs.lengths - bounds[:count]).repeat(inputs.counts)
+        if inputs.adapters is not None:
+            picks = picks.view(np.int32)
+            picks[:total], picks[total:] = inputs.adapters.repeat(inputs.counts), NO_ADAPTER
         if shape.drafts and (table := self._decoder.embedding.position_range):
             positions.clip(max=table[-1], out=positions)  # a draft past the table's end must not give NaN
         self._inputs[: len(packed)].copy_(staged(packed, device), non_blocking=True)
         self._pages[:, :count, : inputs.pages.shape[2]].copy_(staged(inputs.pages, device), non_blocking=True)
 
     def _forward(self, shape: _Shape) -> Tensor:
-        _, sources, positions, results, narrow = (self._inputs[section] for section in shape.sections())
+        _, sources, positions, results, picks, narrow = (self._inputs[section] for section in shape.sections())
         lengths, bounds = narrow.view(torch.int32).view(2, -1)
         axes = (shape.sequences, 1 + shape.drafts) if shape.is_decode else (1, shape.tokens)
         batch = Batch(
@@ -135,13 +151,16 @@ class PagedPass:
             pages=self._pages[:, : shape.sequences, : shape.width],
             logit_rows=None if shape.is_decode else results,
             taps=Taps(self._taps, self.tapped[: shape.tokens].unflatten(0, axes)) if self._taps else None,
+            adapters=picks.view(torch.int32)[: shape.tokens].view(axes) if shape.picks_adapters else None,
         )
-        return self._decoder(batch, self._store).flatten(0, 1)
+        decoder = self.adapted if shape.picks_adapters else self._decoder
+        assert decoder is not None
+        return decoder(batch, self._store).flatten(0, 1)
 
 
 def _exact_shape(inputs: PassInputs) -> _Shape:
     sizes = len(inputs.tokens), len(inputs.counts), max(len(inputs.results), 1), inputs.pages.shape[2]
-    return _Shape(*sizes, inputs.is_decode, inputs.is_long, inputs.drafts)
+    return _Shape(*sizes, inputs.is_decode, inputs.is_long, inputs.drafts, inputs.adapters is not None)
 
 
 def _ragged_rows(sequences: int) -> int:

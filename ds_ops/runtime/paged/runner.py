@@ -63,12 +63,21 @@ class Drafts(NamedTuple):
 class PagedRunner:
     """The two halves are apart so that the host can read the last step's tokens, which a draw needs, during a pass."""
 
-    def __init__(self, decoder: Decoder, head: Head, drafter: Drafter | None, pages: int, limits: PassLimits) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        head: Head,
+        drafter: Drafter | None,
+        pages: int,
+        limits: PassLimits,
+        adapted: Decoder | None = None,
+    ) -> None:
+        """`adapted` is the decoder with all the adapters that sequences may pick."""
         self.decoder, self.head = decoder, head
         self._store, self._limits = PagedStore(decoder.keeps, pages), limits
         self._draft_memory = drafter and DraftMemory(drafter, pages)
         self._taps = drafter.eagle.taps if drafter and drafter.eagle else ()
-        self._pass = PagedPass(decoder, self._store, limits, self._taps)
+        self._pass = PagedPass(decoder, self._store, limits, self._taps, adapted)
         self._drafter = self._paged(drafter)
         self._progress = new_progress(0, head.vocabulary, decoder.device)
         self._logits: Tensor | None = None
@@ -78,10 +87,10 @@ class PagedRunner:
     def graph_misses(self) -> int:
         return self._pass.graphs.misses + (0 if self._drafter is None else self._drafter.graphs.misses)
 
-    def change_weights(self, decoder: Decoder, head: Head, drafter: Drafter | None) -> None:
+    def change_weights(self, decoder: Decoder, head: Head, drafter: Drafter | None, adapted: Decoder | None) -> None:
         """The store stays, so its contents must be forgotten. No token of the last pass may be fed to the next."""
-        if decoder is not self.decoder:
-            self._pass = PagedPass(decoder, self._store, self._limits, self._taps)
+        if decoder is not self.decoder or adapted is not self._pass.adapted:
+            self._pass = PagedPass(decoder, self._store, self._limits, self._taps, adapted)
         self.decoder, self.head = decoder, head
         self._drafter = self._paged(drafter)
 

@@ -16,6 +16,7 @@ from ds_ops.batching.sampling import Sampling
 from ds_ops.batching.settings import end_tokens_of
 from ds_ops.batching.speculation.settings import KEYWORDS
 from ds_ops.inject import named_model
+from ds_ops.inject.batching.adapters import check_folders
 from ds_ops.inject.batching.batcher import Batcher
 from ds_ops.loading import pretrained
 from ds_ops.loading.families import FAMILIES, stated_family
@@ -68,6 +69,7 @@ def _load(options: Options) -> tuple[Any, Batcher]:
         )
     if options.drafter is not None:
         named_model.check_drafter(options.drafter)
+    check_folders(options.adapters)
     tokenizer = pretrained.tokenizer(name)
     _say(f"Loading the weights of {name} ...")
     split = {"tp_size": _rank_count()}
@@ -80,7 +82,7 @@ def _load(options: Options) -> tuple[Any, Batcher]:
         if options.drafter is None
         else f"Loading {options.drafter}, and making the KV pool ..."
     )
-    settings = {name: getattr(options, name) for name in ("cache_tokens", "max_running", *KEYWORDS)}
+    settings = {name: getattr(options, name) for name in ("cache_tokens", "max_running", "adapters", *KEYWORDS)}
     return engine, Batcher(engine, tokenizer, **settings)
 
 

@@ -3,6 +3,7 @@
 import time
 from array import array
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -22,7 +23,8 @@ _TOO_LONG = "context_length_exceeded"  # clients shorten a chat when they see it
 class Model:
     """Any thread may use it."""
 
-    def __init__(self, name: str, tokenizer: Any, ready: Ready) -> None:
+    def __init__(self, name: str, tokenizer: Any, ready: Ready, adapters: Collection[str] = ()) -> None:
+        self.names = [name, *adapters]  # each adapter is served as a model
         self.name, self.tokenizer, self.chat = name, tokenizer, ChatFormat(tokenizer)
         self.bytes_of: Callable[[int], bytes] = cache(partial(token_bytes, tokenizer))
         added = tokenizer.added_tokens_decoder
@@ -30,15 +32,15 @@ class Model:
         self._context, self._created = ready.context, int(time.time())
         self._reader = PromptReader(tokenizer, ready.vocabulary, ready.context * MOST_CHARACTERS_A_TOKEN)
 
-    def card(self) -> dict[str, Any]:
+    def card(self, name: str) -> dict[str, Any]:
         owner = {"created": self._created, "owned_by": "ds_ops"}
-        return {"id": self.name, "object": "model", **owner, "max_model_len": self._context}
+        parent = {} if name == self.name else {"parent": self.name}
+        return {"id": name, "object": "model", **owner, **parent, "max_model_len": self._context}
 
     def check_name(self, name: str | None) -> None:
-        if name not in (None, self.name):
-            raise ApiError(
-                f"the model {name!r} is not served here: ask for {self.name!r}", "model", 404, "model_not_found"
-            )
+        if name not in (None, *self.names):
+            cure = f"ask for {' or '.join(map(repr, self.names))}"
+            raise ApiError(f"the model {name!r} is not served here: {cure}", "model", 404, "model_not_found")
 
     def read_prompt(self, prompt: Any, param: str, variables: dict[str, Any] | None = None) -> "array[int]":
         """With the `variables` of a chat template, the prompt is a list of messages."""
@@ -80,6 +82,8 @@ class Model:
             "keeps_stop": body.include_stop_str_in_output,
         }
         fields = [name for name in _GRAMMAR_FIELDS if name in body.model_fields_set]
+        if body.model not in (None, self.name):
+            sampling = replace(sampling, adapter=body.model)
         return Order(prompts, choices, sampling, settings, body.stream, fields, body.length_field())
 
 

@@ -25,6 +25,7 @@ class Reply(ABC):
 
     def __init__(self, model: Model, order: Order) -> None:
         self.model, self.order = model, order
+        self.model_name = order.sampling.adapter or model.name
         self.created = int(time.time())
         self.prompt_tokens = sum(map(len, order.prompts))
         self.new_tokens = self.cached_tokens = 0
@@ -78,7 +79,7 @@ class ChoicesReply(Reply):
             "id": new_id(self.id_prefix),
             "object": self.chunk_kind if body.stream else self.kind,
             "created": self.created,
-            "model": model.name,
+            "model": self.model_name,
         }
 
     def opening(self) -> bytes:

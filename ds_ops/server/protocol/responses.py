@@ -35,7 +35,7 @@ class Response(Reply):
             "id": new_id("resp_"),
             "object": "response",
             "created_at": self.created,
-            "model": model.name,
+            "model": self.model_name,
             "status": "in_progress",
             "output": self._items,
             "store": False,
