@@ -8,15 +8,13 @@ from typing import Any
 
 from torch import nn
 
-from ds_ops.loading.adapters.wrappers import LORA_FILE
-
 # transformers wraps its functions with the `kernels` package, where that is installed.
 _STOCK_PACKAGES = (
     "torch.",
     "transformers.",
     "kernels.",
     "deepspeed.",
-    LORA_FILE,
+    "peft.",
     "ds_ops.models.",
     "ds_ops.ops.",
     "ds_ops.loading.quantized.",

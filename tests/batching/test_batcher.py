@@ -379,13 +379,13 @@ def test_weights_that_change_while_requests_run_reach_those_that_wait(device):
     assert waited.tokens == alone(other, PROMPT, 12)
 
 
-def test_an_adapter_that_is_added_stops_the_batcher_and_is_named(device):
+def test_an_adapter_of_another_kind_that_is_added_stops_the_batcher_and_is_named(device):
     peft = pytest.importorskip("peft")
     engine, _ = twins("llama", device)
     with Batcher(engine, cache_tokens=128) as batcher:
         batcher.submit(PROMPT, FEW).result(600)
         settle(batcher)
-        peft.get_peft_model(engine.module, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+        peft.get_peft_model(engine.module, peft.LoraConfig(target_modules=["q_proj"], use_dora=True))
         with pytest.raises(RuntimeError, match="adapter"):
             batcher.submit(PROMPT, FEW).result(600)
 

@@ -29,6 +29,7 @@ from tests.batching.oracle import logits_of
 from tests.commands.checkpoints import CHARACTERS, answer_of, save_checkpoint, save_tokenizer
 from tests.commands.test_generate import TEMPLATE
 from tests.jit.sandbox import PATIENCE
+from tests.models.adapters import saved, with_adapter
 from tests.models.twins import random_model
 
 PROMPTS = ["Hello", " two words ", "Why is the sea salty?", "Hello"]
@@ -113,6 +114,17 @@ def test_text_lines_get_the_untouched_models_answers_in_order(batch, untouched):
     assert (column("prompt_tokens"), column("completion_tokens")) == (list(map(len, PROMPTS)), [TOKENS] * 4)
     assert column("finish_reason") == ["length"] * 4
     assert "4/4" in said and re.search(r"Wrote 4 of 4 results .* 42 prompt tokens and 24 new .* a second.\n$", said)
+
+
+def test_a_line_picks_its_adapter_and_a_run_is_not_resumed_with_another(batch, untouched, forbid_loading):
+    lines = json_lines({"prompt": "Hello", "adapter": "own"}, {"prompt": "Hello"})
+    theirs = [*expected(with_adapter(untouched, saved(untouched, "a")), ["Hello"]), *expected(untouched, ["Hello"])]
+    assert batch(lines, "--adapter own=a")[0] == 0 and column("text") == theirs and len(set(theirs)) == 2
+    saved(untouched, "b", seed=1)
+    forbid_loading()
+    assert batch(lines, "--adapter own=b")[0] == 1 and column("text") == theirs
+    status, said = batch(lines, "--adapter own=absent --output other.jsonl")
+    assert status == 1 and "lacks adapter_config.json" in said
 
 
 @pytest.mark.parametrize(("options", "text"), [("", "Q:Hi A:"), ("--no-chat-template", "Hi")])

@@ -126,7 +126,9 @@ STATES = {
 @pytest.mark.parametrize("cure", ["merge_and_unload()", "base_layer"])
 def test_the_cure_that_is_named_for_pefts_wrappers_fuses_the_model(device, change, cure):
     engine, _ = twins_of("llama", device)
-    adapted = peft.get_peft_model(engine.module, lora())
+    adapted = peft.get_peft_model(
+        engine.module, peft.LoraConfig(target_modules=["embed_tokens", "q_proj"], init_lora_weights=False)
+    )
     change(adapted)
     expected, report = logits(engine), ds_ops.report(engine)
     assert report.tier == "attention" and cure in report.reason and "after its adapter is merged or" in report.reason

@@ -4,6 +4,7 @@ import copy
 import functools
 from unittest.mock import Mock
 
+import peft
 import pytest
 import torch
 
@@ -13,6 +14,7 @@ from ds_ops.jit.variants import HOPPER, prebuilt_variants
 from ds_ops.loading.families.experts import WITH_EXPERTS
 from ds_ops.ops import choice, choice_kernels, experts, kernels, layer_kernels, quantized_kernels
 from ds_ops.options import Norm, Projection
+from tests.models.adapters import lora, saved
 from tests.models.twins import FAMILIES, VOCABULARY, inject, left_padded, random_model
 from tests.ops.quantized import random_codes
 
@@ -118,6 +120,17 @@ def test_a_large_batch_on_an_fp8_cache_gets_teams_on_hopper_and_they_are_compile
         attention_with_cache(q, *pages[:, :batch], **state)
         assert any(variant.teams for variant in asked) == (batch == 64 and arch == HOPPER)
         assert asked <= set(prebuilt_variants(arch, "bfloat16", 64, ["fp8_cache"]))
+
+
+def test_the_kernel_of_adapters_is_a_feature_and_is_compiled_ahead_where_there_are_any(asked, monkeypatch, tmp_path):
+    monkeypatch.setattr(kernels, "_arch", lambda _: HOPPER)
+    kernel, folder = jit.Variant("adapt", "bfloat16"), saved(random_model("llama"), tmp_path)
+    engine = inject(random_model("llama"), CPU, torch.bfloat16)
+    assert kernel not in asked and kernel not in prebuilt_variants(HOPPER, "bfloat16", 64, [])
+    Batcher(engine, cache_tokens=64, adapters={"own": folder}).close()
+    asked.remove(kernel)
+    inject(peft.get_peft_model(random_model("llama"), lora()), CPU, torch.bfloat16)
+    assert kernel in asked and kernel in prebuilt_variants(HOPPER, "bfloat16", 64, ["adapters"])
 
 
 def test_a_glide_drafter_needs_no_further_kernel(asked, monkeypatch):

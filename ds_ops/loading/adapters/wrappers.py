@@ -7,13 +7,12 @@ from torch import nn
 
 from ds_ops.loading.family import Family, part
 
-LORA_FILE = "peft.tuners.lora.layer"
 CHANGED_IN_PLACE = ("scaling", "merged_adapters", "lora_variant", "_active_adapter")  # a wrapper's containers
 MERGE_IT = "call the PeftModel's merge_and_unload(), or without one, merge() each wrapper and put its base_layer back"
 
 
 def is_wrapper(module: nn.Module) -> bool:
-    return type(module).__module__ == LORA_FILE and type(module).__name__ == "Linear"
+    return type(module).__module__ == "peft.tuners.lora.layer" and type(module).__name__ == "Linear"
 
 
 def unwrapped(module: Any) -> Any:
@@ -26,10 +25,12 @@ def wrappers_in(model: nn.Module) -> dict[str, Any]:
 
 def without_wrappers(named: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     """Something of each of the model's modules or tensors, by the names that they would have with no adapters."""
-    if not (wrappers := wrappers_in(model)):
-        return named
-    kept = (name for name in named if name not in wrappers and name.partition(".lora_")[0] not in wrappers)
-    return {name.replace(".base_layer", ""): named[name] for name in kept}
+    wrappers, plain = wrappers_in(model), {}
+    for name, value in named.items():
+        owner, _, rest = name.partition(".base_layer")
+        if name not in wrappers and name.partition(".lora_")[0] not in wrappers:
+            plain[owner + rest if owner in wrappers else name] = value
+    return plain
 
 
 def adaptable_paths(body: Any, family: Family) -> Iterator[list[list[str]]]:

@@ -26,7 +26,7 @@ class QuantizedLinear(nn.Linear, PackedModule):
     scale_bits: Tensor  # the float32 scales as int32, which no cast of the model touches
     order: Tensor | None
     groups: Tensor | None  # `Codes.groups`, for saving
-    bias: nn.Parameter | None
+    bias: nn.Parameter | None  # type: ignore[assignment]
     _packing = ("_group", "_rows")
 
     def __init__(self, plain: Codes, scheme: Scheme, dtype: torch.dtype, shard: Shard | None = None) -> None:
@@ -45,7 +45,7 @@ class QuantizedLinear(nn.Linear, PackedModule):
         return QuantizedWeight(name, shape, self.codes, scales, self._group, self._rows, self.order, rounds_tokens)
 
     @property
-    def weight(self) -> Tensor:
+    def weight(self) -> Tensor:  # type: ignore[override]
         """For code that asks a linear layer for it. Only a use of its values expands it."""
         weight, dtype = self.quantized, self.like.dtype
         return ReadOnly(

@@ -215,7 +215,7 @@ def _with_nan(model):
 SPOILT = {
     f"{LAYER}.weight holds NaN": _with_nan,
     f"{LAYER} has a forward hook": lambda model: model.get_submodule(LAYER).register_forward_hook(lambda *_: None),
-    "merge_and_unload": lambda model: peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"])),
+    "merge_and_unload": lambda model: peft.get_peft_model(model, peft.LoraConfig(target_modules=["embed_tokens"])),
 }
 
 
