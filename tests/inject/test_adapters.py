@@ -10,7 +10,10 @@ import ds_ops
 from ds_ops.loading.quantized.layers import quantized_layers
 from ds_ops.ops.kernels import launches
 from tests.batching.drafters import akin
+from tests.inject import test_whisper_steps
+from tests.inject.whispers import whispers
 from tests.loading.quantized.checkpoints import load, save_quantized, with_weights_of
+from tests.models import vision_language
 from tests.models.adapters import lora, saved, saved_kinds, with_adapter, with_all
 from tests.models.twins import (
     EVERY_FAMILY,
@@ -125,7 +128,7 @@ def test_each_usual_way_ends_on_the_kernel_and_is_as_exact_as_peft(device, tmp_p
         write_through_data(engine), write_through_data(theirs)
     report = ds_ops.report(engine)
     assert report.reason.endswith("8 projections have an adapter") and report.loop.startswith("ds_ops")
-    assert why_no_graph(engine) in report.loop if why_no_graph(engine) else "without" not in report.loop
+    assert report.loop.endswith(why_no_graph(engine) or "one CUDA graph a token")
     assert_ran_on_ds_ops(engine)
 
 
@@ -136,6 +139,34 @@ def test_speculation_checks_drafts_with_the_adapter(device, tmp_path):
     for options in ({"assistant_model": akin(untouched)}, {"prompt_lookup_num_tokens": 3}):
         assert tokens(engine, **options) == tokens(theirs) != tokens(untouched)
         assert ds_ops.report(engine).tokens_per_pass is not None
+
+
+def test_a_drafter_drafts_with_its_own_adapter(device, tmp_path):
+    engine, drafter = twins("llama", device)
+    folder = saved(drafter, tmp_path)
+    engine.load_adapter(folder), drafter.load_adapter(folder)
+    assert tokens(engine, assistant_model=drafter, num_assistant_tokens=4) == tokens(drafter)
+    assert ds_ops.report(engine).tokens_per_pass == 5
+
+
+def test_a_vision_language_model_takes_an_adapter_on_its_tower_and_its_language_model(device):
+    engine, untouched = vision_language.twins("llava", device)
+    for model in (engine, untouched):
+        torch.manual_seed(0)
+        model.add_adapter(lora())
+    vision_language.assert_same_tokens(engine, untouched, vision_language.mixed_batch("llava", device))
+
+
+@pytest.mark.parametrize(
+    ("target", "ending"), [("fc1", "run on ds_ops' decoder"), ("v_proj", "put its base_layer back")]
+)
+def test_whispers_steps_take_an_adapter_unless_it_is_on_cross_attention(device, target, ending):
+    engine, untouched = whispers(device)
+    for model in (engine, untouched):
+        torch.manual_seed(0)
+        model.add_adapter(lora(target_modules=[target], task_type=None))
+    assert_same_logits(*(test_whisper_steps.stepwise_logits(each, device) for each in (engine, untouched)))
+    assert ds_ops.report(engine).reason.endswith(ending)
 
 
 OTHER_KINDS = {
