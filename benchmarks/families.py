@@ -6,10 +6,13 @@ Prints each row as it is measured, and writes the tables with the JSON to a fold
 import argparse
 import gc
 import sys
+import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -18,12 +21,13 @@ sys.path.insert(0, str(ROOT))  # so that it also runs as a plain script
 import ds_ops  # noqa: E402
 from benchmarks import family_models, generate, runs, timing  # noqa: E402
 from benchmarks.generate import COMPILED, OURS, Workload  # noqa: E402
-from benchmarks.serve_rows import Bench, Figure  # noqa: E402
+from benchmarks.serve_rows import Bench, Figure, sampling  # noqa: E402
 from benchmarks.traces import Trace  # noqa: E402
 
 BATCHES = {"qwen3-30b-a3b": (1, 64), "gpt-oss-20b": (1,), "smollm3-3b": (1,), "qwen3-0.6b": (1,)}
 # With the output tokens a second that TensorRT-LLM publishes for gpt-oss-20b.
 TRACE, PUBLISHED = Trace(768, 1000, 1000), 11_557
+ADAPTED, ADAPTERS, ADAPTED_BATCH = "llama8b", 8, 32
 
 
 def step_row(engine: Any, workload: Workload, limits: dict[str, float]) -> dict[str, Any]:
@@ -62,12 +66,52 @@ def measure_model(name: str, with_peers: bool, limits: dict[str, float], steps: 
         torch._dynamo.reset()
 
 
+def with_adapter(engine: Any) -> Any:
+    config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+    return peft.get_peft_model(engine, config, autocast_adapter_dtype=False).eval()
+
+
+def batched_step_ms(bench: Bench, batcher: Any, adapters: list[Any]) -> float:
+    """The requests take the adapters in turn."""
+
+    def seconds(tokens: int) -> float:
+        requests = bench.requests(Trace(ADAPTED_BATCH, 64, tokens))
+        settings = [sampling(each, adapter=adapters[row % len(adapters)]) for row, each in enumerate(requests)]
+        start = time.perf_counter()
+        batcher.generate([each.prompt for each in requests], settings)
+        return time.perf_counter() - start
+
+    many, few = (min(seconds(tokens) for _ in range(3)) for tokens in (generate.MANY, generate.FEW))
+    return 1e3 * (many - few) / (generate.MANY - generate.FEW)
+
+
+def measure_adapters() -> Iterator[Figure]:
+    bench, workload = Bench(family_models.build(ADAPTED)), Workload(ADAPTED)
+    plain, plain_prompt = generate.time_steps(bench.engine, workload)["ms"], generate.first_token_ms(bench.engine)
+    with tempfile.TemporaryDirectory() as root:
+        folders = {str(number): f"{root}/{number}" for number in range(ADAPTERS)}
+        for name, folder in folders.items():
+            adapted = with_adapter(bench.engine)
+            if name == "0":
+                share = plain / generate.time_steps(adapted, workload)["ms"]
+                assert "one CUDA graph" in (ds_ops.report(bench.engine).loop or "")
+                yield Figure(f"{workload.label} with an adapter, against none", share, "x", "at least 0.88")
+                yield Figure("the same for the first token", plain_prompt / generate.first_token_ms(adapted), "x")
+            adapted.save_pretrained(folder)
+            adapted.unload()
+        with ds_ops.Batcher(bench.engine, adapters=folders) as batcher:
+            share = batched_step_ms(bench, batcher, [None]) / batched_step_ms(bench, batcher, list(folders))
+    yield Figure(f"{ADAPTED}, B={ADAPTED_BATCH} with {ADAPTERS} adapters, against none", share, "x", "at least 0.75")
+    bench.engine.destroy()
+
+
 def measure(names: list[str], with_peers: bool) -> dict[str, Any]:
     limits = timing.hardware_limits()
     parts: dict[str, list[Any]] = {"steps": [], "figures": []}
     for name in names:
         _free_memory()
-        for figure in measure_model(name, with_peers, limits, parts["steps"]):
+        figures = measure_adapters() if name == ADAPTED else measure_model(name, with_peers, limits, parts["steps"])
+        for figure in figures:
             parts["figures"].append(figure._asdict())
             print(f"{figure.label}: {figure.value:,.2f} {figure.unit}", flush=True)
     return {"limits": limits, "parts": {part: rows for part, rows in parts.items() if rows}}
@@ -80,7 +124,8 @@ def _free_memory() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./build.sh bench-families", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=BATCHES, default=list(BATCHES), help="the models (default: all)")
+    names = [*BATCHES, ADAPTED]
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="the models (default: all)")
     parser.add_argument("--no-peers", action="store_true", help="leave out compiled transformers, which takes minutes")
     arguments = runs.begin(parser)
     runs.end("families", measure(arguments.only, not arguments.no_peers), arguments, "transformers")
