@@ -5,8 +5,9 @@
 // those turns. The operands go straight from global memory to the tensor cores: the order of a product's inputs does
 // not matter, so a lane loads adjacent ones.
 //
-// Little is computed, and the time is that of the loads' latencies. With one adapter for all, the first weights are
-// loaded while the kernel before still runs.
+// Little is computed, and the time is that of the loads' latencies. So `widen` loads its first weights while `narrow`
+// runs, and with one adapter for all `narrow` loads its own while the projection does. The memory would idle meanwhile,
+// so for a step of few tokens further blocks ask L2 for some of the next projection's weights.
 #include <algorithm>
 
 #include "adapter_params.h"
@@ -19,7 +20,12 @@ namespace ds_ops {
 
 constexpr int kTile = 16;  // tokens, and ranks
 constexpr int kNarrowWarps = 8, kWarpInputs = 128, kWidenWarps = 4, kWarpOutputs = 32;
-constexpr int kFewTokens = 256;
+constexpr int kBlockOutputs = kWidenWarps * kWarpOutputs;
+constexpr int kFewTokens = 256, kStepTokens = 8;
+#ifndef FOLLOW_KB
+#define FOLLOW_KB 192
+#endif
+constexpr int kFollowingBytes = FOLLOW_KB << 10;  // for each SM
 
 // A warp's tile of tokens, and the adapters among them that fall to its block.
 class Turns {
@@ -28,7 +34,7 @@ class Turns {
     const int token = first + lane();
     if (lane() < kTile && token < p.tokens) {
       const auto [data, row, column] = p.picks;
-      const int pick = data ? data[token / p.sequence_tokens * row + token % p.sequence_tokens * column] : 0;
+      const int pick = data ? __ldcg(data + token / p.sequence_tokens * row + token % p.sequence_tokens * column) : 0;
       pick_ = unsigned(pick) < p.adapters ? pick : kNone;
     }
     const unsigned alike = __match_any_sync(kAllLanes, pick_), before = (1u << lane()) - 1;
@@ -63,9 +69,14 @@ class Turns {
   unsigned leaders_, members_;
 };
 
-__device__ void start(const AdaptParams& p) {
-  ptx::let_next_kernel_start();
-  if (p.picks.data) ptx::wait_for_earlier_kernels();
+// Of the start of one SM's share of the rows, as project.cu divides them.
+__device__ void prefetch_following(const AdaptParams& p, int number, int shares) {
+  constexpr int kBytesAtOnce = 4096;
+  const int rows = p.following_rows / shares, longer = p.following_rows % shares, own = threadIdx.x * kBytesAtOnce;
+  const int64_t start = int64_t(number * rows + min(number, longer)) * p.following_row_bytes + own;
+  const int bytes = min(int64_t(kFollowingBytes), int64_t(rows + (number < longer)) * p.following_row_bytes) - own;
+  ptx::wait_for_earlier_kernels();
+  if (bytes > 0) ptx::prefetch_to_l2(p.following + start, min(bytes, kBytesAtOnce));
 }
 
 // Takes a number apart, digit by digit.
@@ -81,11 +92,14 @@ __device__ uint4 piece_or_zeros(bool exists, const void* matrix, int64_t row, in
 }
 
 // A block has 16 ranks of one part, and its warps take turns at the inputs of one split.
-__global__ void __launch_bounds__(kNarrowWarps* kWarp) narrow(const __grid_constant__ AdaptParams p, int turn_count) {
+__global__ void __launch_bounds__(kNarrowWarps* kWarp, 3)
+    narrow(const __grid_constant__ AdaptParams p, int turn_count, int prefetchers) {
   constexpr int kPieces = kWarpInputs / 32;
   __shared__ float of_warps[kNarrowWarps][kTile][kTile + 1];
-  start(p);
+  if (p.picks.data) ptx::wait_for_earlier_kernels();  // first, so that `widen` may read the picks as it starts
+  ptx::let_next_kernel_start();
   unsigned number = blockIdx.x;
+  if (number >= gridDim.x - prefetchers) return prefetch_following(p, gridDim.x - 1 - number, prefetchers);
   const int split = take(number, p.splits), first_rank = take(number, p.ranks / kTile) * kTile;
   const int part = take(number, p.parts), turn = take(number, turn_count), row = lane() / 4;
   for (Turns turns(p, number, turn, turn_count); turns.next();) {
@@ -131,39 +145,23 @@ __global__ void __launch_bounds__(kNarrowWarps* kWarp) narrow(const __grid_const
   ptx::wait_for_earlier_kernels();  // the next kernel waits for this one alone
 }
 
-// A warp's 32 outputs of one part. A lane has eight adjacent ones, of tokens lane / 4 and lane / 4 + 8.
+// What an adapter adds to a warp's 32 outputs of one part. A lane has eight adjacent ones, of two tokens.
 class Change {
  public:
   // `first` counts within the part, and `end` is where these outputs end there.
-  __device__ Change(const AdaptParams& p, const Turns& turns, int part, int first, int end)
-      : p_(p), turns_(turns), part_(part), first_(first), end_(end), adapter_(turns.part(part)) {
-    load_weights(0);
-  }
+  __device__ Change(const LowRank& adapter, int first, int end)
+      : ranks(adapter.rank),
+        up_(static_cast<const uint16_t*>(adapter.up)),
+        first_(first),
+        end_(end),
+        scale_(adapter.scale) {}
 
-  __device__ void compute() {
-    for (int first_rank = 0; first_rank < adapter_.rank; first_rank += kTile) {
-      if (first_rank) load_weights(first_rank);
-      const uint2 upper = narrowed(lane() / 4, first_rank), lower = narrowed(lane() / 4 + 8, first_rank);
-      const uint32_t tokens[4] = {upper.x, lower.x, upper.y, lower.y};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) ptx::mma<Element>(sums_[i], tokens, weights_[i].x, weights_[i].y);
-    }
-  }
-
-  __device__ void add_to(RowPiece<true>& piece, int is_lower) const {
-#pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
-      piece.values[i] = fmaf(sums_[i / 2][is_lower * 2 + i % 2], float(adapter_.scale), piece.values[i]);
-    }
-  }
-
- private:
   __device__ void load_weights(int first_rank) {
-    const int ranks = adapter_.rank, rank = first_rank + lane() % 4 * 4, column = lane() / 4;
+    const int rank = first_rank + lane() % 4 * 4, column = lane() / 4;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int output = first_ + column / 2 * kPiece + i * 2 + column % 2;
-      const auto* own = static_cast<const uint16_t*>(adapter_.up) + int64_t(output) * ranks + rank;
+      const uint16_t* const own = up_ + int64_t(output) * ranks + rank;
       const auto one = [&](int place) -> uint32_t { return rank + place < ranks ? own[place] : 0; };
       weights_[i] = output >= end_ || rank >= ranks ? uint2{}
                     : ranks % 4                     ? uint2{one(0) | one(1) << 16, one(2) | one(3) << 16}
@@ -171,67 +169,104 @@ class Change {
     }
   }
 
-  // Four ranks of a token, summed over the splits in their order.
-  __device__ uint2 narrowed(int token, int first_rank) const {
-    constexpr int kAtOnce = 8;
-    float4 total{};
-    for (int first = 0; first < p_.splits && turns_.has(token); first += kAtOnce) {
-      float4 splits[kAtOnce] = {};
+  // `narrowed(token)` gives this lane's four ranks.
+  template <typename Source>
+  __device__ void multiply(Source narrowed) {
+    const float4 upper = narrowed(lane() / 4), lower = narrowed(lane() / 4 + 8);
+    const uint32_t tokens[4] = {ptx::pack<Element>(upper.x, upper.y), ptx::pack<Element>(lower.x, lower.y),
+                                ptx::pack<Element>(upper.z, upper.w), ptx::pack<Element>(lower.z, lower.w)};
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const auto* own = reinterpret_cast<const float4*>(turns_.inner(first + i, token, part_) + first_rank);
-        ptx::load_if(first + i < p_.splits, own + lane() % 4, splits[i]);
-      }
-#pragma unroll
-      for (const float4& own : splits) total = {total.x + own.x, total.y + own.y, total.z + own.z, total.w + own.w};
-    }
-    return {ptx::pack<Element>(total.x, total.y), ptx::pack<Element>(total.z, total.w)};
+    for (int i = 0; i < 4; ++i) ptx::mma<Element>(sums_[i], tokens, weights_[i].x, weights_[i].y);
   }
 
-  const AdaptParams& p_;
-  const Turns& turns_;
-  const int part_, first_, end_;
-  const LowRank adapter_;
+  __device__ RowPiece<true> added_to(const uint4& base, int is_lower) const {
+    auto piece = RowPiece<true>::load(reinterpret_cast<const Element*>(&base), 0, kPiece);
+#pragma unroll
+    for (int i = 0; i < kPiece; ++i)
+      piece.values[i] = fmaf(sums_[i / 2][is_lower * 2 + i % 2], scale_, piece.values[i]);
+    return piece;
+  }
+
+  const int ranks;
+
+ private:
+  const uint16_t* const up_;
+  const int first_, end_;
+  const float scale_;
   uint2 weights_[4];
   float sums_[4][4] = {};
 };
 
-// Each part's outputs begin with a warp of their own.
+__device__ float4 operator+(const float4& a, const float4& b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+// Four ranks of a token, summed over every `step`-th split from `first` on.
+__device__ float4 sum_of_splits(const AdaptParams& p, const Turns& turns, int token, int part, int rank, int first,
+                                int step) {
+  constexpr int kAtOnce = 8;
+  float4 total{};
+  for (; first < p.splits; first += kAtOnce * step) {
+    float4 splits[kAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int split = first + i * step;
+      ptx::load_if(split < p.splits, reinterpret_cast<const float4*>(turns.inner(split, token, part) + rank),
+                   splits[i]);
+    }
+#pragma unroll
+    for (const float4& own : splits) total = total + own;
+  }
+  return total;
+}
+
+// A block's outputs are of one part. Its two halves fetch what `narrow` has left: for a gate and for what that scales,
+// or else every other split each.
 template <bool kGated>
 __global__ void __launch_bounds__(kWidenWarps* kWarp, 4)
     widen(const __grid_constant__ AdaptParams p, int turn_count, int blocks) {
-  using Piece = RowPiece<true>;
-  start(p);
+  __shared__ float4 narrowed[2][kTile][kTile / 4];
+  ptx::let_next_kernel_start();
   const int width = p.all_outputs >> kGated;
   unsigned number = blockIdx.x;
   int first = (take(number, blocks) * kWidenWarps + warp()) * kWarpOutputs, part = 0, offset = 0;
-  for (; !kGated && part + 1 < p.parts && first >= p.outputs[part]; offset += p.outputs[part++]) {
-    first -= ceil_div(p.outputs[part], kWarpOutputs) * kWarpOutputs;
+  for (; !kGated && first >= ceil_div(p.outputs[part], kBlockOutputs) * kBlockOutputs; offset += p.outputs[part++]) {
+    first -= ceil_div(p.outputs[part], kBlockOutputs) * kBlockOutputs;
   }
   const int turn = take(number, turn_count), end = kGated ? width : p.outputs[part];
   const int column = offset + first + lane() % 4 * kPiece, scaled_lead = p.parts == 1 ? width : 0;
+  const int quad = lane() % 4, fetched_token = threadIdx.x / 4 % kTile, half = threadIdx.x / (4 * kTile);
   for (Turns turns(p, number, turn, turn_count); turns.next();) {
-    Change change(p, turns, part, first, end);
-    Change scaled_change(p, turns, p.parts - 1, first + scaled_lead, kGated ? end + scaled_lead : 0);
+    Change change(turns.part(part), first, end);
+    Change scaled(kGated ? turns.part(p.parts - 1) : LowRank{}, first + scaled_lead, end + scaled_lead);
+    change.load_weights(0), scaled.load_weights(0);
     ptx::wait_for_earlier_kernels();
-    Piece pieces[2][1 + kGated];
     const auto is_own = [&](int is_lower) { return turns.has(lane() / 4 + is_lower * 8) && column - offset < end; };
     const auto token_of = [&](int is_lower) { return int64_t(turns.first + lane() / 4 + is_lower * 8); };
+    uint4 bases[2][1 + kGated];
 #pragma unroll
     for (int i = 0; i < 2 << kGated; ++i) {
-      const Element* const row = static_cast<const Element*>(p.base) + token_of(i % 2) * p.all_outputs + i / 2 * width;
-      if (is_own(i % 2)) pieces[i % 2][i / 2] = Piece::load(row, column, width);
+      bases[i % 2][i / 2] =
+          piece_or_zeros(is_own(i % 2), p.base, token_of(i % 2), p.all_outputs, i / 2 * width + column);
     }
-    change.compute();
-    if (kGated) scaled_change.compute();
+    for (int rank = 0; rank < max(change.ranks, scaled.ranks); rank += kTile) {
+      if (rank) change.load_weights(rank), scaled.load_weights(rank);
+      const bool is_scaled = kGated && half;
+      narrowed[half][fetched_token][quad] = turns.has(fetched_token) && rank < (is_scaled ? scaled.ranks : change.ranks)
+                                                ? sum_of_splits(p, turns, fetched_token, is_scaled ? p.parts - 1 : part,
+                                                                rank + quad * 4, kGated ? 0 : half, 2 - kGated)
+                                                : float4{};
+      __syncthreads();
+      change.multiply(
+          [&](int token) { return narrowed[0][token][quad] + (kGated ? float4{} : narrowed[1][token][quad]); });
+      if (kGated) scaled.multiply([&](int token) { return narrowed[1][token][quad]; });
+      __syncthreads();
+    }
 #pragma unroll
     for (int is_lower = 0; is_lower < 2; ++is_lower) {
       if (!is_own(is_lower)) continue;
-      Piece &piece = pieces[is_lower][0], &scaled = pieces[is_lower][kGated];
-      change.add_to(piece, is_lower);
-      if (kGated) scaled_change.add_to(scaled, is_lower);
+      RowPiece<true> piece = change.added_to(bases[is_lower][0], is_lower);
       with_constant(p.activation, [&](Activation known) {
-        piece.update(scaled, [=](float x, float y) { return activated(known, x) * (kGated ? y : 1); });
+        piece.update(kGated ? scaled.added_to(bases[is_lower][kGated], is_lower) : piece,
+                     [=](float x, float y) { return activated(known, x) * (kGated ? y : 1); });
       });
       piece.store(static_cast<Element*>(p.out) + token_of(is_lower) * width, column, width);
     }
@@ -242,11 +277,13 @@ void launch_adapt(const AdaptParams& p) {
   const bool shares_turns = p.picks.data && p.tokens <= kFewTokens;
   const int turns = shares_turns ? std::min({p.adapters + 1, p.tokens, kTile}) : 1;
   const int64_t tiles = int64_t(ceil_div(p.tokens, kTile)) * turns;
-  launch<narrow>({tiles * p.parts * (p.ranks / kTile) * p.splits, kNarrowWarps * kWarp, 0, /*shares_sm=*/true}, p,
-                 turns);
-  int warps = 0;
-  for (int part = 0; part < p.parts; ++part) warps += ceil_div(p.outputs[part], kWarpOutputs);
-  const int blocks = ceil_div(p.gated ? ceil_div(p.all_outputs / 2, kWarpOutputs) : warps, kWidenWarps);
+  const bool prefetches = kIsHopperOrLater && p.following && p.tokens <= kStepTokens && kFollowingBytes;
+  const int prefetchers = prefetches ? device_attribute<cudaDevAttrMultiProcessorCount>(p.device) : 0;
+  const int64_t narrowers = tiles * p.parts * (p.ranks / kTile) * p.splits;
+  launch<narrow>({narrowers + prefetchers, kNarrowWarps * kWarp, 0, /*shares_sm=*/true}, p, turns, prefetchers);
+  int blocks = 0;
+  for (int part = 0; part < p.parts; ++part) blocks += ceil_div(p.outputs[part], kBlockOutputs);
+  if (p.gated) blocks = ceil_div(p.all_outputs / 2, kBlockOutputs);
   const Grid grid{tiles * blocks, kWidenWarps * kWarp, 0, /*shares_sm=*/true};
   p.gated ? launch<widen<true>>(grid, p, turns, blocks) : launch<widen<false>>(grid, p, turns, blocks);
 }
