@@ -39,14 +39,14 @@ def step_row(engine: Any, workload: Workload, limits: dict[str, float]) -> dict[
     return {"label": workload.label, "limit_ms": limit, "contenders": {OURS: times}}
 
 
-def measure_model(name: str, with_peers: bool, limits: dict[str, float], steps: list[Any]) -> Iterator[Figure]:
-    """Adds its rows to `steps`. transformers has gpt-oss in bfloat16, since it must download its kernels for MXFP4."""
+def measure_model(name: str, limits: dict[str, float], steps: list[Any]) -> Iterator[Figure]:
+    """Adds its rows to `steps`."""
     model, first_token = family_models.build(name), None
     if name == "qwen3-30b-a3b":
         model.set_experts_implementation("grouped_mm")
         first_token = generate.first_token_ms(model)
     bench = Bench(family_models.with_mxfp4_experts(model) if name == "gpt-oss-20b" else model)
-    steps += (rows := [step_row(bench.engine, Workload(name, batch), limits) for batch in BATCHES[name]])
+    steps += [step_row(bench.engine, Workload(name, batch), limits) for batch in BATCHES[name]]
     if first_token is not None:
         label, ours = f"{name}, the first token after {generate.FIRST_TOKEN_PROMPT:,}", generate.first_token_ms(model)
         yield Figure(label, ours, "ms")
@@ -58,12 +58,16 @@ def measure_model(name: str, with_peers: bool, limits: dict[str, float], steps: 
         yield Figure(label, rate, "tokens/s", f"at least {0.8 * PUBLISHED:,.0f}")
     bench.close()
     bench.engine.destroy()
-    del bench, model
-    if with_peers:
-        _free_memory()
-        peer = family_models.build(name)
-        rows[0]["contenders"][COMPILED] = generate.time_steps(peer, Workload(name), cache_implementation="static")
-        torch._dynamo.reset()
+
+
+def compiled_step(name: str) -> dict[str, float]:
+    """transformers has gpt-oss in bfloat16, since it must download its kernels for MXFP4."""
+    model = family_models.build(name)
+    if name == ADAPTED:
+        with_adapter(model)
+    times = generate.time_steps(model, Workload(name), cache_implementation="static")
+    torch._dynamo.reset()
+    return times
 
 
 def with_adapter(engine: Any) -> Any:
@@ -85,7 +89,7 @@ def batched_step_ms(bench: Bench, batcher: Any, adapters: list[Any]) -> float:
     return 1e3 * (many - few) / (generate.MANY - generate.FEW)
 
 
-def measure_adapters() -> Iterator[Figure]:
+def measure_adapters(limits: dict[str, float], steps: list[Any]) -> Iterator[Figure]:
     bench, workload = Bench(family_models.build(ADAPTED)), Workload(ADAPTED)
     plain, plain_prompt = generate.time_steps(bench.engine, workload)["ms"], generate.first_token_ms(bench.engine)
     with tempfile.TemporaryDirectory() as root:
@@ -93,8 +97,8 @@ def measure_adapters() -> Iterator[Figure]:
         for name, folder in folders.items():
             adapted = with_adapter(bench.engine)
             if name == "0":
-                share = plain / generate.time_steps(adapted, workload)["ms"]
-                assert "one CUDA graph" in (ds_ops.report(bench.engine).loop or "")
+                steps.append(step_row(bench.engine, workload, limits) | {"label": f"{workload.label}, an adapter"})
+                share = plain / steps[-1]["contenders"][OURS]["ms"]
                 yield Figure(f"{workload.label} with an adapter, against none", share, "x", "at least 0.88")
                 yield Figure("the same for the first token", plain_prompt / generate.first_token_ms(adapted), "x")
             adapted.save_pretrained(folder)
@@ -110,10 +114,13 @@ def measure(names: list[str], with_peers: bool) -> dict[str, Any]:
     parts: dict[str, list[Any]] = {"steps": [], "figures": []}
     for name in names:
         _free_memory()
-        figures = measure_adapters() if name == ADAPTED else measure_model(name, with_peers, limits, parts["steps"])
-        for figure in figures:
+        steps, first = parts["steps"], len(parts["steps"])
+        for figure in measure_adapters(limits, steps) if name == ADAPTED else measure_model(name, limits, steps):
             parts["figures"].append(figure._asdict())
             print(f"{figure.label}: {figure.value:,.2f} {figure.unit}", flush=True)
+        if with_peers:
+            _free_memory()
+            steps[first]["contenders"][COMPILED] = compiled_step(name)
     return {"limits": limits, "parts": {part: rows for part, rows in parts.items() if rows}}
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ds_ops.cache.growing import GrowingWorkspace
 from ds_ops.cache.store import ScratchStore
+from ds_ops.inject.named_model import causal_model
 from ds_ops.loading import pretrained
 from ds_ops.loading.families import FAMILIES, family_of
 from ds_ops.loading.inspection import stock_parts
@@ -95,10 +96,11 @@ class Target:
 def load_target(name: str, device: torch.device) -> Target:
     config = pretrained.config(name)
     if config.model_type not in FAMILIES:
-        raise ValueError(f"--target is a {config.model_type!r} model, and drafters serve only {', '.join(FAMILIES)}")
+        known = ", ".join(FAMILIES)
+        raise ValueError(f"--target is a {config.model_type!r} model, and drafters are trained only for {known}")
     tokenizer = pretrained.tokenizer(name) if pretrained.has_tokenizer(name) else None
     dtype = pretrained.usual_dtype(config, device.type != "cpu")
-    model = pretrained.model(name, dtype)
+    model = causal_model(name, dtype)
     target = Target(model, tokenizer, device)
     for key, weight in model.named_parameters():
         if not weight.isfinite().all():

@@ -199,3 +199,48 @@ def test_a_bad_folder_is_named_with_its_fault(device, folders, tmp_path):
     for adapters, fault in ((list(folders), "give a dict"), ({"a": None}, "give the folder"), ({3: "a"}, "no text")):
         with pytest.raises(ValueError, match=fault):
             Batcher(engine, cache_tokens=64, adapters=adapters)
+
+
+def test_a_folder_that_holds_more_than_its_config_targets_is_refused(device, folders, tmp_path):
+    engine, _ = twins("llama", device)
+    first_layer = {"target_modules": r".*\.0\..*_proj"}
+    by_number = {
+        "target_modules": [f"{kind}_proj" for kind in [*"qkvo", "gate", "up", "down"]],
+        "layers_to_transform": 0,
+    }
+    for number, change in enumerate([first_layer, by_number, {"exclude_modules": ["up_proj"]}]):
+        configured(**change, merge_weights=True)(folder := shutil.copytree(folders["all"], tmp_path / str(number)))
+        with pytest.raises(ValueError, match="does not target"):
+            Batcher(engine, cache_tokens=64, adapters={"own": folder})
+
+
+def test_a_folder_with_the_older_names_of_a_vision_language_model_gives_the_same(device, tmp_path):
+    engine, untouched = vision_language.twins("llava", device)
+    folder, prompt = saved(untouched, tmp_path), [5, 6, 7, 8]
+    expected, file = alone(with_adapter(untouched, folder), prompt, 6), tmp_path / "adapter_model.safetensors"
+    older = {
+        key.replace("model.model.", "model.").replace("language_model.", "language_model.model."): tensor.clone()
+        for key, tensor in load_file(file).items()
+    }
+    assert any(key.startswith("base_model.model.language_model.model.layers.") for key in older)
+    save_file(older, file)
+    with Batcher(engine, cache_tokens=64, adapters={"own": folder}) as batcher:
+        assert batcher.generate([prompt], Sampling(max_new_tokens=6, adapter="own"))[0].tokens == expected
+
+
+def test_a_folder_is_not_stacked_on_a_merged_adapter(device, folders):
+    engine, _ = twins("llama", device)
+    peft.PeftModel.from_pretrained(engine, folders["all"]).merge_adapter()
+    with pytest.raises(ValueError, match="'default' is merged into the weights"):
+        Batcher(engine, cache_tokens=64, adapters={"own": folders["last"]})
+
+
+@pytest.mark.parametrize("injects_first", [False, True])
+def test_a_learned_prompt_is_refused(device, injects_first):
+    config, model = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4), random_model("llama")
+    if injects_first:
+        engine = peft.get_peft_model(inject(model, device), config)
+    else:
+        engine = inject(peft.get_peft_model(model, config), device)
+    with pytest.raises(ValueError, match="a learned prompt"):
+        Batcher(engine, cache_tokens=64)

@@ -481,3 +481,9 @@ def test_a_full_disk_keeps_the_last_checkpoint(command, out, monkeypatch, capsys
         assert command() == 1
     assert "keeps its last checkpoint: No space left" in capsys.readouterr().err
     assert command() == 0
+
+
+def test_a_target_that_ds_ops_has_quantised_trains_a_drafter(command, tmp_path, out):
+    assert main(["quantize", "chat", "--weights", "int4", "--out", str(tmp_path / "small")]) == 0
+    assert command(f"--target {tmp_path / 'small'}") == 0
+    assert all(tensor.isfinite().all() for tensor in weights(out).values())

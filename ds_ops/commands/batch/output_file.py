@@ -63,7 +63,7 @@ class OutputFile:
         if options != self._checksums.options:
             raise self._refusal(
                 "its results were made with other settings "
-                "(--max-new-tokens, --dtype, --weights, --cache, --no-chat-template, or sampling)"
+                "(--max-new-tokens, --dtype, --weights, --cache, --adapter, --no-chat-template, or sampling)"
             )
         if prompt is None:
             raise self._refusal(f"it has more results than {input_name} has prompts")

@@ -34,6 +34,7 @@ class AdapterChoice:
             try:
                 if not isinstance(name, str) or name in ("", BASE_MODEL, *own):
                     raise ValueError("its name is taken, empty or no text: give it another")
+                self._check_unmerged()
                 self._stored[name] = read_folder(folder, model, family, decoder)
             except (ValueError, OSError) as error:
                 raise Unserved(f"the adapter {name!r} cannot be used: {error}") from None
@@ -52,6 +53,14 @@ class AdapterChoice:
         adapters = [reader.read(), *(reader.read([name]) for name in self._own), *self._stored.values()]
         reader.refresh()
         return with_adapters(active, body, family, adapters)
+
+    def _check_unmerged(self) -> None:
+        for wrapper in wrappers_in(self._body).values():
+            if wrapper.merged:
+                raise ValueError(
+                    f"the adapter {wrapper.merged_adapters[0]!r} is merged into the weights, and would act beside it: "
+                    "call unmerge_adapter(), or merge_and_unload() to keep it"
+                )
 
     def _own_names(self) -> list[str]:
         return list(dict.fromkeys(name for wrapper in wrappers_in(self._body).values() for name in wrapper.lora_A))

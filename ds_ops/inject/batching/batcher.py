@@ -216,6 +216,9 @@ def _fused_model(engine: Any) -> tuple[Any, FusedForward]:
     if len(models) != 1 or not hasattr(models[0], "generate"):
         raise ValueError(f"a Batcher needs the engine of one causal language model, not a {type(engine).__name__}")
     [model] = models
+    configs = (getattr(each, "active_peft_config", None) for each in (engine, getattr(engine, "module", None)))
+    if any(getattr(config, "is_prompt_learning", False) for config in configs):  # only the wrapper knows of it
+        raise ValueError(_not_fused(model, "PEFT has given it a learned prompt"))
     if (forward := fused_forward(model)) is not None:
         return model, forward
     if reason := why_no_fused_forward(model):

@@ -25,12 +25,14 @@ _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # These are followed, or only tell how the adapter was made. Any other setting that is on makes another kind of adapter.
 _UNDERSTOOD = {
     *("peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "init_lora_weights"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),  # the tensors show these
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config", "ensure_weight_tying"),
+    *("merge_weights", "runtime_config"),
 }
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # the others, such as PiSSA, also change the model
 _MERGE_IT = "merge it into the model with PEFT"
+_PUT_BACK = "put back the config that PEFT wrote"
 _ANOTHER_MODEL = "use an adapter that was made for this model"
 
 
@@ -66,9 +68,12 @@ def read_folder(folder: Any, model: Any, family: Family, decoder: Decoder) -> Ad
     unused = tuple(f"{names[tower]}." for tower in towers(model).values())  # text never reaches them
     pairs: dict[str, dict[str, Tensor]] = {}
     for key, tensor in read_tensors([file]).items():
-        if (found := _TENSOR.fullmatch(key)) and found[1] in shares:
-            pairs.setdefault(found[1], {})[found[2]] = tensor
-        elif not (found and found[1].startswith(unused)):
+        found = _TENSOR.fullmatch(key)
+        # Before transformers 4.52, a vision-language model held its parts at the top.
+        name = re.sub(r"^language_model\.model\b", names[body], found[1]) if found else ""
+        if found and name in shares:
+            pairs.setdefault(name, {})[found[2]] = tensor
+        elif not (name.startswith(unused) or f"model.{name}".startswith(unused)):
             raise ValueError(
                 f"{file} holds {key}, which is no LoRA matrix of this model's attention or dense MLPs: "
                 f"{_ANOTHER_MODEL}, or {_MERGE_IT}"
@@ -76,22 +81,34 @@ def read_folder(folder: Any, model: Any, family: Family, decoder: Decoder) -> Ad
     adapter = {}
     for name, share in shares.items():
         try:
+            if name in pairs and _is_target(config, name) is False:
+                raise ValueError(f"{file} holds {name}, which {_CONFIG} does not target: {_PUT_BACK}")
             if name in pairs or _is_target(config, name):
                 part = _low_rank(f"{name} in {file}", pairs.get(name, {}), *_rank_and_scale(config, name), share)
                 adapter[name.removeprefix(f"{names[body]}.")] = _placed(f"{name} in {file}", part, decoder)
         except (TypeError, AttributeError, ArithmeticError, re.error) as error:
-            cure = "put back the one that PEFT wrote"
-            raise ValueError(f"{file.with_name(_CONFIG)} has a bad rank, alpha or pattern ({error}): {cure}") from None
+            fault = f"has a bad rank, alpha or pattern ({error})"
+            raise ValueError(f"{file.with_name(_CONFIG)} {fault}: {_PUT_BACK}") from None
     return adapter
 
 
-def _is_target(config: dict[str, Any], name: str) -> bool:
-    """Whether the adapter is sure to have that layer. One for a model with fewer layers would pass otherwise."""
-    if config.get("exclude_modules") or config.get("layers_to_transform") is not None:
+def _is_target(config: dict[str, Any], name: str) -> bool | None:
+    """Whether PEFT would give that layer the adapter. None where the config leaves that to the model."""
+
+    def is_among(names: Any) -> bool:
+        if isinstance(names, str):
+            return re.fullmatch(names, name) is not None
+        return any(f".{name}".endswith(f".{each}") for each in names)
+
+    if is_among(config.get("exclude_modules") or ()):
         return False
-    if isinstance(targets := config.get("target_modules") or (), str):
-        return re.fullmatch(targets, name) is not None
-    return any(f".{name}".endswith(f".{target}") for target in targets)
+    if (targets := config.get("target_modules")) in (None, [], "all-linear"):
+        return None
+    layers = config.get("layers_to_transform")
+    if layers in (None, []) or name in targets:
+        return is_among(targets)
+    number = int(re.findall(r"\.(\d+)\.", name)[0])
+    return is_among(targets) and number in ([layers] if isinstance(layers, int) else layers)
 
 
 def _rank_and_scale(config: dict[str, Any], name: str) -> tuple[int, float]:
