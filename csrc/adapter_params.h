@@ -23,8 +23,6 @@ struct AdaptParams : Queue {
   int outputs[kMostWeightParts], all_outputs;
   Activation activation;
   bool gated;
-  const char* following;  // the weights that are read next: only a hint
-  int following_rows, following_row_bytes;
 };
 
 }  // namespace ds_ops

@@ -6,8 +6,7 @@
 // not matter, so a lane loads adjacent ones.
 //
 // Little is computed, and the time is that of the loads' latencies. So `widen` loads its first weights while `narrow`
-// runs, and with one adapter for all `narrow` loads its own while the projection does. The memory would idle meanwhile,
-// so for a step of few tokens further blocks ask L2 for some of the next projection's weights.
+// runs, and with one adapter for all `narrow` loads its own while the projection does.
 #include <algorithm>
 
 #include "adapter_params.h"
@@ -21,11 +20,7 @@ namespace ds_ops {
 constexpr int kTile = 16;  // tokens, and ranks
 constexpr int kNarrowWarps = 8, kWarpInputs = 128, kWidenWarps = 4, kWarpOutputs = 32;
 constexpr int kBlockOutputs = kWidenWarps * kWarpOutputs;
-constexpr int kFewTokens = 256, kStepTokens = 8;
-#ifndef FOLLOW_KB
-#define FOLLOW_KB 192
-#endif
-constexpr int kFollowingBytes = FOLLOW_KB << 10;  // for each SM
+constexpr int kFewTokens = 256;
 
 // A warp's tile of tokens, and the adapters among them that fall to its block.
 class Turns {
@@ -69,14 +64,12 @@ class Turns {
   unsigned leaders_, members_;
 };
 
-// Of the start of one SM's share of the rows, as project.cu divides them.
-__device__ void prefetch_following(const AdaptParams& p, int number, int shares) {
-  constexpr int kBytesAtOnce = 4096;
-  const int rows = p.following_rows / shares, longer = p.following_rows % shares, own = threadIdx.x * kBytesAtOnce;
-  const int64_t start = int64_t(number * rows + min(number, longer)) * p.following_row_bytes + own;
-  const int bytes = min(int64_t(kFollowingBytes), int64_t(rows + (number < longer)) * p.following_row_bytes) - own;
+// Later kernels start only once the projection has ended. So `widen` may read the picks as it starts, and the next
+// projection finds every SM alike: else it would leave out those with a block of ours, and put two of its own on
+// others.
+__device__ void follow_projection() {
   ptx::wait_for_earlier_kernels();
-  if (bytes > 0) ptx::prefetch_to_l2(p.following + start, min(bytes, kBytesAtOnce));
+  ptx::let_next_kernel_start();
 }
 
 // Takes a number apart, digit by digit.
@@ -93,13 +86,11 @@ __device__ uint4 piece_or_zeros(bool exists, const void* matrix, int64_t row, in
 
 // A block has 16 ranks of one part, and its warps take turns at the inputs of one split.
 __global__ void __launch_bounds__(kNarrowWarps* kWarp, 3)
-    narrow(const __grid_constant__ AdaptParams p, int turn_count, int prefetchers) {
+    narrow(const __grid_constant__ AdaptParams p, int turn_count) {
   constexpr int kPieces = kWarpInputs / 32;
   __shared__ float of_warps[kNarrowWarps][kTile][kTile + 1];
-  if (p.picks.data) ptx::wait_for_earlier_kernels();  // first, so that `widen` may read the picks as it starts
-  ptx::let_next_kernel_start();
+  if (p.picks.data) follow_projection();
   unsigned number = blockIdx.x;
-  if (number >= gridDim.x - prefetchers) return prefetch_following(p, gridDim.x - 1 - number, prefetchers);
   const int split = take(number, p.splits), first_rank = take(number, p.ranks / kTile) * kTile;
   const int part = take(number, p.parts), turn = take(number, turn_count), row = lane() / 4;
   for (Turns turns(p, number, turn, turn_count); turns.next();) {
@@ -114,7 +105,7 @@ __global__ void __launch_bounds__(kNarrowWarps* kWarp, 3)
         const int rank = first_rank + row + i % 2 * 8, input = first + i / 2 * 32 + lane() % 4 * kPiece;
         weights[i / 2][i % 2] = piece_or_zeros(rank < adapter.rank, adapter.down, rank, p.inputs, input);
       }
-      ptx::wait_for_earlier_kernels();
+      follow_projection();
 #pragma unroll
       for (int i = 0; i < 2 * kPieces; ++i) {
         const int token = row + i % 2 * 8, input = first + i / 2 * 32 + lane() % 4 * kPiece;
@@ -277,10 +268,8 @@ void launch_adapt(const AdaptParams& p) {
   const bool shares_turns = p.picks.data && p.tokens <= kFewTokens;
   const int turns = shares_turns ? std::min({p.adapters + 1, p.tokens, kTile}) : 1;
   const int64_t tiles = int64_t(ceil_div(p.tokens, kTile)) * turns;
-  const bool prefetches = kIsHopperOrLater && p.following && p.tokens <= kStepTokens && kFollowingBytes;
-  const int prefetchers = prefetches ? device_attribute<cudaDevAttrMultiProcessorCount>(p.device) : 0;
   const int64_t narrowers = tiles * p.parts * (p.ranks / kTile) * p.splits;
-  launch<narrow>({narrowers + prefetchers, kNarrowWarps * kWarp, 0, /*shares_sm=*/true}, p, turns, prefetchers);
+  launch<narrow>({narrowers, kNarrowWarps * kWarp, 0, /*shares_sm=*/true}, p, turns);
   int blocks = 0;
   for (int part = 0; part < p.parts; ++part) blocks += ceil_div(p.outputs[part], kBlockOutputs);
   if (p.gated) blocks = ceil_div(p.all_outputs / 2, kBlockOutputs);

@@ -8,7 +8,7 @@ namespace ds_ops::adapters {
 
 inline void adapt(const Library& library, py::handle out, py::handle base, py::handle x_object, py::handle table_object,
                   const py::tuple& outputs, py::handle picks_object, py::handle inner_object, int activation,
-                  bool gated, py::handle following_object) {
+                  bool gated) {
   const Tensor x(x_object), table(table_object), picks(picks_object), inner(inner_object);
   const bool has_shape = picks.axes() == 2 && picks.size(0) == x.size(0) && picks.size(1) == x.size(1);
   if (picks.data() && !(has_shape && picks.element_bytes() == sizeof(int) && picks.is_beside(x))) {
@@ -27,13 +27,6 @@ inline void adapt(const Library& library, py::handle out, py::handle base, py::h
   p.adapters = table.size(0) / p.parts;
   p.splits = inner.size(0), p.ranks = inner.size(3);
   p.activation = Activation(activation), p.gated = gated;
-  const Tensor following(following_object);
-  const int64_t row_bytes = following.size(1) * following.element_bytes();
-  const bool is_dense = following.stride(0) == following.size(1) && following.stride(1) == 1;
-  if (is_dense && following.is_beside(x) && (reinterpret_cast<uintptr_t>(following.data()) | row_bytes) % 16 == 0) {
-    p.following = static_cast<const char*>(following.data());
-    p.following_rows = following.size(0), p.following_row_bytes = row_bytes;
-  }
   library.launch(p, x);
 }
 

@@ -37,7 +37,7 @@ PYBIND11_MODULE(ds_ops_binding, module) {
       .def("expand", layers::expand, "expand(out, weights)")
       .def("round_tokens", layers::round_tokens, "round_tokens(codes, scales, x, norm). False as for project.")
       .def("mix", experts::mix, "mix(out, adds, x, logits, routing, experts, activation, scratch, lists)")
-      .def("adapt", adapters::adapt, "adapt(out, base, x, table, outputs, picks, inner, activation, gated, following)")
+      .def("adapt", adapters::adapt, "adapt(out, base, x, table, outputs, picks, inner, activation, gated)")
       .def("embed", layers::embed, "embed(out, adds, ids, table, offset)")
       .def("choose", choices::choose,
            "choose(logits, scratch, vocabulary, progress). False, and no launch, if scratch is None and the scores do "

@@ -11,7 +11,7 @@ from ds_ops.fallback import adapters as fallback
 from ds_ops.ops import layers
 from ds_ops.ops.kernels import launches, load
 from ds_ops.ops.layer_kernels import ACTIVATIONS, finish, result_for
-from ds_ops.options import Norm, Projection
+from ds_ops.options import Activation, Norm, Projection
 
 _MOST_PARTS = 3
 _PIECE = 8  # the elements that the kernels move at a time
@@ -58,8 +58,9 @@ def project_adapted(
 
     `picks`, int32 [B, S], numbers them; any number that is no adapter's means none. Without it all take the first.
     """
+    activation, gated = projection.activation, projection.gated
     linear = projection._replace(activation=None, gated=False)
-    if projection.activation is not None and add_to is not None:
+    if activation is not None and add_to is not None:
         return add_to.add_(project_adapted(x, projection, adapters, picks, norm=norm))
     if norm is not None and add_to is None and not projection.is_quantized:
         base, x = layers.project_with_norm(x, linear, norm)
@@ -67,19 +68,20 @@ def project_adapted(
         x = x if norm is None else layers.normalize(x, norm)
         base = layers.project(x, linear, add_to=add_to)
     kernel = fallback.adapt if adapters.table is None else _launch
-    return layers.run_on(kernel, fallback.adapt, x, base, adapters, picks, projection)
+    return layers.run_on(kernel, fallback.adapt, x, base, adapters, picks, activation, gated)
 
 
-def _launch(x: Tensor, base: Tensor, adapters: Adapters, picks: Tensor | None, projection: Projection) -> Tensor:
-    if (activation := projection.activation) not in ACTIVATIONS:
-        linear = projection._replace(activation=None, gated=False)
-        return finish(_launch(x, base, adapters, picks, linear), activation, projection.gated, None)
+def _launch(
+    x: Tensor, base: Tensor, adapters: Adapters, picks: Tensor | None, activation: Activation | None, gated: bool
+) -> Tensor:
+    if activation not in ACTIVATIONS:
+        return finish(_launch(x, base, adapters, picks, None, False), activation, gated, None)
     binding, tokens = load("adapt", x.device, x.dtype).binding, x.shape[0] * x.shape[1]
     splits = min(-(-x.shape[2] // _SPLIT_INPUTS), _MOST_SPLITS) if tokens <= _FEW_TOKENS else 1
     ranks = -(-adapters.most_rank // _RANK_UNIT) * _RANK_UNIT
     inner = x.new_empty(splits, tokens, len(adapters.outputs), ranks, dtype=torch.float32)
-    out = result_for(x, base.shape[2] // 2) if projection.gated else base
-    arguments = adapters.table, adapters.outputs, picks, inner, ACTIVATIONS.index(activation), projection.gated
-    binding.adapt(out, base, x.contiguous(), *arguments, projection.following)
+    out = result_for(x, base.shape[2] // 2) if gated else base
+    arguments = adapters.table, adapters.outputs, picks, inner, ACTIVATIONS.index(activation), gated
+    binding.adapt(out, base, x.contiguous(), *arguments)
     launches["adapt"] += 1
     return out

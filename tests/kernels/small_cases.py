@@ -97,7 +97,7 @@ def mix(form, tokens, **features):
 
 def adapt(tokens, has_picks):
     like, weights = (target.device, BF16), (target.randn(40, 1096) / 30, target.randn(40, 1096) / 30)
-    projection = Projection(weights, (None, None), "silu", True, following=target.randn(140, 2056))
+    projection = Projection(weights, (None, None), "silu", True)
     parts = [[low_rank(20, 1096, 40, like), None], [low_rank(3, 1096, 40, like)] * 2]
     picks = (torch.arange(tokens, device="cuda", dtype=torch.int32) % 3 - 1)[None] if has_picks else None
     return ops.project_adapted(

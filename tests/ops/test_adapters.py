@@ -30,7 +30,7 @@ def check(
     if scheme:
         codes = [random_codes(scheme, rows, inputs, like[0]) for rows in outputs]
         weights, values = tuple(map(quantized.pack, codes)), list(map(values_of, codes))
-    projection = Projection(weights, (None,) * len(outputs), activation, gated, following=randn(150, 72, like=like))
+    projection = Projection(weights, (None,) * len(outputs), activation, gated)
     parts = [
         [low_rank(rank, inputs, rows, like) if rank else None for rank, rows in zip(own, outputs, strict=True)]
         for own in ranks
