@@ -114,7 +114,7 @@ def test_path_finds_a_missing_extension_before_any_call(pretend_gpu):
 def test_prepare_follows_the_same_policy(pretend_gpu, monkeypatch):
     monkeypatch.setattr(kernels, "prepare", Mock(side_effect=jit.Unavailable("no nvcc")))
     ops.prepare("cuda", torch.float16, 128)
-    kernels.prepare.assert_called_once_with(GPU, torch.float16, 128, False, False, True, False, False)
+    kernels.prepare.assert_called_once_with(GPU, torch.float16, 128, False, False, True, False, False, False)
     assert ops.path(GPU) == ("fallback", "no nvcc")
 
     monkeypatch.setenv("DS_OPS_BACKEND", "cuda")

@@ -221,7 +221,7 @@ def test_the_engine_keeps_no_scores_after_the_call(device):
 
 
 @pytest.mark.parametrize("reason", ["output_scores", "output_logits", "stop_strings", "MaxTimeCriteria"])
-def test_speculation_leaves_these_settings_to_transformers_and_says_why(device, reason):
+def test_speculation_leaves_each_steps_outputs_to_transformers_and_stops_by_itself(device, reason):
     engine, untouched = twins("llama", device)
     request = {"input_ids": token_ids(1, 4, device).repeat(1, 2), "max_new_tokens": 5, "return_dict_in_generate": True}
     request |= {
@@ -230,4 +230,5 @@ def test_speculation_leaves_these_settings_to_transformers_and_says_why(device, 
     }.get(reason, {reason: True})
     ours, theirs = (model.generate(**request, prompt_lookup_num_tokens=2) for model in (engine, untouched))
     assert list(ours) == list(theirs) and torch.equal(ours.sequences, theirs.sequences)
-    assert ds_ops.report(engine).loop.startswith(f"transformers, because {reason} is ")
+    loop = f"transformers, because {reason} is " if reason.startswith("output") else "ds_ops, with"
+    assert ds_ops.report(engine).loop.startswith(loop)
