@@ -4,7 +4,6 @@ Prints each row as it is measured, and writes the tables with the JSON to a fold
 """
 
 import argparse
-import gc
 import sys
 import tempfile
 import time
@@ -30,15 +29,6 @@ TRACE, PUBLISHED = Trace(768, 1000, 1000), 11_557
 ADAPTED, ADAPTERS, ADAPTED_BATCH = "llama8b", 8, 32
 
 
-def step_row(engine: Any, workload: Workload, limits: dict[str, float]) -> dict[str, Any]:
-    times = generate.time_steps(engine, workload)
-    assert "one CUDA graph" in (ds_ops.report(engine).loop or "")
-    length = workload.prompt + (generate.FEW + generate.MANY) // 2
-    limit = family_models.step_bytes(engine.module, workload.batch, length) / limits["read_tb_per_s"] / 1e9
-    print(f"{workload.label}: {times['ms']:.3f} ms, {limit / times['ms']:.0%} of the limit", flush=True)
-    return {"label": workload.label, "limit_ms": limit, "contenders": {OURS: times}}
-
-
 def measure_model(name: str, limits: dict[str, float], steps: list[Any]) -> Iterator[Figure]:
     """Adds its rows to `steps`."""
     model, first_token = family_models.build(name), None
@@ -46,13 +36,14 @@ def measure_model(name: str, limits: dict[str, float], steps: list[Any]) -> Iter
         model.set_experts_implementation("grouped_mm")
         first_token = generate.first_token_ms(model)
     bench = Bench(family_models.with_mxfp4_experts(model) if name == "gpt-oss-20b" else model)
-    steps += [step_row(bench.engine, Workload(name, batch), limits) for batch in BATCHES[name]]
+    for workload in (Workload(name, batch) for batch in BATCHES[name]):
+        steps.append(generate.step_row(bench.engine, workload, workload.label, limits, family_models.step_bytes))
     if first_token is not None:
         label, ours = f"{name}, the first token after {generate.FIRST_TOKEN_PROMPT:,}", generate.first_token_ms(model)
         yield Figure(label, ours, "ms")
         yield Figure("the same, against transformers' grouped experts", first_token / ours, "x", "at least 1.5")
     if name == "gpt-oss-20b":
-        _free_memory()
+        timing.free_memory()
         rate = TRACE.count * TRACE.output / bench.seconds(TRACE)
         label = f"{name}, {TRACE.prompt} in, {TRACE.output} out"
         yield Figure(label, rate, "tokens/s", f"at least {0.8 * PUBLISHED:,.0f}")
@@ -97,7 +88,8 @@ def measure_adapters(limits: dict[str, float], steps: list[Any]) -> Iterator[Fig
         for name, folder in folders.items():
             adapted = with_adapter(bench.engine)
             if name == "0":
-                steps.append(step_row(bench.engine, workload, limits) | {"label": f"{workload.label}, an adapter"})
+                label = f"{workload.label}, an adapter"
+                steps.append(generate.step_row(bench.engine, workload, label, limits, family_models.step_bytes))
                 share = plain / steps[-1]["contenders"][OURS]["ms"]
                 yield Figure(f"{workload.label} with an adapter, against none", share, "x", "at least 0.88")
                 yield Figure("the same for the first token", plain_prompt / generate.first_token_ms(adapted), "x")
@@ -113,20 +105,15 @@ def measure(names: list[str], with_peers: bool) -> dict[str, Any]:
     limits = timing.hardware_limits()
     parts: dict[str, list[Any]] = {"steps": [], "figures": []}
     for name in names:
-        _free_memory()
+        timing.free_memory()
         steps, first = parts["steps"], len(parts["steps"])
         for figure in measure_adapters(limits, steps) if name == ADAPTED else measure_model(name, limits, steps):
             parts["figures"].append(figure._asdict())
             print(f"{figure.label}: {figure.value:,.2f} {figure.unit}", flush=True)
         if with_peers:
-            _free_memory()
+            timing.free_memory()
             steps[first]["contenders"][COMPILED] = compiled_step(name)
     return {"limits": limits, "parts": {part: rows for part, rows in parts.items() if rows}}
-
-
-def _free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def main() -> None:

@@ -37,9 +37,7 @@ _MXFP4_SCALE = 120  # which gives random codes the spread of random weights
 
 @torch.no_grad()
 def build(name: str) -> Any:
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(MODELS[name], dtype=torch.bfloat16).eval()
+    model = generate.build(name, MODELS)
     model.generation_config.eos_token_id = None
     routers = [weight for key, weight in model.named_parameters() if key.endswith((".gate.weight", ".router.weight"))]
     if routers:  # random layers would drown the embedding, and then all tokens would pick the same experts
@@ -72,8 +70,9 @@ def picked_share(model: Any, tokens: torch.Tensor) -> float:
     return sum(shares) / len(shares) if shares else 1
 
 
-def step_bytes(model: Any, batch: int, length: int) -> float:
+def step_bytes(model: Any, workload: generate.Workload) -> float:
     """The weights that a step reads, and its caches. The picks are counted at the end of a short generation."""
+    batch, length = workload.batch, workload.prompt + (generate.FEW + generate.MANY) // 2
     ids = torch.randint(5, 49000, (batch, 32), device=model.device)
     ids = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=32, do_sample=False, pad_token_id=0)
     share, config = picked_share(model, ids), model.config

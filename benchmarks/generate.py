@@ -4,9 +4,9 @@ Prints the tables, and writes them with the JSON and the plot to a folder. docs/
 """
 
 import argparse
-import gc
 import sys
 import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,10 +67,10 @@ WORKLOADS = [
 ]
 
 
-def build(name: str) -> Any:
+def build(name: str, shapes: Mapping[str, Any] = MODELS) -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(MODELS[name], dtype=torch.bfloat16).eval()
+        return transformers.AutoModelForCausalLM.from_config(shapes[name], dtype=torch.bfloat16).eval()
 
 
 def seconds(model: Any, workload: Workload, tokens: int, **options: Any) -> float:
@@ -113,6 +113,21 @@ def step_bytes(model: Any, workload: Workload) -> int:
     return sum(weight.nbytes for weight in weights) + cache_bytes(workload.model, cached)
 
 
+def step_row(
+    engine: Any,
+    workload: Workload,
+    label: str,
+    limits: dict[str, float],
+    bytes_of: Callable[[Any, Workload], float] = step_bytes,
+) -> dict[str, Any]:
+    """An engine's step beside the memory's limit, printed as it is measured."""
+    times = time_steps(engine, workload)
+    assert "one CUDA graph" in (ds_ops.report(engine).loop or "")
+    limit = bytes_of(engine.module, workload) / limits["read_tb_per_s"] / 1e9
+    print(f"{label}: {times['ms']:.3f} ms, {limit / times['ms']:.0%} of the limit", flush=True)
+    return {"label": label, "limit_ms": limit, "contenders": {OURS: times}}
+
+
 def extra_gigabytes(engine: Any, prompt: int, tokens: int) -> float:
     """The peak of torch's allocations, less the weights and the cache of the tokens themselves."""
     torch.cuda.reset_peak_memory_stats()
@@ -153,8 +168,7 @@ def measure(names: list[str], with_peers: bool) -> dict[str, Any]:
         for name in names:
             print(f"{part.__name__.removeprefix('measure_')}: {name}", file=sys.stderr)
             part(name, steps, costs)
-            gc.collect()
-            torch.cuda.empty_cache()
+            timing.free_memory()
     first = steps[Workload(names[0])]["contenders"]
     costs[f"The first call's extra time, {names[0]}, s"] = {name: first[name]["first_call_extra_s"] for name in first}
     limits = timing.hardware_limits()

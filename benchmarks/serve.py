@@ -5,13 +5,10 @@ Prints each row as it is measured, and writes the tables with the JSON and the p
 
 import argparse
 import functools
-import gc
 import sys
 import traceback
 from pathlib import Path
 from typing import Any
-
-import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))  # so that it also runs as a plain script
@@ -109,8 +106,7 @@ def main() -> None:
     arguments, run = runs.begin(parser), Run()
     for model in arguments.models:
         run.measure_ours(model, [row for row in ROWS if row in (arguments.only or USUAL_ROWS[model])])
-        gc.collect()
-        torch.cuda.empty_cache()
+        timing.free_memory()
     for model in () if arguments.no_peers else arguments.models:
         run.measure_peers(model, arguments.peers)
     runs.end("serve", run.results(), arguments, "transformers")

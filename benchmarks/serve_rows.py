@@ -16,6 +16,7 @@ import psutil
 import torch
 
 import ds_ops
+from benchmarks import timing
 from benchmarks.traces import TEMPERATURE, TRACES, Request, Trace, byte_level_tokenizer, check_lengths
 from ds_ops.batching.speculation.pace import LONGEST_REST
 from ds_ops.runtime.paged.runner import Outcome
@@ -86,8 +87,7 @@ class Bench:
         if self._batcher is not None:
             self._batcher.close()
         self._batcher = self._options = None
-        gc.collect()
-        torch.cuda.empty_cache()
+        timing.free_memory()
 
 
 def run(batcher: Any, requests: list[Request], **options: Any) -> float:

@@ -4,13 +4,10 @@ Prints each row as it is measured, and writes the tables with the JSON and the p
 """
 
 import argparse
-import gc
 import sys
 import traceback
 from pathlib import Path
 from typing import Any
-
-import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))  # so that it also runs as a plain script
@@ -64,8 +61,7 @@ def main() -> None:
         except Exception:
             traceback.print_exc()
             failed.append(model)
-        gc.collect()
-        torch.cuda.empty_cache()
+        timing.free_memory()
     runs.end("server", {"limits": timing.hardware_limits(), "parts": parts}, arguments, "transformers", "uvicorn")
     if failed:
         raise SystemExit(f"these rows failed: {'; '.join(failed)}")

@@ -1,5 +1,6 @@
 """Times GPU work by replaying CUDA graphs, and measures the two limits of the hardware."""
 
+import gc
 import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -39,6 +40,11 @@ def median_microseconds(runs: Mapping[str, Callable[[], object]]) -> dict[str, f
             end.synchronize()
             times[name].append(1e3 * start.elapsed_time(end))
     return {name: statistics.median(times[name]) for name in names}
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def hardware_limits() -> dict[str, float]:

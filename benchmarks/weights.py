@@ -4,7 +4,6 @@ Prints each row as it is measured, and writes the tables with the JSON to a fold
 """
 
 import argparse
-import gc
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -18,7 +17,6 @@ sys.path.insert(0, str(ROOT))  # so that it also runs as a plain script
 
 import ds_ops  # noqa: E402
 from benchmarks import generate, projections, runs, timing  # noqa: E402
-from benchmarks.contenders import OURS  # noqa: E402
 from benchmarks.serve_rows import Bench, Figure  # noqa: E402
 from benchmarks.traces import Trace  # noqa: E402
 
@@ -34,15 +32,6 @@ def held_bytes(model: Any) -> int:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
 
 
-def step_row(engine: Any, name: str, batch: int, limits: dict[str, float]) -> dict[str, Any]:
-    workload = generate.Workload(MODEL, batch)
-    times = generate.time_steps(engine, workload)
-    assert "CUDA graph" in (ds_ops.report(engine).loop or "")
-    limit = generate.step_bytes(engine.module, workload) / limits["read_tb_per_s"] / 1e9
-    print(f"{name}, B={batch}: {times['ms']:.3f} ms, {limit / times['ms']:.0%} of the limit", flush=True)
-    return {"label": f"{name}, B={batch}", "limit_ms": limit, "contenders": {OURS: times}}
-
-
 def serving(bench: Bench) -> Iterator[Figure]:
     ds_ops.quantize(bench.engine, cache="fp8")
     for trace, published in TRACES.items():
@@ -55,7 +44,7 @@ def loading(formats: list[str]) -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         generate.build(MODEL).save_pretrained(folder)
         for name in formats:
-            _free_memory()
+            timing.free_memory()
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             engine = ds_ops.load(folder, dtype=torch.bfloat16, weights=name)
@@ -74,7 +63,8 @@ def measure_model(
     if name != "bf16":
         ds_ops.quantize(bench.engine, weights=name)
     if "steps" in arguments.only:
-        steps += (step_row(bench.engine, name, batch, limits) for batch in arguments.batches or BATCHES[name])
+        for batch in arguments.batches or BATCHES[name]:
+            steps.append(generate.step_row(bench.engine, generate.Workload(MODEL, batch), f"{name}, B={batch}", limits))
     if "prompt" in arguments.only:
         label = f"{name}, the first token after {generate.FIRST_TOKEN_PROMPT:,}"
         yield Figure(label, generate.first_token_ms(bench.engine), "ms")
@@ -92,7 +82,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         for figure in figures:
             parts["figures"].append(figure._asdict())
             print(f"{figure.label}: {figure.value:,.2f} {figure.unit}", flush=True)
-        _free_memory()
+        timing.free_memory()
 
     for name in projections.FORMATS if "projections" in arguments.only else ():
         if name.split()[0] in arguments.formats:
@@ -102,11 +92,6 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
     if "loading" in arguments.only:
         note(loading([name for name in arguments.formats if name != "bf16"]))
     return {"limits": limits, "parts": {part: rows for part, rows in parts.items() if rows}}
-
-
-def _free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def main() -> None:

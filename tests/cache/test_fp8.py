@@ -18,6 +18,7 @@ from tests.batching.oracle import random_prompt
 from tests.models.twins import (
     assert_ran_on_ds_ops,
     assert_same_logits,
+    decoder_of,
     inject,
     left_padded,
     random_model,
@@ -65,10 +66,6 @@ def pair(device, family="llama", scales=SCALES, dtype=torch.float32):
     engine = inject(copy.deepcopy(model), device, dtype, max_out_tokens=8)
     give_scales(engine.module, scales)
     return engine, model.to(device)
-
-
-def decoder_of(engine):
-    return engine.module.model.forward.runner().decoder
 
 
 def expected_tokens(untouched, inputs, **options):

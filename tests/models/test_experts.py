@@ -13,11 +13,7 @@ from ds_ops.loading.families.experts import WITH_EXPERTS
 from ds_ops.ops import kernels
 from ds_ops.runtime.step import graph_obstacle
 from tests.batching.oracle import random_prompt
-from tests.models.twins import assert_same_logits, inject, random_model, stepwise_logits, token_ids, twins
-
-
-def decoder_of(engine):
-    return engine.module.model.forward.runner().decoder
+from tests.models.twins import assert_same_logits, decoder_of, inject, random_model, stepwise_logits, token_ids, twins
 
 
 @pytest.mark.parametrize("family", WITH_EXPERTS)

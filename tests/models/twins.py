@@ -145,6 +145,10 @@ def twins(family, device, settings=None, **options):
     return inject(copy.deepcopy(model), device, **settings or {}), model.to(device)
 
 
+def decoder_of(engine):
+    return engine.module.model.forward.runner().decoder
+
+
 def token_ids(batch, tokens, device, seed=0):
     return torch.randint(1, VOCABULARY, (batch, tokens), generator=torch.Generator().manual_seed(seed)).to(device)
 

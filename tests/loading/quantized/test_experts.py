@@ -18,11 +18,11 @@ from tests.batching.oracle import alone, random_prompt
 from tests.loading.quantized.checkpoints import KINDS, edit_config, edit_tensors, load, with_weights_of
 from tests.loading.quantized.test_reading import CPU, assert_same_model, on_meta
 from tests.loading.quantized.test_rounding import assert_same_state
-from tests.models.test_experts import decoder_of
 from tests.models.twins import (
     EVERY_PICK,
     assert_ran_on_ds_ops,
     assert_same_logits,
+    decoder_of,
     inject,
     random_model,
     stepwise_logits,
