@@ -8,13 +8,26 @@ namespace ds_ops {
 
 // ds_ops.expert_options.Routing, with the logits.
 struct Routing {
-  const void* logits;  // [tokens, experts]
+  const void* logits;    // [tokens, experts]
+  int64_t logit_stride;  // from one token to the next
   bool has_float_logits;
   int experts, top_k;
   bool is_sigmoid, renormalizes;
   float scale;
   const float* choice_bias;  // may be null
   int groups, kept_groups;
+  float logit_scale;
+  const void* expert_scales;  // may be null
+};
+
+struct ScoreParams : Queue {
+  const void* x;  // [tokens, width]
+  Norm norm;
+  const void* weights;  // [experts, width]
+  bool has_float_weights;
+  void* normed;
+  float* logits;
+  int tokens, width, experts;
 };
 
 // One matrix of each expert.
@@ -36,6 +49,8 @@ struct ExpertsParams : Queue {
   void* parts;    // [pairs, width]: what each pair adds to its token
   void* out;      // [tokens, width]
   bool adds;
+  const void *shared, *shared_gates;  // null, or a `GatedPart`
+  int64_t shared_gate_stride;
   int tokens;
   Routing routing;
   ExpertMatrices input, output;

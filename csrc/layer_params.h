@@ -36,7 +36,13 @@ struct ActivateParams : Queue {
   bool gated;
 };
 
-constexpr int kMostWeightParts = 3;
+struct GateParams : Queue {
+  void* x;  // [batch, tokens, heads, width]
+  Vectors gates;
+  int batch, tokens, heads, width;
+};
+
+constexpr int kMostWeightParts = 4;
 
 // The weights of some adjacent outputs. A gated projection has one part, with the weights of the gate.
 struct WeightPart {

@@ -117,6 +117,7 @@ struct Params : Queue {
   Table<float> cache_scales[2];  // [Hkv], of an FP8 cache's keys and of its values
   Sinks sinks;
   HeadNorms head_norms;
+  Vectors rotary_q;  // for latent decode alone, whose k holds latents and whose v holds rotary keys
 };
 
 // The two symbols of a kernel library. A launch returns null, the text of its error, or "" to decline the call.

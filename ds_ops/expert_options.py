@@ -14,10 +14,18 @@ class Routing(NamedTuple):
     is_sigmoid: bool = False  # else the scores are the logits' softmax
     renormalizes: bool = True  # the picks' scores are divided by their sum
     scale: float = 1.0  # of the shares, after that
-    # With a sigmoid only. The bias counts for the picking alone, and groups rank by the sum of their two best.
-    choice_bias: Tensor | None = None  # float32 [E]
-    groups: int = 1
+    choice_bias: Tensor | None = None  # float32 [E], with a sigmoid only: it counts for the picking alone
+    groups: int = 1  # with a sigmoid they rank by the sum of their two best, and else by their best
     kept_groups: int = 1
+    logit_scale: float = 1.0  # above 0, and applied first
+    expert_scales: Tensor | None = None  # [E], in the tokens' dtype: of each expert's share, applied last
+
+
+class GatedPart(NamedTuple):
+    """What a shared expert adds to the picks' sum: its result times the sigmoid of its gate."""
+
+    result: Tensor  # dense [B, S, width]
+    gate: Tensor  # [B, S, 1]
 
 
 class ClampedGate(NamedTuple):

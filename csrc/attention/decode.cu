@@ -11,6 +11,9 @@
 // A segment's start and end are long chains of instructions, which no number of warps would shorten. The tiles of an
 // FP8 cache arrive too soon to hide them. So for a large batch on one, a block is four teams of one loader and one math
 // warp each.
+//
+// For a wide head the math warps divide a tile by channels instead (slices.cuh). Latent attention is such a head, whose
+// tile of K also serves as V, and which leaves the rotary and the append to latent.cu.
 #include <algorithm>
 
 #include "attention/decode_loader.cuh"
@@ -22,7 +25,7 @@
 
 namespace ds_ops {
 
-constexpr int kKeySplits = kRoleWarps * 16 / kRows;  // warps that share 16 rows
+constexpr int kKeySplits = kRoleWarps / kSlices * 16 / kRows;  // of the keys, among warps that share 16 rows
 constexpr int kWarpKeys = kKeys / kKeySplits;
 constexpr int kSlotsPerBlock = kTeams * kSlotsPerTeam;
 
@@ -32,12 +35,13 @@ class MathWarp {
       : p_(p),
         shared_(shared),
         stages_(stages),
-        pooled_row_(16 * warp),
+        pooled_row_(warp / kSlices * 16),
         first_row_(pooled_row_ % kRows),
         first_key_(pooled_row_ / kRows * kWarpKeys) {}
 
   __device__ void compute(const Segment& segment) {
-    WarpAttention<kWarpKeys> attention;
+    WarpAttention<kWarpKeys> attention(reinterpret_cast<PartialScores<kWarpKeys>*>(&shared_.partial_scores),
+                                       kMathBarrier);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row_ + fragment_row(half);
@@ -46,7 +50,7 @@ class MathWarp {
     }
     Header& header = shared_.headers[header_at_.stage];
     shared_.header_ring.wait_until_full(header_at_);
-    rotate_and_append(segment, header);
+    if constexpr (!kLatent) rotate_and_append(segment, header);
     if constexpr (kFp8Cache) round_and_append(segment, header);
     meet();
     if constexpr (kFp8Cache) attention.take_queries(Tile{header.q}.from_row(first_row_), cache_scale(false));
@@ -54,8 +58,13 @@ class MathWarp {
     for (int first = segment.keys.end - kKeys;; first -= kKeys) {
       const Fragment<kWarpKeys> terms = attention.terms_from(p_, first + first_key_);
       shared_.tile_ring.wait_until_full(tile_at_);
-      attention.attend(p_, Tile{header.q}.from_row(first_row_), shared_.k(tile_at_.stage).from_row(first_key_),
-                       shared_.v(tile_at_.stage).from_row(first_key_), first + first_key_, terms);
+      const CacheTile k = shared_.k(tile_at_.stage).from_row(first_key_);
+      char* const v = shared_.v(tile_at_.stage).from_row(first_key_).start;
+      if constexpr (kLatent) {
+        attention.attend_latents(p_, Tile{header.q}, header.rotary_q(), k, RotaryTile{v}, first, terms);
+      } else {
+        attention.attend(p_, Tile{header.q}.from_row(first_row_), k, CacheTile{v}, first + first_key_, terms);
+      }
       if (first <= segment.keys.begin) break;
       release_tile();
     }
@@ -87,7 +96,7 @@ class MathWarp {
   // On an FP8 cache it takes the queries alone.
   __device__ void rotate_and_append(const Segment& segment, Header& header) {
     const Tile k{shared_.k(tile_at_.stage).start}, v{shared_.v(tile_at_.stage).start};
-    const int count = segment.rows + (kFp8Cache ? 0 : segment.new_tokens), channel = own_chunk() * kChunkElements;
+    const int count = segment.rows + (kFp8Cache ? 0 : segment.new_tokens);
 #pragma unroll 1
     for (int base = 0; base < count; base += kRowsAtOnce) {
       const int i = base + own_row();
@@ -99,14 +108,19 @@ class MathWarp {
         rotate_row(is_key ? k : Tile{header.q}, row, position_of(segment, header, token), header.inv_freq);
       }
       __syncwarp();
-      if (!exists || !is_key || channel >= p_.head_size) continue;
+      if (!exists || !is_key) continue;
       const auto chunk = [](void* address) -> uint4& { return *reinterpret_cast<uint4*>(address); };
       const int page = kPaged ? shared_.new_pages[header_at_.stage][token] : 0;
-      if (!is_page(p_, page)) {
-        chunk(v.chunk(row, own_chunk())) = {~0u, ~0u, ~0u, ~0u};  // NaN, as a read from that page would give
-      } else if (segment.first_row == 0) {
-        chunk(segment.k.at(p_, page, slot) + channel) = chunk(k.chunk(row, own_chunk()));
-        chunk(segment.v.at(p_, page, slot) + channel) = chunk(v.chunk(row, own_chunk()));
+#pragma unroll
+      for (int piece = 0; piece < kLaneChunks; ++piece) {
+        const int own = own_chunk() + piece * kRowLanes, channel = own * kChunkElements;
+        if (channel >= p_.head_size) break;
+        if (!is_page(p_, page)) {
+          chunk(v.chunk(row, own)) = {~0u, ~0u, ~0u, ~0u};  // NaN, as a read from that page would give
+        } else if (segment.first_row == 0) {
+          chunk(segment.k.at(p_, page, slot) + channel) = chunk(k.chunk(row, own));
+          chunk(segment.v.at(p_, page, slot) + channel) = chunk(v.chunk(row, own));
+        }
       }
     }
   }
@@ -133,7 +147,7 @@ class MathWarp {
       memcpy(channels, &own, sizeof own);
       const int page = kPaged ? shared_.new_pages[header_at_.stage][token] : 0;
       const uint2 codes = is_page(p_, page) ? to_codes(channels, cache_scale(is_value)) : uint2{~0u, ~0u};
-      const CacheTile tile = is_value ? shared_.v(tile_at_.stage) : shared_.k(tile_at_.stage);
+      const CacheTile tile{is_value ? shared_.v(tile_at_.stage).start : shared_.k(tile_at_.stage).start};
       *reinterpret_cast<uint2*>(tile.element(kKeys - segment.new_tokens + token, channel)) = codes;
       if (segment.first_row || !is_page(p_, page)) continue;
       Stored* const vector = is_value ? segment.v.at(p_, page, slot) : segment.k.at(p_, page, slot);
@@ -147,26 +161,31 @@ class MathWarp {
     if (!norms.weights[0]) return;
     struct alignas(16) Chunk {
       Element channels[kChunkElements];
-    } own{};
-    const int chunk = ptx::opaque(own_chunk());  // or what follows from it would hold registers for the whole kernel
-    Chunk* const place = reinterpret_cast<Chunk*>(tile.chunk(row, chunk));
-    const bool has_channels = exists && chunk * kChunkElements < p_.head_size;
-    if (has_channels) own = *place;
+    } pieces[kLaneChunks] = {};
+    const int first = ptx::opaque(own_chunk());  // or what follows from it would hold registers for the whole kernel
+    const auto place = [&](int chunk) -> Chunk& { return *reinterpret_cast<Chunk*>(tile.chunk(row, chunk)); };
     float squares = 0;
 #pragma unroll
-    for (const Element channel : own.channels) squares = fmaf(channel, channel, squares);
+    for (int piece = 0, chunk = first; piece < kLaneChunks; ++piece, chunk += kRowLanes) {
+      if (exists && chunk * kChunkElements < p_.head_size) pieces[piece] = place(chunk);
+#pragma unroll
+      for (const Element channel : pieces[piece].channels) squares = fmaf(channel, channel, squares);
+    }
 #pragma unroll
     for (int distance = kRowLanes / 2; distance; distance /= 2) {
       squares += __shfl_xor_sync(kAllLanes, squares, distance);
     }
     const float factor = rsqrtf(__fdividef(squares, p_.head_size) + norms.eps);
-    if (has_channels) {
+#pragma unroll
+    for (int piece = 0, chunk = first; piece < kLaneChunks; ++piece, chunk += kRowLanes) {
+      if (!exists || chunk * kChunkElements >= p_.head_size) break;
+      Chunk& own = pieces[piece];
       const Chunk weight = static_cast<const Chunk*>(norms.weights[is_key])[chunk];
 #pragma unroll
       for (int i = 0; i < kChunkElements; ++i) {
         own.channels[i] = float(own.channels[i]) * factor * (float(weight.channels[i]) + norms.offset);
       }
-      *place = own;
+      place(chunk) = own;
     }
     __syncwarp();
   }
@@ -202,16 +221,16 @@ class MathWarp {
       if (first_row_ + 8 * half >= rows) break;
       const unsigned row = pooled_row_ + fragment_row(half);
       const float sum = quad_sum(attention.softmax.lane_sum[half]);
-      if (first_column() == 0) shared_.totals[row] = {attention.softmax.reference[half], sum};
+      if (first_column() == 0 && own_slice() == 0) shared_.totals[row] = {attention.softmax.reference[half], sum};
 #pragma unroll
       for (int column = 0; column < kHeadSize && kFp8Cache; column += 16) {
         pooled(row, column % 32 / 4 + lane() % 4)[column / 32 * 8] =
             attention.out.four(half, column, cache_scale(true));
       }
 #pragma unroll
-      for (int column = 0; column < kHeadSize && !kFp8Cache; column += 8) {
+      for (int column = 0; column < kSliceSize && !kFp8Cache; column += 8) {
         const float* pair = attention.out.pair(half, column);
-        float4* quad = pooled(row, column % 32 / 4 + first_column() / 4) + column / 32 * 8;
+        float4* quad = pooled(row, column % 32 / 4 + first_column() / 4) + (own_slice() * kSliceSize + column) / 32 * 8;
         reinterpret_cast<float2*>(quad)[lane() % 2] = {pair[0], pair[1]};
       }
     }
@@ -295,7 +314,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 void launch_decode(const Params& p) {
   const int64_t items = int64_t(p.kv_heads) * Schedule::row_groups(p);
-  const int64_t most_tiles = (p.batch + kRagged) * items * std::max(ceil_div(p.capacity, kKeys), 1);
+  const int64_t most_steps = kRagged && kLatent ? p.queries : p.batch + kRagged;
+  const int64_t most_tiles = most_steps * items * std::max(ceil_div(p.capacity, kKeys), 1);
   check_work_count(most_tiles);
   const int tokens = Schedule::most_tokens(p);
   if (tokens > kMostTokens || int64_t(p.heads) * tokens >= kSmallDividends) {

@@ -23,7 +23,8 @@ class Loader {
       const int own = page_index(p_, segment.keys.end - 1) - index() * (kRememberedPages / kRoleThreads);
       ptx::prefetch_to_l2(entry(p_.pages.table, segment.sequence.batch, max(own, 0)));
     }
-    if (segment.k.stride() == p_.head_size && segment.v.stride() == p_.head_size) {
+    const int value_size = kLatent ? kRotarySize : p_.head_size;
+    if (segment.k.stride() == p_.head_size && segment.v.stride() == value_size) {
       // Each page's part is one piece of memory, and goes to a thread of its own. A warp's threads take turns.
       const int from_end = kRoleThreads - 1 - index(), turn = from_end % kWarp * kRoleWarps + from_end / kWarp;
       const int start = kPaged ? (page_index(p_, first) + turn) * p_.pages.size : turn ? segment.keys.end : 0;
@@ -31,9 +32,9 @@ class Loader {
                              kPaged ? min(start + p_.pages.size, segment.keys.end) : segment.keys.end};
       const int page = page_of(p_, segment.sequence.batch, keys.begin, keys.begin < keys.end);
       if (keys.begin < keys.end && is_page(p_, page)) {
-        const int bytes = (keys.end - keys.begin) * p_.head_size * sizeof(Stored);
-        ptx::prefetch_to_l2(segment.k.at(p_, page, keys.begin), bytes);
-        ptx::prefetch_to_l2(segment.v.at(p_, page, keys.begin), bytes);
+        const int bytes = (keys.end - keys.begin) * sizeof(Stored);
+        ptx::prefetch_to_l2(segment.k.at(p_, page, keys.begin), bytes * p_.head_size);
+        ptx::prefetch_to_l2(segment.v.at(p_, page, keys.begin), bytes * value_size);
       }
     }
     const int channel = own_chunk() * kChunkElements;
@@ -112,11 +113,18 @@ class Loader {
     for (int base = 0; base < kRows || base < kMostTokens; base += kRowsAtOnce) {
       const int row = base + own_row(), tile_row = kKeys - segment.new_tokens + row;
       if (base < kRows) copy_row(row < segment.rows, {header.q}, row, segment.query_vector(p_, row));
-      if (!kFp8Cache && base < kMostTokens) {
+      if (!kFp8Cache && !kLatent && base < kMostTokens) {
         copy_row(row < segment.new_tokens, {shared_.k(tile_at_.stage).start}, tile_row, segment.new_k[row]);
         copy_row(row < segment.new_tokens, {shared_.v(tile_at_.stage).start}, tile_row, segment.new_v[row]);
       }
       if (base + kRowsAtOnce >= max(segment.rows, segment.new_tokens)) break;
+    }
+    if constexpr (kLatent) {
+      const int row = index() / RotaryTile::kChunks, chunk = index() % RotaryTile::kChunks;
+      const QueryRow at = segment.query_row(p_, row);
+      const HeadVectors rotary_q(p_.rotary_q, segment.sequence.batch, at.head);
+      ptx::copy_async(row < segment.rows, header.rotary_q().chunk(row, chunk),
+                      rotary_q[segment.sequence.first_query + at.query] + chunk * kChunkElements, true);
     }
     if constexpr (kFp8Cache) {
       copy_row(own_new_vector() < 2 * segment.new_tokens, header.unrounded(), own_row(),
@@ -140,9 +148,11 @@ class Loader {
   }
 
   __device__ void copy_row(bool wanted, Tile tile, int row, const Element* vector) const {
-    const int channel = own_chunk() * kChunkElements;
-    ptx::copy_async(wanted && channel < kHeadSize, tile.chunk(row, own_chunk()), vector + channel,
-                    channel < p_.head_size);
+#pragma unroll
+    for (int i = 0; i < kLaneChunks; ++i) {
+      const int chunk = own_chunk() + i * kRowLanes, channel = chunk * kChunkElements;
+      ptx::copy_async(wanted && channel < kHeadSize, tile.chunk(row, chunk), vector + channel, channel < p_.head_size);
+    }
   }
 
   const Params& p_;

@@ -1,7 +1,9 @@
 // What the loaders and the math warps of the decode kernel agree on: tile sizes and shared memory.
 #pragma once
 
+#include "attention/slices.cuh"
 #include "attention/tile.cuh"
+#include "latent_params.h"
 #include "runtime/pipeline.cuh"
 
 namespace ds_ops {
@@ -11,9 +13,13 @@ constexpr int kTeams = DS_OPS_TEAMS ? 4 : 1;  // of a block
 constexpr int kRoleWarps = 4 / kTeams;        // of a team's math warps, and again of its loaders
 constexpr int kRoleThreads = kRoleWarps * kWarp, kTeamThreads = 2 * kRoleThreads, kThreads = kTeams * kTeamThreads;
 
-constexpr int kKeys = kRoleWarps * (kHeadSize <= 64 || kFp8Cache ? 32 : 16);  // 8 KB a warp at the usual head sizes
+using RotaryTile = TileOf<Element, kRotarySize>;
+using ValueTile = std::conditional_t<kLatent, RotaryTile, CacheTile>;
+
+// 8 KB a warp at the usual head sizes. The warps of a wide head's slices all take the same keys.
+constexpr int kKeys = kRoleWarps / kSlices * (kHeadSize <= 64 || kFp8Cache || kLatent ? 32 : 16);
 constexpr int kMostStages = 3;  // more in flight only lengthens the queues; small devices get fewer
-constexpr int kStageBytes = 2 * kKeys * CacheTile::kRowBytes;
+constexpr int kStageBytes = kKeys * (CacheTile::kRowBytes + ValueTile::kRowBytes);
 constexpr int kMostTokens = kTree ? 64 : 16;  // MAX_TREE_TOKENS and MAX_DECODE_TOKENS in ds_ops
 
 // Any further length costs each of its segments a load that waits for the tiles in flight. Large batches come on pages,
@@ -22,18 +28,21 @@ constexpr int kRememberedLengths =
     (kPaged || kTeams > 1) && !kTree && kHeadSize <= 128 ? (kRagged && kTeams == 1 ? 2 : 4) * kThreads : kThreads;
 constexpr int kRememberedPages = kPaged ? 4 * kRoleThreads : 1;
 
-// Queries and new tokens are shared out so that each row stays within a warp, with eight channels to a lane.
+// Queries and new tokens are shared out so that each row stays within a warp, with eight channels to a lane, or for a
+// wide head twice eight.
 constexpr int kRowLanes = kChunks <= 8 ? 8 : kChunks <= 16 ? 16 : 32;
+constexpr int kLaneChunks = ceil_div(kChunks, kRowLanes);
 constexpr int kRowsAtOnce = kRoleThreads / kRowLanes;
 
 // What a segment needs beside its keys and values.
 struct alignas(128) Header {
-  char q[(kRows + kFp8Cache * kRowsAtOnce) * kRowBytes];
+  char q[(kRows + kFp8Cache * kRowsAtOnce) * kRowBytes + kLatent * kRows * RotaryTile::kRowBytes];
   float inv_freq[kHeadSize / 2];
   int64_t positions[kMostTokens];
 
   // New keys and values wait here to be rounded for an FP8 cache, in whose tiles they have no room.
   __device__ Tile unrounded() { return Tile{q}.from_row(kRows); }
+  __device__ RotaryTile rotary_q() { return {q + kRows * kRowBytes}; }
 };
 
 // A block's copy of what the schedule follows from.
@@ -52,9 +61,10 @@ struct alignas(128) Shared {
   int new_pages[2][kPaged ? kMostTokens : 1];  // with each header, those of its new tokens
   float cache_scales[2][2];                    // and those of its keys and values
   int pages[kRememberedPages];                 // the loaders' stretch of one sequence's block table
+  std::conditional_t<(kSlices > 1), PartialScores<kKeys>, char> partial_scores;
 
   __device__ CacheTile k(int stage) { return {reinterpret_cast<char*>(this + 1) + stage * kStageBytes}; }
-  __device__ CacheTile v(int stage) { return k(stage).from_row(kKeys); }
+  __device__ ValueTile v(int stage) { return {k(stage).from_row(kKeys).start}; }
 };
 
 constexpr int kSequencesBytes = ceil_div(sizeof(Sequences), alignof(Shared)) * alignof(Shared);
@@ -76,9 +86,11 @@ __device__ inline unsigned team_member() {
 __device__ inline int team_barrier() { return kTeams > 1 ? 1 + team_in_block() : 0; }
 __device__ inline void meet_team() { ptx::sync(team_barrier(), kTeamThreads); }
 
+constexpr int kMathBarrier = 1;  // and the next is the loaders'
+
 __device__ inline void meet_role(bool is_loader) {
   if constexpr (kRoleWarps == 1) return __syncwarp();
-  ptx::sync(1 + is_loader, kRoleThreads);
+  ptx::sync(kMathBarrier + is_loader, kRoleThreads);
 }
 
 __device__ inline int own_row() { return threadIdx.x % kRoleThreads / kRowLanes; }

@@ -47,15 +47,16 @@ __device__ inline int fragment_row(int half) { return lane() / 4 + 8 * half; }
 __device__ inline int first_column() { return lane() % 4 * 2; }
 
 // Writes one of the lane's rows, times `factor`. The whole warp calls it; `wanted` says whether this row exists.
-__device__ inline void store_row(Element* row, bool wanted, Fragment<kHeadSize>& matrix, int half, float factor,
+__device__ inline void store_row(Element* row, bool wanted, Fragment<kSliceSize>& matrix, int half, float factor,
                                  int head_size) {
   const bool odd = lane() % 2;
   Element* own = row + first_column() + (odd && !kIsFloat32 ? 6 : 0);
   asm("" : "+l"(own));  // or the compiler keeps a 64-bit offset for every store
 #pragma unroll
-  for (int column = 0; column < kHeadSize; column += 16) {
+  for (int column = 0; column < kSliceSize; column += 16) {
+    if (kSlices > 1 && column >= head_size) break;
     const float *left = matrix.pair(half, column), *right = matrix.pair(half, column + 8);
-    const bool has_right = column + 16 < kHeadSize || head_size == kHeadSize;
+    const bool has_right = kSlices > 1 ? column + 8 < head_size : column + 16 < kHeadSize || head_size == kHeadSize;
     if constexpr (kIsFloat32) {
       auto* pairs = reinterpret_cast<float2*>(own + column);
       if (wanted) pairs[0] = {left[0] * factor, left[1] * factor};
@@ -71,10 +72,10 @@ __device__ inline void store_row(Element* row, bool wanted, Fragment<kHeadSize>&
 }
 
 // The same for a matrix that is held in fours.
-__device__ inline void store_row_of_fours(Element* row, bool wanted, Fragment<kHeadSize>& matrix, int half,
+__device__ inline void store_row_of_fours(Element* row, bool wanted, Fragment<kSliceSize>& matrix, int half,
                                           float factor) {
 #pragma unroll
-  for (int column = 0; column < kHeadSize; column += 16) {
+  for (int column = 0; column < kSliceSize; column += 16) {
     const float4 four = matrix.four(half, column, factor);
     ptx::store_if(wanted, row + 2 * first_column() + column, ptx::pack<Element>(four.x, four.y),
                   ptx::pack<Element>(four.z, four.w));

@@ -1,30 +1,34 @@
 // Prefill for Ampere and later: on mma.sync in half precision, and in plain arithmetic for float32.
 //
-// A block computes kRows queries of one head, 16 to a warp. Shared memory holds their Q and two stages of K and V:
-// one is copied while the other is used, and a single __syncthreads() a tile separates the two.
+// A block computes kRows queries of one head, 16 to a warp or to the warps of a wide head's slices. Shared memory holds
+// their Q and two stages of K and V: one is copied while the other is used, and a single __syncthreads() a tile
+// separates the two.
 #include "attention/sinks.cuh"
 #include "attention/warp_attention.cuh"
 #include "runtime/launch.cuh"
 
 namespace ds_ops {
 
-// Tiles shrink as vectors grow, to stay within 96 KB: the smallest Ampere parts allow a block 99 KB.
+// Tiles shrink as vectors grow, since the smallest Ampere parts allow a block 99 KB.
 // Float32 keeps whole rows of weights in registers, so it takes half as many keys.
-constexpr int kKeys = kIsFloat32 ? (kRowBytes > 256 ? 16 : 32) : kRowBytes > 256 ? 32 : 64;
-constexpr int kRows = 2 * kKeys;
-constexpr int kThreads = kRows / 16 * kWarp;
-constexpr int kSharedBytes = kRows * kRowBytes + 4 * kKeys * CacheTile::kRowBytes;
-static_assert(kSharedBytes <= 96 * 1024);
+// Hopper has no other prefill for wide heads, so it gives those all its shared memory.
+constexpr bool kFillsHopper = kSlices > 1 && !kIsFloat32 && __CUDA_ARCH_LIST__ == 900;
+constexpr int kKeys = (kSlices > 1 && !kFillsHopper ? 16 : kRowBytes > 256 ? 32 : 64) >> kIsFloat32;
+constexpr int kRows = kSlices > 1 && !kFillsHopper ? 16 : 2 * kKeys;
+constexpr int kThreads = kRows / 16 * kSlices * kWarp;
+constexpr int kTileBytes = kRows * kRowBytes + 4 * kKeys * CacheTile::kRowBytes;
+constexpr int kSharedBytes = kTileBytes + (kSlices > 1) * kRows / 16 * sizeof(PartialScores<kKeys>);
+static_assert(kSharedBytes <= (kFillsHopper ? 227 : 99) * 1024);
 
 // After a key with most of the weight, each later tile costs a float32 sum half a digit. So a long row is summed in
 // stretches, and the total of the finished ones waits in local memory: the registers have no room for it.
 constexpr int kStretchKeys = 2048;
 
-using StretchTotals = float[2][Fragment<kHeadSize>::kSize];  // they take turns, and that index keeps them in memory
+using StretchTotals = float[2][Fragment<kSliceSize>::kSize];  // they take turns, and that index keeps them in memory
 
 // Adds the stretches before number `index` to its sum, and unless it is the last, sets the total aside.
 // `correction` is what the softmax has asked of them since then.
-__device__ void end_stretch(Fragment<kHeadSize>& out, StretchTotals& totals, float (&correction)[2], unsigned index,
+__device__ void end_stretch(Fragment<kSliceSize>& out, StretchTotals& totals, float (&correction)[2], unsigned index,
                             bool is_last) {
   int i = 0;
   out.for_each([&](float& value, int half, int) {
@@ -69,9 +73,10 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_con
     copy_keys(0, keys.begin);
   }
 
-  const int first_row = 16 * warp();
+  const int first_row = warp() / kSlices * 16;
   const auto query = [&](int half) { return block.first + first_row + fragment_row(half); };
-  WarpAttention<kKeys> attention;
+  WarpAttention<kKeys> attention(reinterpret_cast<PartialScores<kKeys>*>(shared + kTileBytes) + first_row / 16,
+                                 1 + first_row / 16);
 #pragma unroll
   for (int half = 0; half < 2; ++half) attention.set_row(p, half, sequence, head, query(half), query(half) >= 0);
 
@@ -101,11 +106,11 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_con
   for (int half = 0; half < 2; ++half) {
     const float of_sink = sink_weight(sink, attention.softmax.reference[half]);
     const float factor = normaliser(quad_sum(attention.softmax.lane_sum[half]), sequence.broken, of_sink) * scale;
-    Element* const row = out[sequence.first_query + query(half)];
+    Element* const row = out[sequence.first_query + query(half)] + own_slice() * kSliceSize;
     if constexpr (kHasFp8Products) {
       store_row_of_fours(row, query(half) >= 0, attention.out, half, factor);
     } else {
-      store_row(row, query(half) >= 0, attention.out, half, factor, p.head_size);
+      store_row(row, query(half) >= 0, attention.out, half, factor, p.head_size - own_slice() * kSliceSize);
     }
   }
 }

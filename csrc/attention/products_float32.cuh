@@ -15,7 +15,7 @@ struct Float32Products {
     scores.clear();
     part.clear();
 #pragma unroll 2
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
+    for (int chunk = 0; chunk < kSliceChunks; ++chunk) {
       part.for_each([&](float& sum, int half, int column) {
         const float4 a = *reinterpret_cast<const float4*>(q.chunk(fragment_row(half), chunk));
         const float4 b = four_at(k.element(first_column() + column, 4 * chunk));
@@ -32,7 +32,7 @@ struct Float32Products {
 
   // out += weights v
   template <int kKeys>
-  __device__ static void accumulate(Fragment<kHeadSize>& out, Fragment<kKeys>& weights, CacheTile v, int head_size) {
+  __device__ static void accumulate(Fragment<kSliceSize>& out, Fragment<kKeys>& weights, CacheTile v, int head_size) {
     constexpr int kChains = 4;
     float rows[2][kKeys];
     weights.for_each([&](float& weight, int half, int column) {
@@ -40,7 +40,7 @@ struct Float32Products {
       for (int owner = 0; owner < 4; ++owner) rows[half][column + 2 * owner] = __shfl_sync(kAllLanes, weight, owner, 4);
     });
 #pragma unroll
-    for (int column = 0; column < kHeadSize; column += 8) {
+    for (int column = 0; column < kSliceSize; column += 8) {
       if (column >= head_size) break;  // the branch also keeps ptxas from loading so far ahead that it spills
       float2 parts[2][kChains] = {};
 #pragma unroll

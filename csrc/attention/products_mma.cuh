@@ -7,8 +7,8 @@
 namespace ds_ops {
 
 // Chunk `chunk + odd`, written so that the lane's part of the address is one of four and the rest a constant.
-template <typename T>
-__device__ T* operand(TileOf<T> tile, int row, int chunk, int odd) {
+template <typename T, int kWidth>
+__device__ T* operand(TileOf<T, kWidth> tile, int row, int chunk, int odd) {
   return tile.chunk(row, chunk % 8 + odd) + chunk / 8 * 8 * tile.kChunkElements;
 }
 
@@ -26,13 +26,19 @@ struct TensorCoreProducts {
   template <int kKeys>
   __device__ static void score(Fragment<kKeys>& scores, Tile q, Tile k) {
     scores.clear();
+    add_scores<kSliceChunks>(scores, q, k, 0);
+  }
+
+  // The same for kCount chunks from `first` on, added to the scores.
+  template <int kCount, int kKeys, typename AnyTile>
+  __device__ static void add_scores(Fragment<kKeys>& scores, AnyTile q, AnyTile k, int first) {
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; chunk += 2) {
+    for (int chunk = 0; chunk < kCount; chunk += 2) {
       uint32_t a[4], b[4];
-      ptx::load_matrices(a, operand(q, lane() % 16, chunk, lane() / 16));
+      ptx::load_matrices(a, operand(q, lane() % 16, chunk, first + lane() / 16));
 #pragma unroll
       for (int key = 0; key < kKeys; key += 16) {
-        ptx::load_matrices(b, operand(k.from_row(key), lane() % 8 + lane() / 16 * 8, chunk, lane() / 8 % 2));
+        ptx::load_matrices(b, operand(k.from_row(key), lane() % 8 + lane() / 16 * 8, chunk, first + lane() / 8 % 2));
         ptx::mma<Element>(scores.pair(0, key), a, b[0], b[1]);
         ptx::mma<Element>(scores.pair(0, key + 8), a, b[2], b[3]);
       }
@@ -41,7 +47,7 @@ struct TensorCoreProducts {
 
   // out += weights v
   template <int kKeys>
-  __device__ static void accumulate(Fragment<kHeadSize>& out, Fragment<kKeys>& weights, Tile v, int /* head_size */) {
+  __device__ static void accumulate(Fragment<kSliceSize>& out, Fragment<kKeys>& weights, Tile v, int /* head_size */) {
     uint32_t a[kKeys / 4];
     weights.pack(a);
 #pragma unroll
@@ -49,7 +55,7 @@ struct TensorCoreProducts {
       const uint32_t* own = a + key / 4;
       const uint32_t low = weighted_keys(own[0] | own[1]), high = weighted_keys(own[2] | own[3]);
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; chunk += 2) {
+      for (int chunk = 0; chunk < kSliceChunks; chunk += 2) {
         uint32_t b[4];
         ptx::load_matrices_transposed(b, operand(v.from_row(key), lane() % 16, chunk, lane() / 16));
         ptx::mma<Element>(out.pair(0, chunk * 8), own, b[0] & low, b[1] & high);

@@ -43,7 +43,8 @@ struct Sequence {
   __device__ int position(int query) const { return keys - queries + query; }
 };
 
-__host__ __device__ inline int appended_tokens(const Params& p) { return p.new_k.data ? p.queries : 0; }
+// Latent decode finds its new tokens in the cache, but the lengths do not count them yet.
+__host__ __device__ inline int appended_tokens(const Params& p) { return kLatent || p.new_k.data ? p.queries : 0; }
 
 // Volatile, because decode also reads it as a hint while earlier kernels run, and L1 must not keep that value.
 __device__ inline int stored_keys(const Params& p, int batch) {

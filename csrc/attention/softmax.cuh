@@ -65,7 +65,7 @@ struct OnlineSoftmax {
     return true;
   }
 
-  __device__ void correct(Fragment<kHeadSize>& out) const {
+  __device__ void correct(Fragment<kSliceSize>& out) const {
     if (__any_sync(kAllLanes, correction[0] != 1 || correction[1] != 1)) {
       out.for_each([&](float& value, int half, int) { value *= correction[half]; });
     }

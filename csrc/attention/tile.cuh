@@ -8,10 +8,10 @@ namespace ds_ops {
 
 // Rows of 16-byte chunks. Within each 128 bytes the chunks are permuted by the row number, so that the same chunk of
 // eight adjacent rows falls in eight different banks.
-template <typename T>
+template <typename T, int kWidth = kHeadSize>
 struct TileOf {
   static constexpr int kChunkElements = 16 / sizeof(T);
-  static constexpr int kChunks = kHeadSize / kChunkElements;
+  static constexpr int kChunks = kWidth / kChunkElements;
   static constexpr int kRowBytes = ceil_div(kChunks, 8) * 128;
 
   char* start;
@@ -26,26 +26,31 @@ struct TileOf {
 
   // `row` is a multiple of 8.
   __device__ TileOf from_row(int row) const { return {start + row * kRowBytes}; }
+
+  // The channels of a slice, which the products then take for the first.
+  __device__ TileOf slice(int number) const { return {start + number * kSliceSize * sizeof(T)}; }
 };
 
 using Tile = TileOf<Element>;
 using CacheTile = TileOf<Stored>;
 
+constexpr int kSliceChunks = Tile::kChunks / kSlices;
 constexpr int kChunkElements = Tile::kChunkElements, kChunks = Tile::kChunks, kRowBytes = Tile::kRowBytes;
 
 // How kThreads copy a tile of kRows: eight to a row, so that a thread's rows lie kRowsAtOnce apart.
 template <int kRows, int kThreads>
 struct TileCopy {
   static constexpr int kRowsAtOnce = kThreads / 8;
-  static_assert(kRows % kRowsAtOnce == 0);
+  static_assert(kRows % kRowsAtOnce == 0 || kRows < kRowsAtOnce);
 
   __device__ static int first_row() { return threadIdx.x % kThreads / 8; }
 
   // Starts copying the vectors that `vector_of(row - first_row())` gives. Rows outside `present` become zeros, so that
   // no stray NaN meets a zero weight. Rows from `rows` on are left alone.
-  template <typename T, typename Source>
-  __device__ static void start(TileOf<T> tile, int head_size, KeyRange present, int rows, Source vector_of) {
-    constexpr int kChunkElements = TileOf<T>::kChunkElements, kChunks = TileOf<T>::kChunks;
+  template <typename T, int kWidth, typename Source>
+  __device__ static void start(TileOf<T, kWidth> tile, int head_size, KeyRange present, int rows, Source vector_of) {
+    constexpr int kChunkElements = TileOf<T, kWidth>::kChunkElements, kChunks = TileOf<T, kWidth>::kChunks;
+    constexpr int kSureChannels = kLatent || kWidth != kHeadSize ? kWidth : kSlices > 1 ? 256 : kWidth - 8;
     const int own_chunk = threadIdx.x % 8;
 #pragma unroll
     for (int base = 0; base < kRows; base += kRowsAtOnce) {
@@ -55,7 +60,7 @@ struct TileCopy {
 #pragma unroll
       for (int group = 0; group < kChunks; group += 8) {
         const int chunk = group + own_chunk, channel = group * kChunkElements;
-        const bool is_channel = (group + 8) * kChunkElements <= kHeadSize - 8 || chunk * kChunkElements < head_size;
+        const bool is_channel = (group + 8) * kChunkElements <= kSureChannels || chunk * kChunkElements < head_size;
         ptx::copy_async(chunk < kChunks && row < rows, target + channel, vector + channel,
                         is_channel && present.contains(row));
       }
@@ -88,7 +93,8 @@ class CachedTokens {
     page_ = kPaged ? page_of(token_, row < kRows && present.contains(row)) : 0;
   }
 
-  __device__ void copy(const Params& p, const CachedHead& head, CacheTile tile, int rows = kRows) const {
+  template <typename AnyTile>
+  __device__ void copy(const Params& p, const CachedHead& head, AnyTile tile, int rows = kRows) const {
     const Stored* own = head.at(p, page_, token_);
     if (!is_page(p, page_)) own = reinterpret_cast<const Stored*>(&kNanVector);
     Copy::start(tile, p.head_size, present_, rows, [&](int base) {

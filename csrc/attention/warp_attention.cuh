@@ -4,6 +4,7 @@
 #include "attention/products_float32.cuh"
 #include "attention/products_fp8.cuh"
 #include "attention/products_mma.cuh"
+#include "attention/slices.cuh"
 #include "attention/softmax.cuh"
 
 namespace ds_ops {
@@ -13,10 +14,14 @@ constexpr bool kHasFp8Products = kFp8Cache && !kIsFloat32;  // which leave `out`
 template <int kKeys>
 class WarpAttention {
  public:
-  Fragment<kHeadSize> out;
+  Fragment<kSliceSize> out;
   OnlineSoftmax<> softmax;
 
-  __device__ WarpAttention() { out.clear(); }
+  // The two say where the warps of a wide head meet.
+  __device__ WarpAttention(PartialScores<kKeys>* partial_scores, int barrier)
+      : partial_scores_(partial_scores), barrier_(barrier) {
+    out.clear();
+  }
 
   // Says which query one of the lane's two rows is. A row that does not exist sees no key.
   __device__ void set_row(const Params& p, int half, const Sequence& sequence, int head, int query, bool exists) {
@@ -52,7 +57,25 @@ class WarpAttention {
   __device__ void attend(const Params& p, Tile q, CacheTile k, CacheTile v, int first_key,
                          const Fragment<kKeys>& terms) {
     Fragment<kKeys> scores;
-    products_.score(scores, q, k);
+    products_.score(scores, q.slice(own_slice()), k.slice(own_slice()));
+    attend_scored(p, scores, v, first_key, terms);
+  }
+
+  // A latent is both key and value. Each slice also takes a part of the rotary channels.
+  template <typename RotaryTile>
+  __device__ void attend_latents(const Params& p, Tile q, RotaryTile rotary_q, CacheTile latents,
+                                 RotaryTile rotary_keys, int first_key, const Fragment<kKeys>& terms) {
+    constexpr int kOwnChunks = RotaryTile::kChunks / kSlices;
+    Fragment<kKeys> scores;
+    products_.score(scores, q.slice(own_slice()), latents.slice(own_slice()));
+    TensorCoreProducts::add_scores<kOwnChunks>(scores, rotary_q, rotary_keys, own_slice() * kOwnChunks);
+    attend_scored(p, scores, latents, first_key, terms);
+  }
+
+ private:
+  __device__ void attend_scored(const Params& p, Fragment<kKeys>& scores, CacheTile v, int first_key,
+                                const Fragment<kKeys>& terms) {
+    if constexpr (kSlices > 1) partial_scores_->add_up(scores, barrier_);
     if (kFp8Cache) scores.for_each([&](float& score, int half, int) { score *= score_factors_[half]; });
     const int positions[2] = {positions_[0] - first_key, positions_[1] - first_key};
     if (kTree && first_key + kKeys > first_new_) {
@@ -67,13 +90,14 @@ class WarpAttention {
     hide_outside(scores, {ranges_[0].from(first_key), ranges_[1].from(first_key)});
     softmax.weigh(scores, p.scoring.to_log2);
     softmax.correct(out);
-    Products::accumulate(out, scores, v, p.head_size);
+    Products::accumulate(out, scores, v.slice(own_slice()), p.head_size - own_slice() * kSliceSize);
   }
 
- private:
   using Products = std::conditional_t<kIsFloat32, Float32Products,
                                       std::conditional_t<kFp8Cache, Fp8Products<kKeys>, TensorCoreProducts>>;
 
+  PartialScores<kKeys>* const partial_scores_;
+  const int barrier_;
   Products products_;
   float score_factors_[2];
   int positions_[2];

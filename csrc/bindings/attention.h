@@ -194,6 +194,14 @@ inline bool rotate(const Library& library, py::handle out, py::handle x_object, 
   return library.launch(p, x);
 }
 
+inline bool gate(const Library& library, py::handle x_object, py::handle gates_object) {
+  const Tensor x(x_object), gates(gates_object);
+  layers::checked("the gates", gates_object, {x.size(0), x.size(1), x.size(2), x.size(3)}, x);
+  if (!has_aligned_vectors(x) || !has_aligned_vectors(gates)) return false;
+  GateParams p{{}, x.data(), tokens_first(gates), int(x.size(0)), int(x.size(1)), int(x.size(2)), int(x.size(3))};
+  return library.launch(p, x);
+}
+
 inline void softmax(const Library& library, py::handle out, py::handle scores_object, const py::tuple& options) {
   const Tensor scores(scores_object);
   Params p{};

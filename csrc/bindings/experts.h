@@ -8,7 +8,11 @@ namespace ds_ops::experts {
 
 // Where each field lies in the named tuples of ds_ops/expert_options.py, as in fields.h.
 struct RoutingField {
-  enum { kTopK, kIsSigmoid, kRenormalizes, kScale, kChoiceBias, kGroups, kKeptGroups };
+  enum { kTopK, kIsSigmoid, kRenormalizes, kScale, kChoiceBias, kGroups, kKeptGroups, kLogitScale, kExpertScales };
+};
+
+struct GatedPartField {
+  enum { kResult, kGate };
 };
 
 struct ClampedGateField {
@@ -23,6 +27,29 @@ struct ExpertsField {
   enum { kNumber, kInput, kOutput, kActivation, kIsInterleaved };
 };
 
+// Of [B, S, any width], which may be some columns of a dense tensor.
+inline int64_t token_stride(const char* name, const Tensor& t) {
+  const bool is_even = t.size(0) == 1 || t.size(1) == 1 || t.stride(0) == t.size(1) * t.stride(1);
+  if (is_even && t.stride(2) <= 1) return t.stride(t.size(1) > 1);
+  throw py::value_error(std::string(name) + " must have dense rows at equal distances: call contiguous()");
+}
+
+inline bool score(const Library& library, py::handle logits, py::handle normed, py::handle x_object,
+                  py::handle router_object, py::handle norm) {
+  const Tensor x(x_object), router(router_object);
+  ScoreParams p{};
+  p.x = x.data();
+  p.tokens = x.size(0) * x.size(1), p.width = x.size(2), p.experts = router.size(0);
+  p.norm = layers::read_norm(norm, x);
+  p.has_float_weights = router.element_bytes() == sizeof(float) && router.is_beside(x);
+  p.weights =
+      layers::checked("a router's weight", router_object, {p.experts, p.width}, p.has_float_weights ? router : x);
+  p.normed = Tensor(normed).data();
+  p.logits = static_cast<float*>(Tensor(logits).data());
+  const bool has_dense_norm = Tensor(norm.cast<py::tuple>()[NormField::kWeight]).stride(0) == 1;
+  return has_dense_norm && router.stride(1) == 1 && router.stride(0) == p.width && library.launch(p, x);
+}
+
 inline Routing read_routing(const py::tuple& routing, py::handle logits_object, int experts, const Tensor& x) {
   const Tensor logits(logits_object), bias(routing[RoutingField::kChoiceBias]);
   const bool is_float = logits.element_bytes() == sizeof(float) && logits.is_beside(x);
@@ -31,6 +58,7 @@ inline Routing read_routing(const py::tuple& routing, py::handle logits_object, 
     throw py::value_error("a router's bias must hold one float32 for each expert, on its input's device");
   }
   return {layers::checked("a router's result", logits_object, {x.size(0), x.size(1), experts}, is_float ? logits : x),
+          token_stride("a router's result", logits),
           is_float,
           experts,
           routing[RoutingField::kTopK].cast<int>(),
@@ -39,7 +67,9 @@ inline Routing read_routing(const py::tuple& routing, py::handle logits_object, 
           routing[RoutingField::kScale].cast<float>(),
           static_cast<const float*>(bias.data()),
           routing[RoutingField::kGroups].cast<int>(),
-          routing[RoutingField::kKeptGroups].cast<int>()};
+          routing[RoutingField::kKeptGroups].cast<int>(),
+          routing[RoutingField::kLogitScale].cast<float>(),
+          layers::checked("the experts' scales", routing[RoutingField::kExpertScales], {experts}, x)};
 }
 
 inline void read_codes(const py::tuple& weight, int experts, const Tensor& x, ExpertMatrices& m) {
@@ -82,8 +112,8 @@ inline ExpertMatrices read_matrices(const py::tuple& matrices, int experts, int 
 }
 
 inline void mix(const Library& library, py::handle out, bool adds, py::handle x_object, py::handle logits,
-                const py::tuple& routing, const py::tuple& experts, py::handle activation, py::handle scratch_object,
-                py::handle lists_object) {
+                const py::tuple& routing, const py::tuple& experts, py::handle activation, py::handle shared,
+                py::handle scratch_object, py::handle lists_object) {
   const Tensor x(x_object), scratch(scratch_object), lists(lists_object);
   const int number = experts[ExpertsField::kNumber].cast<int>(), width = x.size(2);
   if (reinterpret_cast<uintptr_t>(x.data()) % 16 || reinterpret_cast<uintptr_t>(Tensor(out).data()) % 16) {
@@ -94,6 +124,13 @@ inline void mix(const Library& library, py::handle out, bool adds, py::handle x_
   p.out = layers::checked("the residual", out, {x.size(0), x.size(1), width}, x);
   p.adds = adds;
   p.tokens = x.size(0) * x.size(1);
+  if (!shared.is_none()) {
+    const auto part = shared.cast<py::tuple>();
+    p.shared =
+        layers::checked("a shared expert's result", part[GatedPartField::kResult], {x.size(0), x.size(1), width}, x);
+    p.shared_gates = layers::checked("its gate", part[GatedPartField::kGate], {x.size(0), x.size(1), 1}, x);
+    p.shared_gate_stride = token_stride("a shared expert's gate", Tensor(part[GatedPartField::kGate]));
+  }
   p.routing = read_routing(routing, logits, number, x);
   const int64_t pairs = int64_t(p.tokens) * p.routing.top_k, inner_width = scratch.size(0) / pairs - width;
   p.inner = scratch.data();

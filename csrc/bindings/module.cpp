@@ -3,7 +3,9 @@
 #include "bindings/adapters.h"
 #include "bindings/attention.h"
 #include "bindings/choices.h"
+#include "bindings/delta.h"
 #include "bindings/experts.h"
+#include "bindings/latent.h"
 #include "bindings/layers.h"
 #include "bindings/quantized.h"
 
@@ -24,6 +26,13 @@ PYBIND11_MODULE(ds_ops_binding, module) {
           "[B, S, (H + 2 * Hkv) * D] and out as [B, S, H * D]. False as for attend.")
       .def("rotate", attention::rotate,
            "rotate(out, x, angles, interleaved), of the append kernel, with x as [B, S, H, D]. False as for attend.")
+      .def("append_latents", latent::append, "append_latents(folded, operands, latent, rotation, options, partition)")
+      .def("attend_latents", latent::attend, "attend_latents(out, folded, operands, options, scratch, partition)")
+      .def("unfold_latents", latent::unfold, "unfold_latents(out, mixed, latent)")
+      .def_static("delta_bytes", delta::scratch_bytes, "delta_bytes(tokens, shape): the scratch memory for chunks.")
+      .def("delta", delta::delta, "delta(out, projected, net, states, runs, step_tokens, scratch)")
+      .def("gate", attention::gate, "gate(x, gates), both [B, S, H, D]. False as for attend.")
+      .def("score", experts::score, "score(logits, normed, x, router, norm). False as for project.")
       .def("move", layers::move, "move(places, slots, path, kv_heads, head_size)")
       .def("softmax", attention::softmax, "softmax(out, scores, options), both [B, H, S, T] and contiguous.")
       .def("normalize", layers::normalize, "normalize(out, adds, x, norm)")
@@ -36,7 +45,7 @@ PYBIND11_MODULE(ds_ops_binding, module) {
            "project_quantized(out, adds, x, norm, projection, activation, codes, scales). False as for project.")
       .def("expand", layers::expand, "expand(out, weights)")
       .def("round_tokens", layers::round_tokens, "round_tokens(codes, scales, x, norm). False as for project.")
-      .def("mix", experts::mix, "mix(out, adds, x, logits, routing, experts, activation, scratch, lists)")
+      .def("mix", experts::mix, "mix(out, adds, x, logits, routing, experts, activation, shared, scratch, lists)")
       .def("adapt", adapters::adapt, "adapt(out, base, x, table, outputs, picks, inner, activation, gated)")
       .def("embed", layers::embed, "embed(out, adds, ids, table, offset)")
       .def("choose", choices::choose,

@@ -120,6 +120,11 @@ __global__ void __launch_bounds__(kGatherThreads) gather(const __grid_constant__
   ptx::wait_for_earlier_kernels();
   if (token >= p.tokens) return;
   Piece sum = p.adds ? Piece::load(out, start, width) : Piece{};
+  if (p.shared) {
+    const float gate = times_sigmoid(1, static_cast<const Element*>(p.shared_gates)[token * p.shared_gate_stride]);
+    sum.update(Piece::load(static_cast<const Element*>(p.shared) + int64_t(token) * width, start, width),
+               [=](float total, float part) { return fmaf(part, gate, total); });
+  }
   constexpr int kAtOnce = 8;
   for (int first = 0; first < p.routing.top_k; first += kAtOnce) {
 #pragma unroll

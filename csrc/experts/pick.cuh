@@ -19,7 +19,7 @@ template <int kHeld>
 class Picker {
  public:
   __device__ Picker(const Routing& routing, int token) : routing_(routing) {
-    const int64_t first = int64_t(token) * routing.experts;
+    const int64_t first = token * routing.logit_stride;
     float biases[kHeld];
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
@@ -31,6 +31,7 @@ class Picker {
     }
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
+      scores_[i] *= routing.logit_scale;
       if (routing.is_sigmoid) scores_[i] = 1 / (1 + expf(-scores_[i]));
       keys_[i] = own(i) < routing.experts ? key_of(scores_[i] + biases[i]) : kGone;
     }
@@ -61,6 +62,7 @@ class Picker {
     if (routing_.renormalizes || !routing_.is_sigmoid) {
       share /= across_warp(total, [](float a, float b) { return a + b; }) + 1e-20f;
     }
+    if (routing_.expert_scales) share *= float(static_cast<const Element*>(routing_.expert_scales)[expert]);
     return {expert, share * routing_.scale};
   }
 
@@ -95,7 +97,7 @@ class Picker {
     return {expert, key};
   }
 
-  // Lane g ranks group g, by the sum of its two best.
+  // Lane g ranks group g, by its best, or with a sigmoid by the sum of its two best.
   __device__ void drop_groups() {
     const int size = routing_.experts / routing_.groups;
     unsigned own_key = kGone;
@@ -104,7 +106,7 @@ class Picker {
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) members[i] = unsigned(own(i) - group * size) < size ? keys_[i] : kGone;
       const float first = value_of(take_best(members).key), second = value_of(take_best(members).key);
-      if (group == lane()) own_key = key_of(first + second);
+      if (group == lane()) own_key = key_of(routing_.is_sigmoid ? first + second : first);
     }
     int rank = 0;
     for (int group = 0; group < routing_.groups; ++group) {
@@ -123,8 +125,9 @@ class Picker {
 
 __device__ inline Pick pick_experts(const Routing& routing, int token) {
   constexpr int kFew = 4;
-  return routing.experts <= kFew * kWarp ? Picker<kFew>(routing, token).pick()
-                                         : Picker<kMostExperts / kWarp>(routing, token).pick();
+  if (routing.experts <= kFew * kWarp) return Picker<kFew>(routing, token).pick();
+  if (routing.experts <= 2 * kFew * kWarp) return Picker<2 * kFew>(routing, token).pick();
+  return Picker<kMostExperts / kWarp>(routing, token).pick();
 }
 
 }  // namespace ds_ops

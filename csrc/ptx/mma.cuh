@@ -21,6 +21,12 @@ __device__ inline void load_matrices_transposed(uint32_t (&m)[4], const void* ro
                : "memory");
 }
 
+// Of an 8x8 matrix, of which a lane holds a pair in row lane / 4.
+__device__ inline uint32_t transposed(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // d[16 x 8] += a[16 x 16] b[16 x 8]
 template <typename T>
 __device__ inline void mma(float* d, const uint32_t* a, uint32_t b0, uint32_t b1) {

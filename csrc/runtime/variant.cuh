@@ -15,7 +15,8 @@ using Element = DS_OPS_ELEMENT;
 using MaskElement = DS_OPS_MASK;
 using KeyBiasElement = DS_OPS_KEY_BIAS;
 
-constexpr int kHeadSize = DS_OPS_HEAD_SIZE;  // Params::head_size, rounded up to 16; the extra channels are zeros
+constexpr int kHeadSize = DS_OPS_HEAD_SIZE;  // Params::head_size, rounded up; the extra channels are zeros
+constexpr int kSlices = kHeadSize > 256 ? 4 : 1, kSliceSize = kHeadSize / kSlices;  // see attention/slices.cuh
 constexpr bool kIsFloat32 = std::is_same_v<Element, float>;
 constexpr bool kSoftcap = DS_OPS_SOFTCAP;
 constexpr bool kAlibi = DS_OPS_ALIBI;
@@ -23,6 +24,7 @@ constexpr bool kPaged = DS_OPS_PAGED;
 constexpr bool kTree = DS_OPS_TREE;
 constexpr bool kRagged = DS_OPS_RAGGED;
 constexpr bool kFp8Cache = DS_OPS_FP8_CACHE;
+constexpr bool kLatent = DS_OPS_LATENT;
 constexpr bool kHasTerms = !std::is_void_v<MaskElement> || !std::is_void_v<KeyBiasElement>;
 
 using Stored = std::conditional_t<kFp8Cache, uint8_t, Element>;  // what the cache holds

@@ -3,7 +3,7 @@
 from ds_ops.fallback.attention import attend
 from ds_ops.fallback.cache import attend_cached, move, with_norms_applied
 from ds_ops.fallback.choose import choose
-from ds_ops.fallback.layers import activate, embed, normalize, normalize_heads, project, project_with_norm
+from ds_ops.fallback.layers import activate, embed, gate, normalize, normalize_heads, project, project_with_norm
 from ds_ops.fallback.pages import lacking_pages
 from ds_ops.fallback.rotary import turn
 from ds_ops.fallback.transforms import bias_add_transform_0213, transform4d_0213
@@ -16,6 +16,7 @@ __all__ = [
     "bias_add_transform_0213",
     "choose",
     "embed",
+    "gate",
     "lacking_pages",
     "move",
     "normalize",

@@ -4,15 +4,29 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ds_ops.expert_options import ClampedGate, ExpertMatrices, Experts, Routing
+from ds_ops.expert_options import ClampedGate, ExpertMatrices, Experts, GatedPart, Routing
 from ds_ops.fallback import quantized
-from ds_ops.fallback.layers import activate
-from ds_ops.options import QuantizedWeight
+from ds_ops.fallback.layers import activate, normalize
+from ds_ops.options import Norm, QuantizedWeight
 
 
-def mix_experts(x: Tensor, logits: Tensor, routing: Routing, experts: Experts, add_to: Tensor | None) -> Tensor:
-    picks, shares = _route(logits.flatten(0, 1).float(), routing)
+def score_experts(x: Tensor, router: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    return float32_product(normed := normalize(x, norm, None), router), normed
+
+
+def float32_product(x: Tensor, weight: Tensor) -> Tensor:
+    if x.is_cuda and weight.dtype is not torch.float32:
+        return torch.mm(x.flatten(0, 1), weight.t(), out_dtype=torch.float32).unflatten(0, x.shape[:2])
+    return F.linear(x.float(), weight.float())
+
+
+def mix_experts(
+    x: Tensor, logits: Tensor, routing: Routing, experts: Experts, add_to: Tensor | None, shared: GatedPart | None
+) -> Tensor:
+    picks, shares = _route(logits.flatten(0, 1).float() * routing.logit_scale, routing)
     total = sum_picks(x.flatten(0, 1), picks, shares, experts).view(x.shape)
+    if shared is not None:
+        total += shared.result * shared.gate.float().sigmoid()
     return total.to(x.dtype) if add_to is None else add_to.add_(total)
 
 
@@ -35,12 +49,14 @@ def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         keys = keys + routing.choice_bias
     if routing.kept_groups < routing.groups:
         grouped = keys.unflatten(1, (routing.groups, -1))
-        dropped = _ranked(grouped.topk(2).values.sum(2))[:, routing.kept_groups :, None]
+        dropped = _ranked(grouped.topk(1 + routing.is_sigmoid).values.sum(2))[:, routing.kept_groups :, None]
         keys = grouped.scatter(1, dropped.expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
     picks = _ranked(keys)[:, : routing.top_k]
     shares = scores.gather(1, picks)
     if routing.renormalizes:
         shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
+    if routing.expert_scales is not None:
+        shares = shares * routing.expert_scales[picks]
     return picks, shares * routing.scale
 
 

@@ -39,6 +39,10 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     return function(gate) * scaled
 
 
+def gate(x: Tensor, gates: Tensor) -> Tensor:
+    return x.mul_(gates.sigmoid())
+
+
 def project(x: Tensor, projection: Projection, norm: Norm | None, add_to: Tensor | None) -> Tensor:
     weights, biases, activation, gated, *_ = projection.in_plain_form()
     x = x if norm is None else normalize(x, norm, None)

@@ -5,13 +5,19 @@ from typing import NamedTuple
 
 HOPPER = (9, 0)
 DTYPES = ("float16", "bfloat16", "float32")
+NARROW_HEAD_SIZE, WIDE_HEAD_SIZE = 256, 512  # heads above the first are wide: several warps share their channels
+DELTA_HEAD_SIZE, LATENT_RANK = 128, 512
 _USUAL_GROUPS = {"fp8": (0, 128), "int8": (0,), "int4": (128,)}  # of each format of quantised weights
 # What a build ahead of time can add.
-FEATURES = ("softcap", "alibi", "tree", "paged", "ragged", "fp8_cache", *_USUAL_GROUPS, "experts", "mxfp4", "adapters")
+FEATURES = (
+    *("softcap", "alibi", "tree", "paged", "ragged", "fp8_cache", *_USUAL_GROUPS),
+    *("experts", "mxfp4", "adapters", "delta", "latent"),
+)
 
 _STEP_KERNELS = ("embed", "normalize", "activate", "choose", "project", "project_hopper", "project_tiles_hopper")
-_LAYER_KERNELS = (*_STEP_KERNELS, "offer", "tree", "move", "expand", "round_tokens")
-_FOLDERS = dict.fromkeys(_LAYER_KERNELS, "layers") | {"mix": "experts", "adapt": "adapters"}
+_LAYER_KERNELS = (*_STEP_KERNELS, "offer", "tree", "move", "expand", "round_tokens", "gate")
+_FOLDERS = dict.fromkeys(_LAYER_KERNELS, "layers") | {"mix": "experts", "score": "experts", "adapt": "adapters"}
+_FOLDERS |= {"delta_step": "delta", "delta_chunks": "delta"}
 _C_TYPES = {"float16": "half", "bfloat16": "nv_bfloat16", "float32": "float", "bool": "bool", None: "void"}
 
 
@@ -20,7 +26,7 @@ class Variant(NamedTuple):
 
     kernel: str  # the stem of a .cu file in a folder of csrc
     dtype: str
-    head_size: int = 0  # rounded up to a multiple of 16; 0 where the kernel serves every size
+    head_size: int = 0  # as `padded_head_size` gives it; 0 where the kernel serves every size
     rows: int = 0  # decode only: the query rows (heads of a group x new tokens) that share one pass over K and V
     softcap: bool = False
     alibi: bool = False
@@ -33,6 +39,7 @@ class Variant(NamedTuple):
     group: int = 0  # the inputs that share a scale of those; 0 for a whole row
     fp8_cache: bool = False
     teams: bool = False  # decode only: each SM works on several sequences or heads at once
+    latent: bool = False  # decode only: a latent is both key and value, and a rotary key lies beside it
 
     @property
     def source(self) -> str:
@@ -56,6 +63,7 @@ class Variant(NamedTuple):
             self.ragged and "ragged",
             self.fp8_cache and "fp8_cache",
             self.teams and "teams",
+            self.latent and "latent",
             self.weights,
             self.group and f"g{self.group}",
         ]
@@ -77,6 +85,7 @@ class Variant(NamedTuple):
             "DS_OPS_RAGGED": int(self.ragged),
             "DS_OPS_FP8_CACHE": int(self.fp8_cache),
             "DS_OPS_TEAMS": int(self.teams),
+            "DS_OPS_LATENT": int(self.latent),
             "DS_OPS_WEIGHTS": f"k{(self.weights or 'plain').title()}",
             "DS_OPS_GROUP": self.group,
         }
@@ -88,7 +97,7 @@ class Variant(NamedTuple):
 
 def padded_head_size(head_size: int) -> int:
     """The `Variant.head_size` that serves a head size: a matrix instruction takes 16 channels at a time."""
-    return -(-head_size // 16) * 16
+    return -(-head_size // 16) * 16 if head_size <= NARROW_HEAD_SIZE else WIDE_HEAD_SIZE
 
 
 def decode_rows(head_size: int, has_tables: bool = False, fp8_cache: bool = False) -> tuple[int, ...]:
@@ -96,7 +105,7 @@ def decode_rows(head_size: int, has_tables: bool = False, fp8_cache: bool = Fals
 
     A paged, tree or ragged variant `has_tables` of its own in shared memory.
     """
-    if (has_tables and head_size > 192) or (fp8_cache and head_size > 128):
+    if head_size > (192 if has_tables else NARROW_HEAD_SIZE) or (fp8_cache and head_size > 128):
         return (16,)  # more would not fit the shared memory of the smallest Ampere parts
     return (16, 32, 64) if head_size <= 128 >> fp8_cache else (16, 32)
 
@@ -120,7 +129,7 @@ def model_variants(
     fused = ("append", *_STEP_KERNELS) if is_fused else ()
     variants = [Variant(kernel, dtype) for kernel in fused if is_half or not kernel.startswith("project")]
     variants = [variant for variant in variants if variant.runs_on(arch)]
-    prefill = _prefill_kernel(arch, dtype)
+    prefill = _prefill_kernel(arch, dtype, size)
     for mask in (None, "bool"):
         variants.append(Variant(prefill, dtype, size, 0, softcap, alibi, mask))
         variants += [
@@ -134,7 +143,7 @@ def batching_variants(
 ) -> list[Variant]:
     """What a `Batcher` needs beyond `model_variants`, for `group` query heads to a KV head."""
     is_half = dtype != "float32"
-    prefill = _prefill_kernel(arch, dtype)
+    prefill = _prefill_kernel(arch, dtype, head_size)
     attention = Variant(prefill, dtype, padded_head_size(head_size), 0, softcap, alibi, paged=True)
     chunks = [Variant("append", dtype, paged=True), attention]
     decode = [attention._replace(kernel="decode", rows=fitting_rows(group, head_size, True))] if is_half else []
@@ -169,7 +178,24 @@ def quantized_variants(arch: tuple[int, int], dtype: str, weights: str, group: i
 
 def expert_variants(dtype: str, weights: str | None = None, group: int = 0) -> list[Variant]:
     """What experts of one format need beyond `model_variants`."""
-    return [] if dtype == "float32" else [Variant("mix", dtype, weights=weights, group=group)]
+    return [] if dtype == "float32" else [Variant("mix", dtype, weights=weights, group=group), Variant("score", dtype)]
+
+
+def delta_variants(dtype: str) -> list[Variant]:
+    """What a model with gated delta nets needs beyond `model_variants`."""
+    kernels = ("delta_step",) if dtype == "float32" else ("delta_step", "delta_chunks")
+    return [*(Variant(kernel, dtype, DELTA_HEAD_SIZE) for kernel in kernels), Variant("gate", dtype)]
+
+
+def latent_variants(dtype: str, paged: bool = False) -> list[Variant]:
+    """What the steps of latent attention need: in `generate` with and without padding, or else in a `Batcher`."""
+    if dtype == "float32":
+        return []
+    around = Variant("latent", dtype, paged=paged)
+    decode = around._replace(kernel="decode", head_size=LATENT_RANK, rows=16, latent=True)
+    if paged:
+        return [around, decode, around._replace(ragged=True), decode._replace(ragged=True)]
+    return [around, decode, decode._replace(mask="bool")]
 
 
 def adapter_variants(dtype: str) -> list[Variant]:
@@ -186,7 +212,7 @@ def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, feature
         variants += [variant._replace(alibi=True) for variant in plain]
         # Padding that is not on the left is taken out of the distances by a key bias.
         variants += [variant._replace(alibi=True, key_bias="float32") for variant in plain if variant.mask]
-    checks_trees = "prefill_portable" if dtype == "float32" else "decode"
+    checks_trees = "prefill_portable" if dtype == "float32" or head_size > NARROW_HEAD_SIZE else "decode"
     attention = [variant for variant in variants if variant.head_size and not variant.key_bias]
     attention = [variant for variant in attention if variant.rows in (0, *decode_rows(head_size, True))]
     if "tree" in features:
@@ -202,7 +228,7 @@ def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, feature
         if dtype != "float32":  # a Batcher's penalties and grammars give scores in float32
             variants.append(Variant("choose", "float32"))
         variants += [variant._replace(ragged=True) for variant in cached]
-    if "fp8_cache" in features:
+    if "fp8_cache" in features and head_size <= NARROW_HEAD_SIZE:
         variants += [variant for variant in for_cache(variants, arch, True) if variant.fp8_cache]
     kinds = [(name, group) for name, groups in _USUAL_GROUPS.items() if name in features for group in groups]
     variants += [each for kind in kinds for each in quantized_variants(arch, dtype, *kind)]
@@ -212,8 +238,13 @@ def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, feature
         variants += expert_variants(dtype, "mxfp4", 32)
     if "adapters" in features:
         variants += adapter_variants(dtype)
+    if "delta" in features:
+        variants += delta_variants(dtype)
+    if "latent" in features:
+        variants += latent_variants(dtype) + (latent_variants(dtype, paged=True) if "paged" in features else [])
     return variants
 
 
-def _prefill_kernel(arch: tuple[int, int], dtype: str) -> str:
-    return "prefill_hopper" if dtype != "float32" and arch == HOPPER else "prefill_portable"
+def _prefill_kernel(arch: tuple[int, int], dtype: str, head_size: int) -> str:
+    on_hopper = dtype != "float32" and arch == HOPPER and head_size <= NARROW_HEAD_SIZE
+    return "prefill_hopper" if on_hopper else "prefill_portable"

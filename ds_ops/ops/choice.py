@@ -8,9 +8,10 @@ from typing import Literal, NamedTuple, TypeVar
 import torch
 
 from ds_ops import jit
+from ds_ops.jit.variants import NARROW_HEAD_SIZE, WIDE_HEAD_SIZE
 from ds_ops.ops import kernels
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = WIDE_HEAD_SIZE
 
 _Result = TypeVar("_Result")
 _logger = logging.getLogger("ds_ops")
@@ -158,8 +159,9 @@ def _hardware_obstacle(device: torch.device, head_size: int | None, fp8_cache: b
         return f"{device} has compute capability {major}.{minor}, and the kernels need 8.0 or later"
     if head_size is not None and (head_size % 8 or head_size > MAX_HEAD_SIZE):
         return f"the head size is {head_size}, and the kernels take multiples of 8 up to {MAX_HEAD_SIZE}"
-    if fp8_cache and head_size and head_size % 16:  # they copy 16 bytes at a time
-        return f"the head size is {head_size}, and on an FP8 cache the kernels take multiples of 16"
+    if fp8_cache and head_size and (head_size % 16 or head_size > NARROW_HEAD_SIZE):  # they copy 16 bytes at a time
+        takes = f"multiples of 16 up to {NARROW_HEAD_SIZE}"
+        return f"the head size is {head_size}, and on an FP8 cache the kernels take {takes}"
     return None
 
 

@@ -320,7 +320,8 @@ def _suit_decode(*norms: Norm) -> bool:
 def _decode(q: Tensor, tokens: int, cache: torch.Size, options: Options, ragged: bool = False) -> _Kernel | None:
     """The decode kernel, where it serves sequences that bring up to `tokens`."""
     _, _, heads, head_size = q.shape
-    is_short = tokens <= MAX_DECODE_TOKENS or options.ancestors is not None
+    # A first tile must hold all the new tokens, and that of wide heads is too short for a tree.
+    is_short = tokens <= MAX_DECODE_TOKENS if options.ancestors is None else head_size <= variants.NARROW_HEAD_SIZE
     if not is_short or q.dtype is torch.float32 or tokens * heads >= DECODE_ROW_LIMIT:
         return None
     rows, teams = heads // cache[1] * tokens, False
@@ -343,6 +344,7 @@ def _prefill(operands: Operands, options: Options, ragged: bool = False) -> _Ker
     on_hopper = (
         is_hopper(q.device)
         and q.dtype != torch.float32
+        and q.shape[3] <= variants.NARROW_HEAD_SIZE
         and not _portable_only.get()
         and options.ancestors is None
         and operands.place is None
@@ -406,11 +408,12 @@ def load(
     teams: bool = False,
     weights: str | None = None,
     group: int = 0,
+    latent: bool = False,
 ) -> _Kernel:
     if rows:
         rows = variants.fitting_rows(rows, head_size, paged or tree or ragged, fp8_cache)
     mask_name, bias_name = (None if term is None else _name(term) for term in (mask, key_bias))
-    features = softcap, alibi, mask_name, bias_name, paged, tree, ragged, weights, group, fp8_cache, teams
+    features = softcap, alibi, mask_name, bias_name, paged, tree, ragged, weights, group, fp8_cache, teams, latent
     variant = jit.Variant(name, _name(dtype), variants.padded_head_size(head_size), rows, *features)
     extension = jit.extension()
     (library,) = jit.libraries([variant], _arch(device))

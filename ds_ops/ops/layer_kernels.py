@@ -76,6 +76,13 @@ def project_with_norm(x: Tensor, projection: Projection, norm: Norm) -> tuple[Te
     return project(normed, projection, None, None), normed
 
 
+def gate(x: Tensor, gates: Tensor) -> Tensor:
+    if not _binding("gate", x).gate(x, gates):
+        return fallback.gate(x, gates)
+    launches["gate"] += 1
+    return x
+
+
 def move(caches: list[Tensor], places: Tensor, slots: Tensor, path: Tensor) -> None:
     _, kv_heads, _, head_size = caches[0].shape
     is_fp8 = caches[0].dtype is FP8

@@ -42,6 +42,11 @@ def project_with_norm(x: Tensor, projection: Projection, norm: Norm) -> tuple[Te
     return run_on(layer_kernels.project_with_norm, fallback.project_with_norm, x, projection, norm)
 
 
+def gate(x: Tensor, gates: Tensor) -> Tensor:
+    """Multiplies a dense x [B, S, H, D] by the sigmoid of `gates`, of the same shape, in place."""
+    return run_on(layer_kernels.gate, fallback.gate, x, gates)
+
+
 def choose(logits: Tensor, progress: Progress, vocabulary: Tensor | None = None) -> None:
     """Chooses each sequence's next token from its logits [B, V], and moves `progress` on by it.
 
