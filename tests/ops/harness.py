@@ -20,9 +20,12 @@ from tests import oracle
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DECODE_TOKENS = 16
+HOPPER_HEAD_SIZE = 256  # the most that its prefill takes
 
 # One S for the decode kernel, and one for the prefill kernels that leaves a partial tile.
 both_phases = pytest.mark.parametrize("tokens", [2, 150], ids=["decode", "prefill"])
+# For ops on which the forced portable prefill would only repeat the kernels' run.
+once_on_each_device = pytest.mark.parametrize("target", ["cpu", "cuda"][: 1 + torch.cuda.is_available()], indirect=True)
 
 
 class Target(NamedTuple):
@@ -74,6 +77,8 @@ class Target(NamedTuple):
             return {"prefill_portable"}
         if q.dim() == 4 and q.shape[1] <= DECODE_TOKENS:
             return {"decode"}
+        if q.shape[-1] > HOPPER_HEAD_SIZE:
+            return {"prefill_portable"}
         dense_mask = mask is not None and mask.shape[2] > 1
         expanded_or_empty = any(0 in x.stride() or 0 in x.shape for x in (q, *keys_and_values))
         return {self.prefill, "prefill_portable"} if dense_mask or expanded_or_empty else {self.prefill}
@@ -89,6 +94,13 @@ class Target(NamedTuple):
             return
         attended = launched if "decode" in allowed else launched - {"append"}  # decode appends by itself
         assert len(attended) == 1 and attended <= allowed, f"{launched or 'no kernel'} ran in place of {allowed}"
+
+    @contextmanager
+    def launching_all(self, expected):
+        """Asserts that these kernels, and no others, run inside the block; on the fallback, that none does."""
+        before = Counter(kernels.launches)
+        yield
+        assert set(kernels.launches - before) == (expected if self.prefill else set())
 
 
 def frequencies(channels):

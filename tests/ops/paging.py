@@ -12,11 +12,11 @@ STRAYS = [-1, 2**31 - 1, -(2**31), 10**6]
 
 def scatter(caches, key_counts, block_size):
     """A block table, and the caches [B, Hkv, capacity, D] as pages, between two blocks that belong to no cache."""
-    batch, kv_heads, _, size = caches[0].shape
+    batch, kv_heads, _, _ = caches[0].shape
     needed = [-(-count // block_size) for count in key_counts]
     free = torch.randperm(sum(needed) + 2).tolist()
     table = torch.tensor(STRAYS)[torch.randint(len(STRAYS), (batch, max(needed) + 1))].int()
-    paged = [cache.new_full((len(free) + 2, kv_heads, block_size, size), torch.nan)[1:-1] for cache in caches]
+    paged = [cache.new_full((len(free) + 2, kv_heads, block_size, cache.shape[3]), torch.nan)[1:-1] for cache in caches]
     for sequence, pages in enumerate(needed):
         for index in range(pages):
             table[sequence, index] = page = free.pop()

@@ -9,7 +9,7 @@ import ds_ops
 from ds_ops.ops import kernels
 from ds_ops.options import Rotation
 from tests import oracle
-from tests.ops.harness import FP32, assert_appended, cached_attention, options_of_sequence
+from tests.ops.harness import FP32, HOPPER_HEAD_SIZE, assert_appended, cached_attention, options_of_sequence
 from tests.ops.paging import gathered, scatter
 
 
@@ -73,6 +73,7 @@ class RaggedBatch:
         is_half = self.q.dtype is not FP32
         expected = {"partition", "decode"} if is_half else {"partition"}
         if not is_half or len(self.q) > max(16 // group, 1):
-            expected.add(self.target.prefill if is_half and (self.block_size or 8) % 8 == 0 else "prefill_portable")
+            suits_hopper = is_half and (self.block_size or 8) % 8 == 0 and self.q.shape[2] <= HOPPER_HEAD_SIZE
+            expected.add(self.target.prefill if suits_hopper else "prefill_portable")
             expected |= {"append"} if rotates or self.new[0] is not None else set()
         return expected
