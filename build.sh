@@ -14,7 +14,8 @@ usage: ./build.sh [command] [arguments]
   bench [arguments]           time the kernels beside their peers, on a GPU
   bench-generate [arguments]  time generation beside transformers, on a GPU
   bench-weights [arguments]   time projections and a model in 16, 8 and 4 bits, on a GPU
-  bench-families [arguments]  time experts, small models and adapters beside transformers, on a GPU
+  bench-families [arguments]  time experts, newer architectures, small models and adapters beside transformers, on a GPU
+  bench-mixers [arguments]    time delta nets, latent attention and heads of 512 beside their peers, on a GPU
   bench-speculate [arguments] time speculation beside plain generation, on a GPU
   bench-serve [arguments]     time continuous batching beside nano-vllm and transformers, on a GPU
   bench-http [arguments]      time the server beside the Batcher's own rate, on a GPU
@@ -217,6 +218,10 @@ case $command in
   bench-families)
     set_up bench
     exec "$python" "$root/benchmarks/families.py" "$@"
+    ;;
+  bench-mixers)
+    set_up bench
+    exec "$python" "$root/benchmarks/mixers.py" "$@"
     ;;
   bench-speculate)
     set_up bench

@@ -4,9 +4,10 @@ Prints the tables, and writes them with the JSON and the plot to a folder. docs/
 """
 
 import argparse
+import functools
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))  # so that it also runs as a plain script
 
 import ds_ops  # noqa: E402
-from benchmarks import runs, timing  # noqa: E402
+from benchmarks import runs, timing, traces  # noqa: E402
 
 _LLAMA = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 2**18}
 MODELS = {
@@ -65,12 +66,7 @@ WORKLOADS = [
     Workload("llama1b", 8),
     Workload("gpt2"),
 ]
-
-
-def build(name: str, shapes: Mapping[str, Any] = MODELS) -> Any:
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(shapes[name], dtype=torch.bfloat16).eval()
+build = functools.partial(traces.random_model, shapes=MODELS)
 
 
 def seconds(model: Any, workload: Workload, tokens: int, **options: Any) -> float:
@@ -95,8 +91,8 @@ def time_steps(model: Any, workload: Workload, **options: Any) -> dict[str, floa
     return {"ms": 1e3 * (many - few) / (MANY - FEW), "first_call_extra_s": first - many}
 
 
-def first_token_ms(model: Any) -> float:
-    return 1e3 * min(seconds(model, Workload("llama8b", prompt=FIRST_TOKEN_PROMPT), 1) for _ in range(6))
+def first_token_ms(model: Any, tries: int = 6) -> float:
+    return 1e3 * min(seconds(model, Workload("llama8b", prompt=FIRST_TOKEN_PROMPT), 1) for _ in range(tries))
 
 
 def cache_bytes(name: str, tokens: int) -> int:
@@ -122,7 +118,7 @@ def step_row(
 ) -> dict[str, Any]:
     """An engine's step beside the memory's limit, printed as it is measured."""
     times = time_steps(engine, workload)
-    assert "one CUDA graph" in (ds_ops.report(engine).loop or "")
+    assert "one CUDA graph" in (ds_ops.report(engine).loop or ""), f"{times['ms']:.3f} ms\n{ds_ops.report(engine)}"
     limit = bytes_of(engine.module, workload) / limits["read_tb_per_s"] / 1e9
     print(f"{label}: {times['ms']:.3f} ms, {limit / times['ms']:.0%} of the limit", flush=True)
     return {"label": label, "limit_ms": limit, "contenders": {OURS: times}}

@@ -4,6 +4,9 @@ import argparse
 import json
 import os
 import subprocess
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,6 +16,26 @@ import torch
 from benchmarks import plots, tables
 
 ROOT = Path(__file__).resolve().parent.parent
+
+
+class Failures:
+    """Lets a run go on after a row has failed, so that the other rows are not lost."""
+
+    def __init__(self) -> None:
+        self._labels: list[str] = []
+
+    @contextmanager
+    def noting(self, label: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            print(f"{label}: failed with {type(error).__name__}", flush=True)
+            self._labels.append(label)
+
+    def exit_if_any(self) -> None:
+        if self._labels:
+            raise SystemExit(f"these rows failed: {'; '.join(self._labels)}")
 
 
 def begin(parser: argparse.ArgumentParser) -> argparse.Namespace:

@@ -79,8 +79,26 @@ def _overheads(rows: list[Row]) -> str:
     return _table(["cost", "measured"], ([row["label"], f"{row['value']:.1f} {row['unit']}"] for row in rows))
 
 
+def mixer_cells(row: Row) -> dict[str, str]:
+    """Each contender's time, with its share of the limit. A peer's has how many times as fast ds_ops is."""
+    cells, ours = {}, row["us"].get("ds_ops")
+    for name, microseconds in row["us"].items():
+        notes = [f"{1e3 * row['gflop'] / microseconds:.0f} TFLOP/s"] if "gflop" in row else []
+        notes.append(f"{row['limit_us'] / microseconds:.0%}")
+        if ours and not name.startswith("ds_ops"):
+            notes.append(f"{microseconds / ours:.2f}x")
+        cells[name] = f"{microseconds:,.1f} µs ({', '.join(notes)})"
+    return cells
+
+
+def _mixers(rows: list[Row]) -> str:
+    names = list(dict.fromkeys(name for row in rows for name in row["us"]))
+    lines = ([row["label"], *(mixer_cells(row).get(name, "") for name in names)] for row in rows)
+    return _table(["time (share of the limit, ds_ops against it)", *names], lines)
+
+
 def _steps(rows: list[Row]) -> str:
-    names = list(rows[0]["contenders"])
+    names = list(dict.fromkeys(name for row in rows for name in row["contenders"]))
 
     def cells(row: Row) -> list[str]:
         times = {name: result["ms"] for name, result in row["contenders"].items()}
@@ -170,6 +188,9 @@ _TABLES = {
     "DeepSpeed's layers": _pairs,
     "overheads": _overheads,
     "projections": _projections,
+    "delta": _mixers,
+    "latent": _mixers,
+    "wide": _mixers,
     "steps": _steps,
     "figures": _figures,
     "generation": _steps,

@@ -2,7 +2,7 @@
 
 import random
 import string
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any, NamedTuple
 
 import tokenizers
@@ -86,10 +86,10 @@ def limit_seconds(config: Any, requests: list[Request], limits: dict[str, float]
     return projections + attention_flops / flop_rate + cache_bytes / read_rate
 
 
-def random_model(name: str, device: str, **options: Any) -> Any:
+def random_model(name: str, device: str = "cuda", shapes: Mapping[str, Any] = MODELS, **options: Any) -> Any:
     torch.manual_seed(0)
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(MODELS[name], dtype=torch.bfloat16, **options)
+        model = transformers.AutoModelForCausalLM.from_config(shapes[name], dtype=torch.bfloat16, **options)
     model.generation_config.eos_token_id = None
     return model.eval()
 

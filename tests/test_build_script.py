@@ -61,7 +61,7 @@ def write(path, text):
 @pytest.fixture
 def project(tmp_path):
     folder = tmp_path / "a checkout"
-    benchmarks = (f"benchmarks/{name}.py" for name in ("attention", "families", "serve", "server", "weights"))
+    benchmarks = (f"benchmarks/{name}.py" for name in ("attention", "families", "mixers", "serve", "server", "weights"))
     for script in ("ds_ops/__main__.py", *benchmarks):
         write(folder / script, SHOW_ARGUMENTS)
     write(folder / "ds_ops/__init__.py", "")
@@ -107,6 +107,7 @@ def installs(project):
         (["bench-http", "--only", "rate"], ["--only", "rate"]),
         (["bench", "--help"], ["--help"]),
         (["bench-families", "--no-peers"], ["--no-peers"]),
+        (["bench-mixers", "--only", "delta"], ["--only", "delta"]),
         (["bench-weights", "--only", "steps"], ["--only", "steps"]),
         (["bench-serve", "--only", "mixed"], ["--only", "mixed"]),
     ],
