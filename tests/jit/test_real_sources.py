@@ -43,6 +43,12 @@ VARIANTS = {
         Variant("append", "float32", fp8_cache=True),
         Variant("decode", "bfloat16", 256, 16, paged=True, ragged=True, fp8_cache=True),
         Variant("prefill_portable", "bfloat16", 128, fp8_cache=True),
+        Variant("delta_step", "float32", 128),
+        Variant("delta_chunks", "float16", 128),
+        Variant("latent", "float16"),
+        Variant("decode", "float16", 512, 16, mask="bool", latent=True),
+        Variant("decode", "float16", 512, 16, paged=True, ragged=True),
+        Variant("prefill_portable", "bfloat16", 512, tree=True),
     ],
     HOPPER: [
         Variant("append", "bfloat16", ragged=True),
@@ -82,13 +88,22 @@ VARIANTS = {
         Variant("move", "float16", fp8_cache=True),
         Variant("decode", "bfloat16", 128, 32, mask="bool", fp8_cache=True),
         Variant("prefill_hopper", "bfloat16", 128, paged=True, ragged=True, fp8_cache=True),
+        Variant("gate", "bfloat16"),
+        Variant("score", "bfloat16"),
+        Variant("delta_step", "bfloat16", 128),
+        Variant("delta_chunks", "bfloat16", 128),
+        Variant("latent", "bfloat16", paged=True, ragged=True),
+        Variant("decode", "bfloat16", 512, 16, paged=True, ragged=True, latent=True),
+        Variant("decode", "bfloat16", 512, 16, mask="bool"),
+        Variant("prefill_portable", "bfloat16", 512, mask="bool"),
+        Variant("prefill_portable", "bfloat16", 512, paged=True, ragged=True),
+        Variant("prefill_portable", "float32", 512),
     ],
     BLACKWELL: [Variant("decode", "bfloat16", 128, 16)],  # Hopper's instructions with Ampere's shared memory
 }
 BUILDS = [(arch, variant) for arch, variants in VARIANTS.items() for variant in variants]
-HOT_BUILDS = [
-    (arch, variant) for arch, variant in BUILDS if variant.kernel.startswith(("decode", "prefill", "project", "mix"))
-]
+HOT_KERNELS = ("decode", "prefill", "project", "mix", "delta", "latent", "score", "gate")
+HOT_BUILDS = [(arch, variant) for arch, variant in BUILDS if variant.kernel.startswith(HOT_KERNELS)]
 
 
 def each(builds):

@@ -12,10 +12,13 @@ from ds_ops import Batcher, GlideLlamaConfig, GlideLlamaForCausalLM, Rotary, Sam
 from ds_ops.fallback import quantized
 from ds_ops.jit.variants import HOPPER, prebuilt_variants
 from ds_ops.loading.families.experts import WITH_EXPERTS
-from ds_ops.ops import choice, choice_kernels, experts, kernels, layer_kernels, quantized_kernels
+from ds_ops.ops import choice, choice_kernels, delta, experts, kernels, latent, layer_kernels, quantized_kernels
 from ds_ops.options import Norm, Projection
 from tests.models.adapters import lora, saved
 from tests.models.twins import FAMILIES, VOCABULARY, inject, left_padded, random_model
+from tests.ops.delta import DeltaLayer
+from tests.ops.harness import Target
+from tests.ops.latent import LatentCall
 from tests.ops.quantized import random_codes
 
 CPU = torch.device("cpu")
@@ -39,6 +42,7 @@ def asked(monkeypatch):
     extension = Mock()
     extension.Kernel.return_value.scratch_bytes.return_value = 0
     extension.Kernel.return_value.partition_bytes.return_value = 0
+    extension.Kernel.return_value.delta_bytes.return_value = 0
     extension.Kernel.return_value.attend.return_value = True
     monkeypatch.setenv("DS_OPS_BACKEND", "fallback")
     monkeypatch.setattr(jit, "extension", lambda: extension)
@@ -52,7 +56,7 @@ def asked(monkeypatch):
             patch.setattr(torch.cuda, "get_device_properties", Mock())
             return load(*arguments, **options)
 
-    for module in (quantized_kernels, choice_kernels, experts):
+    for module in (quantized_kernels, choice_kernels, experts, delta, latent):
         monkeypatch.setattr(module, "load", load_without_a_gpu)
     for module in (kernels, layer_kernels):
         monkeypatch.setattr(module, "load", load_without_a_gpu)
@@ -146,7 +150,7 @@ def test_a_glide_drafter_needs_no_further_kernel(asked, monkeypatch):
 
 
 @pytest.mark.parametrize("arch", [AMPERE, HOPPER], ids=str)
-@pytest.mark.parametrize("head_size", [64, 200])
+@pytest.mark.parametrize("head_size", [64, 200, 320])
 def test_the_paged_feature_has_the_kernels_of_a_paged_cache(asked, monkeypatch, arch, head_size):
     monkeypatch.setattr(kernels, "_arch", lambda _: arch)
     pages = torch.zeros(2, 2, 1, 16, head_size, dtype=torch.bfloat16)
@@ -158,7 +162,9 @@ def test_the_paged_feature_has_the_kernels_of_a_paged_cache(asked, monkeypatch, 
 
 
 @pytest.mark.parametrize("arch", [AMPERE, HOPPER], ids=str)
-@pytest.mark.parametrize(("dtype", "head_size"), [("bfloat16", 64), ("bfloat16", 200), ("float32", 64)])
+@pytest.mark.parametrize(
+    ("dtype", "head_size"), [("bfloat16", 64), ("bfloat16", 200), ("bfloat16", 512), ("float32", 64)]
+)
 def test_the_ragged_feature_has_the_kernels_of_a_ragged_batch(asked, monkeypatch, arch, dtype, head_size):
     monkeypatch.setattr(kernels, "_arch", lambda _: arch)
     zeros = functools.partial(torch.zeros, dtype=getattr(torch, dtype))
@@ -187,3 +193,27 @@ def test_a_format_of_weights_is_a_feature_and_is_compiled_before_its_first_call(
         ops.project(x, Projection((weight,), (None,), "silu", True), norm=Norm(False, None, None, 1e-5))
     assert any(variant.weights for variant in asked)
     assert asked <= prepared <= set(prebuilt_variants(arch, dtype, 64, [weight.format]))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_delta_feature_has_the_kernels_of_a_delta_net(asked, monkeypatch, dtype):
+    monkeypatch.setattr(kernels, "_arch", lambda _: HOPPER)
+    layer = DeltaLayer(Target(CPU, None), 1, dtype=getattr(torch, dtype))
+    for tokens in (1, 20):
+        ops.mix_delta(layer.projection(1, tokens), layer.net, layer.states, layer.runs(0))
+    ops.gate(*torch.ones(2, 1, 1, 1, 8, dtype=layer.dtype))
+    assert asked == set(prebuilt_variants(HOPPER, dtype, 64, ["delta"])) - set(prebuilt_variants(HOPPER, dtype, 64, []))
+
+
+@pytest.mark.parametrize("arch", [AMPERE, HOPPER], ids=str)
+def test_the_latent_feature_has_the_kernels_of_latent_attention(asked, monkeypatch, arch):
+    monkeypatch.setattr(kernels, "_arch", lambda _: arch)
+    call = functools.partial(LatentCall, Target(CPU, None), lengths=[5], heads=1)
+    for tokens in (1, 20):
+        for mask in (None, torch.ones(1, 1, 1, 25, dtype=torch.bool)):
+            ops.attend_latent(*call(tokens, is_exact=True).arguments(mask))
+    assert any(variant.latent for variant in asked)
+    assert asked <= set(prebuilt_variants(arch, "bfloat16", 192, ["latent"]))
+    for tokens in (1, [20]):
+        ops.attend_latent(*call(tokens, block_size=16).arguments())
+    assert asked <= set(prebuilt_variants(arch, "bfloat16", 192, ["latent", "paged"]))

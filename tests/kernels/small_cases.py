@@ -6,14 +6,16 @@ import torch
 
 import ds_ops
 from ds_ops import ops
-from ds_ops.expert_options import Routing
+from ds_ops.expert_options import GatedPart, Routing
 from ds_ops.fallback import quantized
 from ds_ops.ops import kernels, quantized_kernels
 from ds_ops.options import Choice, Norm, Operands, Options, Projection
 from ds_ops.runtime.speculation.tree import Outline
+from tests.ops.delta import DeltaLayer
 from tests.ops.experts import Mixture
 from tests.ops.fp8_cache import Fp8Call
 from tests.ops.harness import BF16, FP16, FP32, Target, frequencies
+from tests.ops.latent import LatentCall
 from tests.ops.paging import scatter
 from tests.ops.quantized import random_codes
 from tests.ops.ragged import RaggedBatch
@@ -44,8 +46,8 @@ def with_all_terms(tokens, **shape):
     return ops.attend(q, k, v, Options(0.1, True, 150, 20.0, *terms))
 
 
-def paged(tokens, lengths, block_size):
-    q, *caches, k, v = target.step(tokens, lengths)
+def paged(tokens, lengths, block_size, **shape):
+    q, *caches, k, v = target.step(tokens, lengths, **shape)
     table, caches = scatter(caches, [length + tokens for length in lengths], block_size)
     table[-1, 0] = 2**30
     return ds_ops.attention_with_cache(q, *caches, k, v, cache_lengths=target.ints(lengths), block_table=table)[:-1]
@@ -95,6 +97,29 @@ def mix(form, tokens, **features):
     return ops.mix_experts(target.randn(1, tokens, 1096), target.randn(1, tokens, 16), routing, experts)
 
 
+def score_and_mix(tokens):
+    routing = Routing(4, groups=8, kept_groups=3, logit_scale=0.5, expert_scales=target.randn(160))
+    experts, norm = (
+        Mixture.random((target.device, BF16), routing, 160, 264, 8).experts,
+        Norm(False, target.randn(264), None, 1e-6),
+    )
+    logits, x = ops.score_experts(target.randn(1, tokens, 264), target.randn(161, 264, dtype=FP32) / 16, norm)
+    return ops.mix_experts(x, logits[..., 1:], routing, experts, shared=GatedPart(x, x[..., -1:]))
+
+
+def delta(tokens, lengths, counts=None, slots=None, **form):
+    """Without the tokens past the last bound, which are NaN."""
+    layer = DeltaLayer(target, len(lengths) + 1, **form)
+    projected = layer.projection(1 if counts else len(lengths), tokens)
+    out = ops.mix_delta(projected, layer.net, layer.states, layer.runs(lengths, counts, slots))
+    return out[:, : sum(counts)] if counts else out
+
+
+def latent(tokens, lengths, block_size=None, masked=False, **shape):
+    mask = target.keep(len(lengths), 1, 1, max(lengths) + tokens) if masked else None
+    return ops.attend_latent(*LatentCall(target, tokens, lengths, block_size, **shape).arguments(mask))
+
+
 def adapt(tokens, has_picks):
     like, weights = (target.device, BF16), (target.randn(40, 1096) / 30, target.randn(40, 1096) / 30)
     projection = Projection(weights, (None, None), "silu", True)
@@ -105,9 +130,9 @@ def adapt(tokens, has_picks):
     )
 
 
-def with_head_norms():
-    norm = Norm(False, target.randn(72), None, 1e-6)
-    operands = Operands(*target.step(3, [40, 0], size=72), target.ints([40, 0]))
+def with_head_norms(size):
+    norm = Norm(False, target.randn(size), None, 1e-6)
+    operands = Operands(*target.step(3, [40, 0], size=size), target.ints([40, 0]))
     return ops.attend_cached(operands, target.rotation(64)._replace(norms=(norm, norm)), Options(0.1, True))
 
 
@@ -146,6 +171,20 @@ def results():
     yield step(20, [0] * 40)  # more blocks of queries than SMs
     yield step(16, [700], heads=10, kv_heads=2)  # the most rows, in two groups
     yield from (step(tokens, [3, 150], size=size) for tokens in (1, 140) for size in (72, 256))
+    yield from (step(tokens, [3, 150], size=size) for tokens in (9, 70) for size in (264, 512))
+    yield step(1, [1500], size=512, heads=2, kv_heads=1)  # a merge of wide heads
+    yield step(20, [9], dtype=FP32, size=264)
+    yield paged(2, [70, 15, 40], 16, size=320)
+    yield latent(1, [0, 1500, 70], heads=3)
+    yield latent(4, [5, 100], masked=True, heads=20, sizes=(192, 256, 512, 64))  # several groups of rows
+    yield latent([1, 0, 5], [300, 9, 14], 16, spare=2, rope="split pairs")[:, :6]
+    yield delta(3, [0, 5])
+    yield delta(20, [5], dtype=FP32)
+    yield delta(270, [5], by_key_head=True)  # more chunks than stages
+    yield delta(92, [0, 4, 4, 9], [2, 70, 0, 17], [[0, 1, 2, 1], [0, 4, 2, 3]])
+    yield delta(17, [3] * 20)  # several sequences to a block of the scan
+    yield ops.gate(target.randn(2, 3, 5, 72), target.randn(2, 3, 5, 144)[..., 72:])
+    yield from map(score_and_mix, (1, 7))
     yield from (with_all_terms(tokens) for tokens in (2, 150))
     yield with_sinks(1, [0, 1500, 70], BF16)
     yield with_sinks(3, [12000], FP16, heads=3, kv_heads=1)
@@ -179,6 +218,7 @@ def results():
     yield project(2, 200, 301, gated=False, layout=(0.6, 0.8))
     yield project(20, 2056, 301, gated=False, layout=(0.6, 0.8))  # more chunks than stages
     yield project(20, 2056, 4000, gated=False, layout=(0.5,))  # whole pieces, in clusters
+    yield from (project(tokens, 200, 320, gated=False, layout=(0.5, 0.75, 0.875)) for tokens in (2, 20))
     yield project(70, 200, 150, gated=True, layout=(0.5,))
     yield project(300, 456, 200, gated=True, layout=(0.5,), adds=False)  # the pair of blocks shares its tokens
     yield project(140, 72, 9000, gated=True, adds=False)  # it shares its weights, and has several tiles
@@ -188,7 +228,7 @@ def results():
         yield project_codes(scheme, 20, 2056, [200, 101])  # a cluster splits the inputs
     yield project_codes("fp8 block", 520, 200, [192])  # FP8 products where there are any
     yield normalize_heads()
-    yield with_head_norms()
+    yield from map(with_head_norms, (72, 264))
     for form in ("plain", "transposed", "mxfp4", "int4 g32 zeros"):
         yield from (mix(form, tokens, bias=True) for tokens in (1, 9, 300))  # lone pairs, narrow tiles and wide ones
     yield adapt(1, False)

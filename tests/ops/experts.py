@@ -35,16 +35,18 @@ def random_matrices(form, number, outputs, inputs, like, has_bias):
 
 def picks_of(logits, routing):
     """One token's {expert: share}."""
-    logits, numbers = logits.double().cpu(), range(len(logits))
+    logits, numbers = routing.logit_scale * logits.double().cpu(), range(len(logits))
     scores = (1 / (1 + (-logits).exp()) if routing.is_sigmoid else logits.exp() / logits.exp().sum()).tolist()
     biases = [0] * len(logits) if routing.choice_bias is None else routing.choice_bias.tolist()
     keys, size = [score + bias for score, bias in zip(scores, biases, strict=True)], len(logits) // routing.groups
     groups = [numbers[first : first + size] for first in numbers[::size]]
-    groups.sort(key=lambda group: -sum(sorted(keys[number] for number in group)[-2:]))
+    ranking = 2 if routing.is_sigmoid else 1  # of a group's best
+    groups.sort(key=lambda group: -sum(sorted(keys[number] for number in group)[-ranking:]))
     allowed = [number for group in groups[: routing.kept_groups] for number in group]
     picks = sorted(allowed, key=lambda number: (-keys[number], number))[: routing.top_k]
     total = sum(scores[pick] for pick in picks) if routing.renormalizes else 1
-    return {pick: routing.scale * scores[pick] / total for pick in picks}
+    scales = [1] * len(logits) if routing.expert_scales is None else routing.expert_scales.tolist()
+    return {pick: routing.scale * scales[pick] * scores[pick] / total for pick in picks}
 
 
 class Mixture(NamedTuple):
@@ -58,7 +60,7 @@ class Mixture(NamedTuple):
         matrices, values = zip(*(random_matrices(form, number, *shape, like, bias) for shape in shapes), strict=True)
         return cls(routing, Experts(number, *matrices, activation, turns), values)
 
-    def expected(self, x, logits, residual, dtype):
+    def expected(self, x, logits, residual, dtype, shared=None):
         """In that dtype, with every expert applied to every token."""
         experts, x = self.experts, x.to(dtype)
         shares = torch.zeros(x.shape[0] * x.shape[1], experts.number, dtype=torch.float64)
@@ -74,7 +76,10 @@ class Mixture(NamedTuple):
         else:
             inner = ACTIVATIONS[experts.activation](gate) * scaled
         parts = self._linear(inner, 1, experts.output.bias) * shares.T[:, :, None].to(x.device, dtype)
-        return parts.sum(0).view(x.shape) + (0 if residual is None else residual.to(dtype))
+        total = parts.sum(0).view(x.shape)
+        if shared is not None:
+            total = total + shared.result.to(dtype) * shared.gate.to(dtype).sigmoid()
+        return total + (0 if residual is None else residual.to(dtype))
 
     def _linear(self, x, which, bias):
         result = x @ self.values[which].to(x.dtype).mT

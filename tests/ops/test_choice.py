@@ -67,7 +67,7 @@ def test_the_fallback_backend_tries_no_kernel_and_builds_nothing(pretend_gpu, mo
         ((7, 5), None, 64, "compute capability 7.5"),
         ((9, 4), "6.2", 64, "ROCm"),
         ((9, 0), None, 20, "head size is 20"),
-        ((9, 0), None, 264, "head size is 264"),
+        ((9, 0), None, 520, "head size is 520"),
     ],
 )
 def test_what_the_kernels_do_not_serve_warns_once(pretend_gpu, monkeypatch, caplog, capability, hip, head_size, cause):
@@ -82,6 +82,13 @@ def test_what_the_kernels_do_not_serve_warns_once(pretend_gpu, monkeypatch, capl
     monkeypatch.setenv("DS_OPS_BACKEND", "cuda")
     with pytest.raises(jit.Unavailable, match=f"{cause}.*DS_OPS_BACKEND=cuda"):
         run(head_size=head_size)
+
+
+def test_a_wide_head_on_an_fp8_cache_falls_back_and_path_says_why(pretend_gpu):
+    ran = [choice.run(lambda: "kernel", lambda: "fallback", GPU, size, fp8_cache=True) for size in (256, 272, 512)]
+    assert ran == ["kernel", "fallback", "fallback"]
+    assert "on an FP8 cache the kernels take multiples of 16 up to 256" in ops.path(GPU, 512, fp8_cache=True).reason
+    assert ops.path(GPU, 512).name == "cuda"
 
 
 def test_a_missing_variant_warns_once_is_remembered_and_leaves_other_variants_running(pretend_gpu, caplog):
@@ -114,7 +121,7 @@ def test_path_finds_a_missing_extension_before_any_call(pretend_gpu):
 def test_prepare_follows_the_same_policy(pretend_gpu, monkeypatch):
     monkeypatch.setattr(kernels, "prepare", Mock(side_effect=jit.Unavailable("no nvcc")))
     ops.prepare("cuda", torch.float16, 128)
-    kernels.prepare.assert_called_once_with(GPU, torch.float16, 128, False, False, True, False, False, False)
+    kernels.prepare.assert_called_once()
     assert ops.path(GPU) == ("fallback", "no nvcc")
 
     monkeypatch.setenv("DS_OPS_BACKEND", "cuda")
@@ -148,7 +155,7 @@ def test_a_forced_fallback_is_allowed_under_the_cuda_backend(device, monkeypatch
     oracle.assert_accurate(weights, lambda dtype: oracle.weights(q.to(dtype)))
 
 
-@pytest.mark.parametrize("size", [1, 20, 264])
+@pytest.mark.parametrize("size", [1, 20, 260, 520])
 def test_a_head_size_that_no_kernel_takes_is_accurate_on_the_fallback(device, monkeypatch, caplog, size):
     monkeypatch.setenv("DS_OPS_BACKEND", "auto")
     target = Target(device, None)

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ds_ops import ops
-from ds_ops.expert_options import ClampedGate, Routing
+from ds_ops.expert_options import ClampedGate, GatedPart, Routing
 from ds_ops.fallback import quantized
 from ds_ops.ops import kernels
 from tests.ops.experts import Mixture, mxfp4_codes
-from tests.ops.test_layers import randn
+from tests.ops.test_layers import normalized, randn, random_norm
 from tests.oracle import assert_accurate
 
 HALVES = [torch.float16, torch.bfloat16]
@@ -25,14 +25,14 @@ def uneven_logits(tokens, number, like):
     return randn(*tokens, number, like=like) + randn(number, like=like)
 
 
-def check(like, mixture, tokens, adds=True, logits=None):
+def check(like, mixture, tokens, adds=True, logits=None, shared=None):
     experts, before = mixture.experts, kernels.launches["mix"]
     x = randn(*tokens, experts.input.weight.shape[-1], like=like)
     logits = uneven_logits(tokens, experts.number, like) if logits is None else logits
     residual = randn(*x.shape, like=like) if adds else None
     add_to = residual.clone() if adds else None
-    result = ops.mix_experts(x, logits, mixture.routing, experts, add_to=add_to)
-    assert_accurate(result, partial(mixture.expected, x, logits, residual))
+    result = ops.mix_experts(x, logits, mixture.routing, experts, add_to=add_to, shared=shared)
+    assert_accurate(result, partial(mixture.expected, x, logits, residual, shared=shared))
     assert result is add_to or not adds
     assert kernels.launches["mix"] - before == (x.is_cuda and like[1] in HALVES)
 
@@ -51,7 +51,7 @@ def test_each_form_of_weights_at_each_size_of_tile(device, dtype, form):
 
 
 @pytest.mark.parametrize("tokens", [(1, 1), (2, 1), (1, 40), (1, 70)])
-@pytest.mark.parametrize("number", [32, 160])
+@pytest.mark.parametrize("number", [32, 160, 256, 288])
 @pytest.mark.parametrize(
     "routing",
     [
@@ -60,14 +60,47 @@ def test_each_form_of_weights_at_each_size_of_tile(device, dtype, form):
         Routing(6, is_sigmoid=True, renormalizes=False),
         Routing(10, is_sigmoid=True, scale=2.5, choice_bias=True),
         Routing(5, is_sigmoid=True, choice_bias=True, groups=8, kept_groups=3),
+        Routing(6, renormalizes=False, scale=16.0, groups=8, kept_groups=3),
+        Routing(8, logit_scale=0.3, expert_scales=True),
+        Routing(4, is_sigmoid=True, renormalizes=False, logit_scale=2.0, expert_scales=True),
     ],
 )
 def test_each_router(device, routing, number, tokens):
     like = device, torch.bfloat16
     torch.manual_seed(0)
     routing = routing._replace(choice_bias=routing.choice_bias and 0.3 * torch.randn(number, device=device) - 0.5)
+    routing = routing._replace(expert_scales=routing.expert_scales and 1 + randn(number, like=like, scale=0.5))
     logits = uneven_logits(tokens, number, (device, torch.float32 if routing.is_sigmoid else like[1]))
     check(like, Mixture.random(like, routing, number, 64, 32), tokens, logits=logits)
+
+
+@pytest.mark.parametrize("tokens", [(1, 1), (3, 1), (1, 5), (2, 40)], ids=str)
+@pytest.mark.parametrize("adds", [False, True])
+def test_a_shared_expert_is_gated_and_its_gate_and_the_logits_may_be_columns_of_one_projection(device, tokens, adds):
+    like = device, torch.bfloat16
+    torch.manual_seed(0)
+    _, logits, gate, _ = uneven_logits(tokens, 45, like).split([3, 32, 1, 9], 2)
+    shared = GatedPart(randn(*tokens, 136, like=like), gate)
+    check(like, Mixture.random(like, Routing(4), 32, 136, 72), tokens, adds, logits, shared)
+
+
+@pytest.mark.parametrize("tokens", [(1, 1), (4, 2), (3, 3)], ids=str)
+@pytest.mark.parametrize(("number", "width"), [(5, 8), (64, 2056), (256, 8192), (3, 8200), (8, 75)])
+@pytest.mark.parametrize("has_float_router", [False, True])
+@pytest.mark.parametrize("kind", ["rms", "rms from one", "layer"])
+def test_a_routers_logits_are_float32_products_of_the_norm_that_comes_with_them(
+    device, tokens, number, width, has_float_router, kind
+):
+    like, before = (device, torch.bfloat16), kernels.launches["score"]
+    torch.manual_seed(0)
+    x, norm = randn(*tokens, width, like=like) + 0.5, random_norm(kind, width, like)
+    router = randn(number, width, like=(device, torch.float32) if has_float_router else like, scale=width**-0.5)
+    logits, normed = ops.score_experts(x, router, norm)
+    assert_accurate(normed, lambda dtype: normalized(x.to(dtype), norm), "the norm")
+    # Any rounding to half precision would be some hundred times this.
+    torch.testing.assert_close(logits, (normed.double() @ router.double().T).float(), rtol=2e-5, atol=2e-5)
+    is_fused = x[..., 0].numel() <= 8 and width % 8 == 0 and width <= 8192 and not norm.centred
+    assert kernels.launches["score"] - before == (x.is_cuda and is_fused)
 
 
 @settings(max_examples=30)

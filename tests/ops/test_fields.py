@@ -5,13 +5,18 @@ from pathlib import Path
 
 import pytest
 
-from ds_ops import expert_options, options
+from ds_ops import expert_options, mixer_options, options
 from ds_ops.ops.choice_kernels import TREE_STAGES
 from ds_ops.ops.layer_kernels import ACTIVATIONS
 
 CSRC = Path(__file__).parents[2] / "csrc"
-# To hold another tuple, give it a struct in bindings/fields.h, and name it here.
-TUPLES = ["Operands", "CacheScales", "Options", "Rotation", "Norm", "QuantizedWeight", "Projection", "Progress", "Tree"]
+# To hold another tuple, give it a struct in a header of csrc/bindings, and name it here.
+TUPLES = {
+    "fields.h": (options, "Operands CacheScales Options Rotation Norm QuantizedWeight Projection Progress Tree"),
+    "experts.h": (expert_options, "Routing GatedPart ClampedGate ExpertMatrices Experts"),
+    "delta.h": (mixer_options, "DeltaShape DeltaNet DeltaStates DeltaRuns"),
+    "latent.h": (mixer_options, "Latent"),
+}
 
 
 def listed(header, opening):
@@ -20,18 +25,18 @@ def listed(header, opening):
     return tuple(re.sub("([A-Z])", r"_\1", name.strip()).lower().removeprefix("k_") for name in names.split(","))
 
 
-@pytest.mark.parametrize("name", TUPLES)
-def test_the_binding_reads_a_tuples_fields_in_their_order(name):
-    assert listed("bindings/fields.h", rf"struct {name}Field {{\s*enum {{") == getattr(options, name)._fields
-
-
-@pytest.mark.parametrize("name", ["Routing", "ClampedGate", "ExpertMatrices", "Experts"])
-def test_the_binding_reads_the_experts_fields_in_their_order(name):
-    assert listed("bindings/experts.h", rf"struct {name}Field {{\s*enum {{") == getattr(expert_options, name)._fields
+@pytest.mark.parametrize(
+    ("header", "name"), [(header, name) for header, (_, names) in TUPLES.items() for name in names.split()]
+)
+def test_the_binding_reads_a_tuples_fields_in_their_order(header, name):
+    fields = getattr(TUPLES[header][0], name)._fields
+    assert listed(f"bindings/{header}", rf"struct {name}Field {{\s*enum {{") == fields
 
 
 def test_every_tuple_that_the_binding_reads_is_held():
-    assert sorted(re.findall(r"struct (\w+)Field", (CSRC / "bindings/fields.h").read_text())) == sorted(TUPLES)
+    for header in (CSRC / "bindings").iterdir():
+        _, names = TUPLES.get(header.name, (None, ""))
+        assert sorted(re.findall(r"struct (\w+)Field", header.read_text())) == sorted(names.split())
 
 
 def test_the_kernel_reads_a_choice_in_its_order():

@@ -235,6 +235,34 @@ def test_weights_in_parts_or_transposed_are_read_where_they_lie(device, layout, 
             assert ("project_tiles_hopper" in ran) == (ON_HOPPER and tokens > most and layout != "transposed")
 
 
+@pytest.mark.parametrize("tokens", [1, 8, 9, 64, MAX_JOINED_TOKENS, MAX_JOINED_TOKENS + 1, 600])
+@pytest.mark.parametrize("tiny", [8, 32])
+@pytest.mark.parametrize("norm", [None, "rms from one"])
+def test_four_weights_of_which_two_are_tiny_take_one_launch(device, tokens, tiny, norm):
+    """A delta net's first projection."""
+    inputs, large = (1096, 2048) if device.type == "cuda" else (72, 64)
+    ends = large, large + large // 2, large + large // 2 + tiny
+    outputs = ends[-1] + tiny
+    shares = tuple((end + 0.5) / outputs for end in ends)
+    ran = check_projection((device, torch.bfloat16), (tokens, 1), inputs, outputs, norm, layout=shares)
+    if device.type == "cuda" and (tokens <= 8 or ON_HOPPER):
+        of_many = "project_hopper" if tokens <= MAX_JOINED_TOKENS else "project_tiles_hopper"
+        assert ran - {"normalize"} == {"project" if tokens <= 8 else of_many}
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 16, 256), (3, 7, 5, 72), (2, 3, 4, 20)], ids=str)
+def test_heads_are_gated_in_place_by_gates_that_lie_between_the_queries(device, dtype, shape):
+    torch.manual_seed(0)
+    like, before, (*tokens, heads, size) = (device, dtype), kernels.launches["gate"], shape
+    x, projected = randn(*shape, like=like), randn(*tokens, 2 * heads + 1, size, like=like, scale=3)
+    gates, result = projected[:, :, 1::2], x.clone()
+    gates[0, 0, 0, :2] = torch.tensor([-200, 200])  # exp(200) is infinite in float32
+    assert ops.gate(result, gates) is result
+    assert_accurate(result, lambda dtype: x.to(dtype) * gates.to(dtype).sigmoid())
+    assert kernels.launches["gate"] - before == (x.is_cuda and size * x.itemsize % 16 == 0)
+
+
 @pytest.mark.parametrize("tokens", [9, 33, MAX_OUTPUT_TOKENS, MAX_OUTPUT_TOKENS + 1])
 @pytest.mark.parametrize(("inputs", "outputs"), [(2056, 4096), (4096, 2560), (3080, 1001), (72, 1024), (200, 64)])
 def test_an_output_projection_is_accurate_however_many_blocks_share_its_inputs(device, tokens, inputs, outputs):

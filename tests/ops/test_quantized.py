@@ -159,6 +159,21 @@ def test_the_parts_of_a_projection_may_differ_in_format_or_be_plain(device, toke
     check_projection((device, BF16), (tokens, 1), parts, "layer", True, adds=True)
 
 
+@pytest.mark.parametrize("scheme", ["fp8 block", "int8 channel", "int4 g128"])
+@pytest.mark.parametrize("tokens", [1, 8, 9, 100, 300, 600])
+@pytest.mark.parametrize("tiny_are_plain", [False, True])
+def test_a_projection_may_have_four_weights_of_which_two_are_tiny(device, scheme, tokens, tiny_are_plain):
+    """A delta net's first projection."""
+    like, (inputs, large) = (device, BF16), (1152, 2048) if device.type == "cuda" else (128, 128)
+    parts = random_parts(scheme, [large, large // 2, 32, 32], inputs, device)
+    if tiny_are_plain:
+        parts[2:] = [randn(32, inputs, like=like, scale=inputs**-0.5) for _ in "ba"]
+    ran = check_projection(like, (tokens, 1), parts, "rms")
+    if device.type == "cuda":
+        assert ran >= kernels_for(scheme, tokens)
+        assert tiny_are_plain or ran - {"normalize"} == kernels_for(scheme, tokens)
+
+
 @needs_gpu  # on some CPUs, torch's own bfloat16 product lets a NaN into the row before, at such a width
 @pytest.mark.parametrize("scheme", ["fp8 block", "int4 g64 zeros"])
 @pytest.mark.parametrize("tokens", [3, 40, 300])

@@ -7,6 +7,7 @@ import ds_ops
 from ds_ops import ops
 from ds_ops.options import Operands
 from tests import oracle
+from tests.ops.fp8_cache import Fp8Call
 from tests.ops.harness import (
     BF16,
     FP16,
@@ -162,3 +163,8 @@ def test_100_000_keys_are_accurate_and_give_the_same_bits_twice(target, tokens):
     q, k, v = target.qkv(tokens, 100_000 if target.prefill else 2500, batch=1, heads=2, kv_heads=1, size=512)
     context = check_attend(target, 2 * q, k, v, causal=True)
     assert same_bits(context, ops.attend(2 * q, k, v, options_for(q, causal=True)))
+
+
+def test_an_fp8_cache_of_wide_heads_is_accurate_on_the_fallback(target, monkeypatch):
+    monkeypatch.setenv("DS_OPS_BACKEND", "auto")
+    Fp8Call(target._replace(prefill=None), 3, [40, 0], size=512).check(causal=True)
