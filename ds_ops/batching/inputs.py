@@ -8,6 +8,7 @@ import numpy as np
 from ds_ops.batching.job import Job
 from ds_ops.batching.scheduler import Plan
 from ds_ops.batching.text.grammar import Grammars
+from ds_ops.cache.pages import NO_PAGE
 from ds_ops.runtime.paged.passes import PassInputs
 from ds_ops.runtime.paged.runner import Draw, PromptScoring
 from ds_ops.runtime.paged.scores import Adjustments, Edit
@@ -33,6 +34,7 @@ def pass_inputs(plan: Plan[Job]) -> PassInputs:
         is_decode=plan.is_decode,
         is_long=plan.is_long,
         adapters=_adapters(jobs),
+        state_slots=_state_slots(jobs),
     )
 
 
@@ -54,7 +56,14 @@ def round_inputs(jobs: list[Job], chains: list[list[int]] | None, drafts: int, i
         is_long=is_long,
         drafts=drafts,
         adapters=_adapters(jobs),
+        state_slots=_state_slots(jobs),
     )
+
+
+def _state_slots(jobs: list[Job]) -> np.ndarray | None:
+    if jobs[0].target_slot == NO_PAGE:
+        return None
+    return np.array([[job.source_slot for job in jobs], [job.target_slot for job in jobs]], np.int32)
 
 
 def _adapters(jobs: list[Job]) -> np.ndarray | None:

@@ -56,6 +56,14 @@ class PageTables:
         self.close(sequence)
         sequence.tables, sequence.is_proven = [array("i") for _ in self.windows], False
 
+    def until_stop(self, sequence: Sequence, tokens: int) -> int:
+        """How many of the tokens that it lacks may go in one pass."""
+        return tokens
+
+    def cut(self, sequence: Sequence, tokens: int) -> int:
+        """How many should go in a pass that has room for only that many of them."""
+        return tokens
+
     def extend(self, sequence: Sequence, tokens: int) -> int:
         """Makes room for up to that many more tokens, and returns for how many."""
         tables = sequence.tables
@@ -107,6 +115,10 @@ class PageTables:
                 if page != NO_PAGE:
                     self.pool.release(page)
         sequence.tables, sequence.stored, sequence.published, sequence.drafter_stored = [], 0, 0, 0
+
+    def forget(self) -> None:
+        """Empties the prefix cache. No sequence may be open."""
+        self.pool.forget_keys()
 
     def _publish(self, sequence: Sequence) -> None:
         full = min(sequence.stored, len(sequence.tokens)) // PAGE_SIZE

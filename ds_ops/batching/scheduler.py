@@ -102,7 +102,7 @@ class Scheduler(Generic[_Sequence]):
         """Drops all K and V, as new weights demand. The running sequences will be computed again."""
         while self.running:
             self._set_back_newest()
-        self.tables.pool.forget_keys()
+        self.tables.forget()
 
     def plan(self) -> Plan[_Sequence] | None:
         """None only if there is no work, or if all of it awaits the last pass."""
@@ -166,7 +166,8 @@ class Scheduler(Generic[_Sequence]):
         lacking, wanted, cost = sequence.length - sequence.stored, 1, 1
         if lacking > 1:
             cost += round(sequence.stored / self.limits.costly_length)
-            wanted = min(lacking, max(budget // cost, min(budget, _LEAST_CHUNK)))
+            lacking, room = self.tables.until_stop(sequence, lacking), max(budget // cost, min(budget, _LEAST_CHUNK))
+            wanted = lacking if lacking <= room else self.tables.cut(sequence, room)
         while not (count := self.tables.extend(sequence, wanted)):
             if next(reversed(self.running)) is sequence:
                 return 0

@@ -3,6 +3,8 @@
 from array import array
 from hashlib import sha256
 
+from ds_ops.cache.pages import NO_PAGE
+
 
 class Sequence:
     """A prompt and its output. The counts include the passes that are launched, whose tokens the host may lack."""
@@ -25,6 +27,12 @@ class Sequence:
         self.digests: list[bytes] = []  # by which its full pages are cached
         self.published = 0  # the pages that the prefix cache has been offered
         self.is_proven = False  # it has drawn a sound token since its pages were filled
+
+        # Of a model with recurrent states.
+        self.source_slot = self.target_slot = NO_PAGE  # the one that its next pass reads, and the one that it writes
+        self.source_length = 0  # the tokens that it had stored when those two last parted
+        self.stops: list[int] = []  # the rising lengths at which a pass must end, so that a state is kept
+        self.output_state: bytes | None = None  # the digest of the last one that was kept in its output
 
     @property
     def is_streamed(self) -> bool:

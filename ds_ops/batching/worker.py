@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from ds_ops.models.drafter import Drafter
 from ds_ops.models.linear import Head
 from ds_ops.runtime.paged.drafting import DraftInputs, Entries
 from ds_ops.runtime.paged.passes import PassInputs, PassLimits
-from ds_ops.runtime.paged.runner import Drafts, Draw, Outcome, PagedRunner, PromptScoring
+from ds_ops.runtime.paged.runner import Drafts, Draw, Outcome, PagedRunner, PoolSize, PromptScoring
 
 ModelReading = Callable[[], tuple[Decoder, Head]]  # gives the model as it is now
 DrafterReading = Callable[[Decoder], Drafter | None]  # gives the drafter for that target
@@ -34,7 +35,7 @@ class Worker:
         read: ModelReading,
         read_drafter: DrafterReading,
         read_adapters: AdapterReading,
-        pages: int,
+        pool: PoolSize,
         limits: PassLimits,
         group: Any,
     ) -> None:
@@ -47,7 +48,7 @@ class Worker:
         self._read_adapters = read_adapters
         self._note_weights(decoder, head)
         with torch.inference_mode(False):  # the caller's mode does not reach the loop's thread
-            self._runner = PagedRunner(decoder, head, drafter, pages, limits, read_adapters(decoder))
+            self._runner = PagedRunner(decoder, head, drafter, pool, limits, read_adapters(decoder))
         self._group = group and _host_group(group)
         self.is_first = group is None or dist.get_rank(group) == 0
         self._is_in_step = True  # with the other ranks: no call has failed half way
@@ -91,6 +92,12 @@ class Worker:
         """Every rank has the same logits and seeds, and so chooses the same tokens."""
         with self._on_all_ranks("choose", draw):
             return self._runner.choose(draw)
+
+    def accept(self, counts: np.ndarray) -> None:
+        """Ends a round, in which each sequence has stored that many tokens."""
+        if self._keeps.states is not None:
+            with self._on_all_ranks("accept", counts):
+                self._runner.accept(counts)
 
     def share(self, value: Any) -> None:
         """Makes the other ranks' `follow` return it."""

@@ -10,17 +10,25 @@ from torch import Tensor
 from ds_ops.cache import memory
 from ds_ops.cache.expanded import values_of
 from ds_ops.cache.store import KeysAndValues, StoreSpec
-from ds_ops.cache.workspace import Layout, Workspace
+from ds_ops.cache.workspace import Workspace
 from ds_ops.fallback.fp8_cache import as_stored
+from ds_ops.mixer_options import DeltaStates
 
 
 class GrowingWorkspace(Workspace):
-    """Its slots are written once. To grow or to reorder it takes new memory, so a view of it never changes."""
+    """Its slots are written once. To grow or to reorder it takes new memory, so a view of it never changes.
 
-    def __init__(self, spec: StoreSpec, batch: int, tokens: int, wanted: int) -> None:
+    Its recurrent `states` move on in place, so whoever shows them must give it others before the next pass.
+    """
+
+    def __init__(
+        self, spec: StoreSpec, batch: int, tokens: int, wanted: int, states: DeltaStates | None = None
+    ) -> None:
         """With room for `tokens`, and for up to `wanted` where memory allows."""
         super().__init__(len(spec.layers), batch, tokens)
         self.spec, self.scales = spec, spec.scales
+        self.states = states or spec.allocate_states(batch)
+        self._kept_states: DeltaStates | None = None
         self._listener: WeakMethod[Callable[[int], None]] | None = None
         self._take_memory(self._allocate, 0, tokens, wanted)
 
@@ -34,8 +42,20 @@ class GrowingWorkspace(Workspace):
             wanted = min(2 * self.capacity, most)
             self._take_memory(lambda capacity: self.grow(capacity, self._moved), self.capacity, tokens, wanted)
 
+    def keep_states(self) -> None:
+        """Copies the recurrent states as they are now."""
+        with torch.inference_mode(False):
+            self._kept_states = self.states and DeltaStates(*map(Tensor.clone, self.states))
+
+    def return_to_kept_states(self) -> None:
+        assert self._kept_states is not None
+        self.states, self._kept_states = self._kept_states, None
+
+    def drop_kept_states(self) -> None:
+        self._kept_states = None
+
     def reorder(self, index: Tensor) -> None:
-        """Gives row i what row `index[i]` holds."""
+        """Gives row i the keys and values that row `index[i]` holds."""
         self.check_rows(index)
         index = index.to(self.spec.device)
         with torch.inference_mode(False):
@@ -62,9 +82,10 @@ class GrowingWorkspace(Workspace):
     def _allocate(self, capacity: int) -> None:
         self.release()
         self.capacity = capacity
-        for index, layer in enumerate(self.spec.layers):
-            shape = torch.Size((self.batch, 1, layer.kv_heads, layer.head_size))
-            self.views(index, 0, Layout(shape, self.spec.stored_dtype, self.spec.device))
+        with torch.inference_mode(False):  # so that it can be written in either mode
+            for index in range(self.layers):
+                keys, values = self.spec.allocate(index, self.batch, capacity)
+                self._stored[index] = keys.zero_(), values.zero_()
 
     def _take_memory(self, resize: Callable[[int], None], held: int, tokens: int, wanted: int) -> None:
         """Resizes from `held` slots to at least `tokens`. Spare slots take at most half of the memory that is left."""

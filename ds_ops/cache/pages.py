@@ -1,12 +1,12 @@
 """Which pages of a paged store are in use, and which of the others still hold a prefix that may come again."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 PAGE_SIZE = 16
 NO_PAGE = -1
-_MOST_GROUPS = 8  # roughly: each group costs the host a table of pages for every sequence
+_MOST_GROUPS = 12  # roughly: each group costs the host a table of pages for every sequence
 
 
 def pages_for(tokens: int) -> int:
@@ -19,19 +19,33 @@ def first_page_seen(window: int | None, stored: int) -> int:
 
 
 class LayerGroups(NamedTuple):
-    """Layers of one window in groups of equal size. A page serves any one group, so all draw on the same pool."""
+    """Layers of one kind in groups of equal bytes. A page serves any one group, so all draw on the same pool.
+
+    A page has `size` places, each for one of the widest layers or for several narrower ones.
+    """
 
     size: int
     windows: tuple[int | None, ...]  # of each group
     places: tuple[tuple[int, int], ...]  # of each layer: its group, and its number within that
 
     @classmethod
-    def of(cls, windows: Sequence[int | None]) -> "LayerGroups":
-        """From each layer's window. The size is the one that leaves the fewest places of a group empty."""
-        kinds = [[layer for layer, own in enumerate(windows) if own == window] for window in dict.fromkeys(windows)]
-        sizes = range(len(windows), (len(windows) - 1) // _MOST_GROUPS, -1)
-        size = min(sizes, key=lambda size: sum(-len(layers) % size for layers in kinds))
-        groups = [layers[start : start + size] for layers in kinds for start in range(0, len(layers), size)]
+    def of(
+        cls, windows: Sequence[int | None], shapes: Sequence[Hashable] = (), at_a_place: Sequence[int] = ()
+    ) -> "LayerGroups":
+        """From each layer's window, its shape, and how many like it fit a place. By default all have one shape.
+
+        The size is the one that leaves the fewest places of a group empty.
+        """
+        traits = list(zip(windows, shapes or [None] * len(windows), at_a_place or [1] * len(windows), strict=True))
+        kinds = {kind: [layer for layer, own in enumerate(traits) if own == kind] for kind in dict.fromkeys(traits)}
+        needs = [-(-len(layers) // sharing) for (_, _, sharing), layers in kinds.items()]
+        sizes = range(sum(needs), (sum(needs) - 1) // _MOST_GROUPS, -1)
+        size = min(sizes, key=lambda size: sum(-need % size for need in needs))
+        groups = [
+            layers[start : start + size * sharing]
+            for (_, _, sharing), layers in kinds.items()
+            for start in range(0, len(layers), size * sharing)
+        ]
         places = {layer: (group, place) for group, layers in enumerate(groups) for place, layer in enumerate(layers)}
         return cls(size, tuple(windows[layers[0]] for layers in groups), tuple(map(places.__getitem__, sorted(places))))
 

@@ -95,9 +95,7 @@ class Workspace(Store):
     def slots(self, layer: int, start: int, stop: int) -> KeysAndValues:
         """Some slots of all sequences, in a layer that has its memory."""
         keys, values = self._stored[layer]
-        (batch, kv_heads, _, head_size), strides = keys.shape, keys.stride()
-        size, offset = (batch, kv_heads, stop - start, head_size), start * head_size
-        return keys.as_strided(size, strides, offset), values.as_strided(size, strides, offset)
+        return _slots(keys, start, stop), _slots(values, start, stop)
 
     def caches(self, layer: int) -> KeysAndValues:
         return self._stored[layer % self.layers]
@@ -152,6 +150,11 @@ class Workspace(Store):
         if batch > self.batch:
             return f"the KV workspace holds {self.batch} sequences, and this call needs {batch}: raise batch_size"
         return f"the KV workspace holds {self.layers} layers, and this call needs {layers}: raise num_layers"
+
+
+def _slots(cache: Tensor, start: int, stop: int) -> Tensor:
+    batch, kv_heads, _, size = cache.shape
+    return cache.as_strided((batch, kv_heads, stop - start, size), cache.stride(), start * size)
 
 
 def _zeros(shape: tuple[int, ...], like: Tensor | Layout) -> Tensor:

@@ -71,6 +71,9 @@ class _Reading:
         try:
             decoder = reader.decoder()
             check_surroundings(model, reader.body, decoder)
+            if decoder.keeps.states or decoder.keeps.rotary_size:
+                kept = "recurrent states" if decoder.keeps.states else "latents"
+                raise Unserved(f"{decoder.name} keeps {kept}, which ds_ops takes back in a target only")
             fitted = self._fitted
             if fitted is None or fitted[0] is not decoder:
                 own = with_split_glimpse(decoder, target)

@@ -26,6 +26,7 @@ from ds_ops.loading.checkpoint.reader import read_weights
 from ds_ops.loading.families import family_of
 from ds_ops.loading.families.vision_language import towers_kept_whole
 from ds_ops.loading.inspection import parts, stock_parts, unknown_part
+from ds_ops.loading.kernels import prepare_kernels
 from ds_ops.loading.precision import cast, check_cast
 from ds_ops.loading.quantized import layers
 from ds_ops.loading.quantized.shares import split_as_plain
@@ -102,7 +103,7 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
     place = _placement(device, is_split)
     with tensor_parallel.together(split):
         if family and not not_fused:
-            family.prepare_kernels(body, device, config.dtype)
+            prepare_kernels(body, family, device, config.dtype)
         else:
             _prepare_attention_tier(inner, device, config.dtype)
         load_weights = read_weights(model, config, weights, place)

@@ -13,8 +13,9 @@ from ds_ops.inject.reporting import report
 from ds_ops.inject.settings import check_settings, dtype_and_weights
 from ds_ops.inject.tiers import transformers_models
 from ds_ops.inject.wrapping import release
-from ds_ops.loading.cache_scales import check_cache_format
+from ds_ops.loading.cache_scales import check_cache_format, check_has_fp8_cache
 from ds_ops.loading.families import family_of
+from ds_ops.loading.kernels import prepare_kernels
 from ds_ops.loading.quantized import layers
 from ds_ops.loading.quantized.pretrained import open_model
 from ds_ops.options import CacheFormat, WeightFormat
@@ -69,7 +70,8 @@ def quantize(engine: Any, *, weights: WeightFormat | None = None, cache: CacheFo
     except ValueError as error:
         raise ValueError(f"ds_ops cannot quantise this {type(model).__name__}: {error}") from None
     if cache == "fp8" and (family := family_of(model)):  # it raises where the kernels are demanded and cannot run
-        family.prepare_kernels(family.body_of(model), model.device, model.dtype, fp8_cache=True)
+        check_has_fp8_cache(family)
+        prepare_kernels(family.body_of(model), family, model.device, model.dtype, fp8_cache=True)
     release(model)  # its decoder and graphs would keep the plain weights
     layers.set_cache(model, cache)
     if weights:

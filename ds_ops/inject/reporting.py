@@ -90,8 +90,11 @@ def _fused_report(model: Any, forward: FusedForward, not_fused: str | None) -> R
         decoder = forward.runner().decoder
         sizes: set[int | None] = {layer.head_size for layer in decoder.keeps.layers}
         layers, path = _path(len(decoder.layers), decoder.device, sizes, decoder.keeps.scales is not None)
-        reason, first = path.reason, decoder.layers[0].mixer
+        reason = path.reason
+        if path.name == "cuda" and (causes := {layer.mixer.graph_obstacle for layer in decoder.layers} - {None}):
+            reason += "".join(f"; some mixers run in PyTorch, because {cause}" for cause in causes)
         if shard := decoder.shard:
+            first = decoder.attentions[0]
             heads = f"{first.heads} of the {sum(shard.widths) // first.keeps.head_size} heads"
             reason += f"; rank {shard.rank} of {len(shard.widths)} has {heads}"
         if adapters := decoder.adapters:

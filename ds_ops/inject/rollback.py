@@ -7,25 +7,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from ds_ops.cache.dynamic import is_dummy
+from ds_ops.cache.recurrent_layers import is_recurrent
 from ds_ops.models.compat import given_cache
 
 
 @contextmanager
 def cache_restored_on_error(arguments: dict[str, Any]) -> Iterator[None]:
-    """For a `DynamicCache` of plain and sliding layers. Other kinds are written in place, and cannot be restored."""
+    """For a `DynamicCache` of plain, sliding and recurrent layers. Other kinds cannot be restored."""
     cache = given_cache(arguments)
-    kinds = DynamicLayer, DynamicSlidingWindowLayer
-    if not isinstance(cache, DynamicCache) or any(type(layer) not in kinds for layer in cache.layers):
+    layers: list[Any] = cache.layers if isinstance(cache, DynamicCache) else []
+    before = list(map(_state_of, layers))
+    if None in before:
         yield
         return
-    layers: list[Any] = cache.layers
-    # A plain layer only grows, so its length says enough. To hold its tensors would double its memory.
-    before: list[Any] = [
-        dict(vars(layer)) if layer.is_sliding or not layer.get_seq_length() else layer.get_seq_length()
-        for layer in layers
-    ]
     try:
         yield
     except BaseException:
@@ -35,3 +34,13 @@ def cache_restored_on_error(arguments: dict[str, Any]) -> Iterator[None]:
                 state = {name: getattr(layer, name)[:, :, :state] for name in ("keys", "values")}
             vars(layer).update(state)
         raise
+
+
+def _state_of(layer: Any) -> dict[str, Any] | int | None:
+    """Its attributes, or its length. None for a layer of another kind."""
+    if is_recurrent(layer):  # which is written in place
+        return tree_map_only(Tensor, Tensor.clone, vars(layer))
+    if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
+        return {} if is_dummy(layer) else None
+    # A plain layer only grows, so its length says enough. To hold its tensors would double its memory.
+    return dict(vars(layer)) if layer.is_sliding or not layer.get_seq_length() else int(layer.get_seq_length())

@@ -59,8 +59,8 @@ def take_cache_scales(model: Any, saved: dict[str, Tensor]) -> list[tuple[Scale,
         found[int(match["layer"]), match["name"]] = tensor = saved.pop(match.string)
         if match["name"].endswith("zero_point") and tensor.float().any():
             raise ValueError(f"{match.string} is not zero, and an FP8 cache is symmetric: calibrate it again")
-    if (family := family_of(model)) is None:
-        _logger.warning("only a fused family has an FP8 cache, so this checkpoint's cache scales are not used")
+    if (family := family_of(model)) is None or not family.has_plain_attention:
+        _logger.warning("a %s has no FP8 cache, so this checkpoint's cache scales are not used", type(model).__name__)
         return None
 
     def take(index: int, layer: Any, name: str) -> Scale:
@@ -70,14 +70,19 @@ def take_cache_scales(model: Any, saved: dict[str, Tensor]) -> list[tuple[Scale,
     return [(take(*layer, "k_scale"), take(*layer, "v_scale")) for layer in layers]
 
 
+def check_has_fp8_cache(family: Family) -> None:
+    if family.cross_attention or not family.has_plain_attention:
+        kind = "cross-attention" if family.cross_attention else "layers that keep more than plain keys and values"
+        raise ValueError(f"{family.name} has {kind}, for which there is no FP8 cache: leave out cache='fp8'")
+
+
 def set_cache_scales(body: Any, family: Family, scales: Sequence[tuple[Scale, Scale]] | None) -> None:
     """Gives a model without its head an FP8 cache, which holds K / k_scale and V / v_scale.
 
     Each layer has a pair of scales, each of one value or of one for each KV head. None makes them all 1.
     The buffers are float32, and [1] or [Hkv, 1, 1]. Every rank of a split model has those of all the heads.
     """
-    if family.cross_attention:
-        raise ValueError(f"{family.name} has cross-attention, for which there is no FP8 cache: leave out cache='fp8'")
+    check_has_fp8_cache(family)
     layers = part(body, family.layers)
     if scales is None:
         scales = [(1.0, 1.0)] * len(layers)
@@ -114,7 +119,7 @@ def read_cache_scales(body: Any, family: Family, device: torch.device) -> StoreS
 
 def _held_scales(body: Any, family: Family) -> list[tuple[dict[str, Tensor], str]]:
     """Each scale that the model has, as its module's table of buffers and its name there."""
-    modules = dict.fromkeys(part(layer, family.attention) for layer in part(body, family.layers))  # layers may repeat
+    modules = dict.fromkeys(map(family.mixer_of, part(body, family.layers)))  # layers may repeat
     return [(module._buffers, name) for module in modules for name in SCALE_NAMES if name in module._buffers]
 
 

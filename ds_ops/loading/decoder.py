@@ -2,24 +2,24 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from ds_ops import ops
-from ds_ops.cache.store import LayerSpec, StoreSpec
+from ds_ops.cache.states import StateSpec
+from ds_ops.cache.store import StoreSpec
 from ds_ops.loading.cache_scales import read_cache_scales
 from ds_ops.loading.family import Family, Mixture, part
+from ds_ops.loading.mixers import MixerReader
 from ds_ops.loading.rope import read_rope
 from ds_ops.loading.weights import read_activation, read_experts, read_linear, read_norm
-from ds_ops.models import alibi
-from ds_ops.models.batch import NO_ROPE
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.embedding import Embedding
-from ds_ops.models.experts import SharedExpert, SparseMLP
+from ds_ops.models.experts import DenseAndSparseMLP, SharedExpert, SparseMLP
+from ds_ops.models.latent import LatentAttention
 from ds_ops.models.layer import Branch, Layer
+from ds_ops.models.layer_inputs import LayerInputBranch, LayerInputs
 from ds_ops.models.linear import Linear
 from ds_ops.models.mixers import CrossAttention, SelfAttention
-from ds_ops.models.queries import WideNorms
 from ds_ops.ops.rotary import rotation_on
+from ds_ops.options import Norm
 
 
 def read_decoder(body: Any, family: Family) -> Decoder:
@@ -27,10 +27,21 @@ def read_decoder(body: Any, family: Family) -> Decoder:
     modules, embedding = part(body, family.layers), _read_embedding(body, family)
     dtype, device = embedding.table.dtype, embedding.table.device
     types = part(body.config, family.layer_types) or [None] * len(modules)
-    layers = tuple(_LayerReader(body, family, index, types[index]).layer() for index in range(len(modules)))
-    ropes = {kind: read_rope(body, family, kind, device) for kind in dict.fromkeys(types)}
-    context = getattr(body.config, "max_position_embeddings", None)
-    kept = tuple(layer.mixer.keeps for layer in layers)
+    mixers = MixerReader(body.config, family)
+    layers = tuple(_LayerReader(body, family, index).layer(mixers, types[index]) for index in range(len(modules)))
+    rope_types = dict.fromkeys(kind for index, kind in enumerate(types) if index not in mixers.nets)
+    ropes = {kind: read_rope(body, family, kind, device) for kind in rope_types}
+    first, shapes = layers[0].mixer, [net.shape for net in mixers.nets.values()]
+    keeps = StoreSpec(
+        layers=tuple(mixers.kept),
+        dtype=dtype,
+        device=device,
+        context=getattr(body.config, "max_position_embeddings", None),
+        scales=read_cache_scales(body, family, device),
+        rotary_size=first.rotary_size if isinstance(first, LatentAttention) else None,
+        shared=frozenset(mixers.shared),
+        states=StateSpec(shapes[0], tuple(mixers.nets)) if shapes else None,
+    )
     return Decoder(
         name=family.name,
         embedding=embedding,
@@ -38,8 +49,9 @@ def read_decoder(body: Any, family: Family) -> Decoder:
         final_norm=read_norm(part(body, family.final_norm), family),
         output_projection=_optional_linear(part(body, family.output_projection)),
         ropes={kind: rope for kind, rope in ropes.items() if rope is not None},
-        keeps=StoreSpec(kept, dtype, device, context, read_cache_scales(body, family, device)),
+        keeps=keeps,
         query_scale=part(body.config, family.query_scale),
+        layer_inputs=_read_layer_inputs(body, family),
     )
 
 
@@ -66,18 +78,46 @@ def _optional_linear(module: Any) -> Linear | None:
     return None if module is None else read_linear(module)
 
 
+def _read_layer_inputs(body: Any, family: Family) -> LayerInputs | None:
+    if not part(body, family.has_layer_inputs):
+        return None
+    return LayerInputs(
+        table=body.embed_tokens_per_layer.weight.detach(),
+        table_scale=body.embed_tokens_per_layer.embed_scale,
+        projection=read_linear(body.per_layer_model_projection),
+        projection_scale=body.per_layer_model_projection_scale,
+        norm=_norm(body.per_layer_projection_norm, family),
+        scale=body.per_layer_input_scale,
+        layers=len(part(body, family.layers)),
+    )
+
+
+def _norm(module: Any, family: Family) -> Norm:
+    norm = read_norm(module, family)
+    assert norm is not None
+    return norm
+
+
 class _LayerReader:
-    def __init__(self, body: Any, family: Family, index: int, layer_type: str | None) -> None:
-        self._body, self._family, self._index, self._type = body, family, index, layer_type
+    def __init__(self, body: Any, family: Family, index: int) -> None:
+        self._body, self._family, self._index = body, family, index
         self._module = part(body, family.layers)[index]
 
-    def layer(self) -> Layer:
-        family, get = self._family, self._get
-        qkv = read_linear(*map(get, family.qkv))
-        branch = self._branch(qkv, get(family.attention_output), family.attention_norm, family.attention_output_norm)
-        mlp = self._sparse_mlp(family.mixture) if family.mixture and hasattr(get("mlp"), "experts") else self._mlp()
-        attention = self._attention(branch)
-        return Layer(attention, branch, mlp, get(family.parallel_residual), self._cross_attention(attention))
+    def layer(self, mixers: MixerReader, layer_type: str | None) -> Layer:
+        family, get, module = self._family, self._get, self._module
+        inputs, output = family.mixer_paths(module)
+        projection = read_linear(*map(get, inputs))
+        branch = self._branch(projection, get(output), family.attention_norm, family.attention_output_norm)
+        mixer, block = mixers.read(self._index, module, layer_type, branch), family.mixture_of(module)
+        return Layer(
+            mixer=mixer,
+            mixer_branch=branch,
+            mlp=self._mlp() if block is None or family.mixture is None else self._with_experts(block, family.mixture),
+            is_parallel=get(family.parallel_residual),
+            cross=mixer.attention and self._cross_attention(mixer.attention),
+            own_input=self._own_input() if part(self._body, family.has_layer_inputs) else None,
+            stream_scale=get(family.stream_scale),
+        )
 
     def _get(self, path: Any) -> Any:
         return part(self._module, path)
@@ -95,43 +135,31 @@ class _LayerReader:
         mlp_input = read_linear(*map(get, family.mlp_input), activation=activation, gated=family.gated)
         return self._branch(mlp_input, get(family.mlp_output), family.mlp_norm, family.mlp_output_norm)
 
-    def _sparse_mlp(self, mixture: Mixture) -> SparseMLP:
-        block, norm = self._get("mlp"), read_norm(self._get(self._family.mlp_norm), self._family)
-        assert norm is not None and norm.weight is not None
-        router, experts = part(block, mixture.router), read_experts(block.experts)
+    def _with_experts(self, block: Any, mixture: Mixture) -> SparseMLP | DenseAndSparseMLP:
+        family, router, experts = self._family, part(block, mixture.router), read_experts(block.experts)
+        norm = _norm(block.pre_feedforward_layernorm_2 if mixture.is_beside_mlp else self._get(family.mlp_norm), family)
+        assert norm.weight is not None
         routing, shared = mixture.routing(router), _shared_expert(block, mixture)
         obstacle = ops.experts_obstacle(routing, experts, norm.weight.dtype)  # a shared one has the same activation
-        return SparseMLP(norm, read_linear(router), mixture.routes_in_float32, routing, experts, shared, obstacle)
-
-    def _attention(self, branch: Branch) -> SelfAttention:
-        family, get = self._family, self._get
-        head_size = get(family.head_size)
-        heads = branch.output.inputs // head_size
-        query_norm, key_norm = (read_norm(get(path), family) for path in (family.query_norm, family.key_norm))
-        wide_norms = None
-        if family.norms_span_heads and query_norm and key_norm:
-            wide_norms, query_norm, key_norm = WideNorms(query_norm, key_norm, branch.output.shard), None, None
-        scale = get(family.scale)
-        return SelfAttention(
-            layer=self._index,
-            heads=heads,
-            keeps=LayerSpec((branch.input.outputs // head_size - heads) // 2, head_size, self._window()),
-            scale=head_size**-0.5 if scale is None else scale,
-            rope=self._type if get(family.has_rope) else NO_ROPE,
-            softcap=get(family.softcap),
-            alibi_slopes=_own_slopes(branch.output, head_size) if family.alibi else None,
-            query_norm=query_norm,
-            key_norm=key_norm,
-            qkv_by_head=family.qkv_by_head,
-            wide_norms=wide_norms,
-            sinks=get(family.sinks).detach()[_own_heads(branch.output, head_size)] if family.sinks else None,
+        linear = read_linear(router.proj if mixture.is_beside_mlp else router)
+        sparse = SparseMLP(norm, linear, mixture.routes_in_float32, routing, experts, shared, obstacle)
+        if not mixture.is_beside_mlp:
+            return sparse
+        dense = self._mlp()
+        return DenseAndSparseMLP(
+            dense=SharedExpert(dense.input, dense.output, None),
+            sparse=sparse,
+            dense_norms=(_norm(self._get(family.mlp_norm), family), _norm(block.post_feedforward_layernorm_1, family)),
+            router_norm=_norm(router.norm, family)._replace(weight=router.scale.detach()),
+            sparse_output_norm=_norm(block.post_feedforward_layernorm_2, family),
+            sum_norm=_norm(self._get(family.mlp_output_norm), family),
         )
 
-    def _window(self) -> int | None:
-        if self._family.window_mask:
-            last_row = self._get(self._family.window_mask)[0, 0, -1]
-            return None if last_row.all() else int(last_row.sum())
-        return part(self._body.config, self._family.window) if self._type in (None, "sliding_attention") else None
+    def _own_input(self) -> LayerInputBranch:
+        module = self._module
+        gate = read_linear(module.per_layer_input_gate, activation=read_activation(module.act_fn))
+        norm = _norm(module.post_per_layer_input_norm, self._family)
+        return LayerInputBranch(self._index, gate, read_linear(module.per_layer_projection, is_output=True), norm)
 
     def _cross_attention(self, own: SelfAttention) -> tuple[CrossAttention, Branch] | None:
         family = self._family
@@ -151,15 +179,3 @@ def _shared_expert(block: Any, mixture: Mixture) -> SharedExpert | None:
     first = read_linear(mlp.gate_proj, mlp.up_proj, activation=read_activation(mlp.act_fn), gated=True)
     gate = _optional_linear(part(block, mixture.shared_gate))
     return SharedExpert(first, read_linear(mlp.down_proj, is_output=True), gate) if first.outputs else None
-
-
-def _own_heads(output: Linear, head_size: int) -> slice:
-    """Those that this rank has."""
-    inputs = slice(0, output.inputs) if output.shard is None else output.shard.inputs
-    return slice(inputs.start // head_size, inputs.stop // head_size)
-
-
-def _own_slopes(output: Linear, head_size: int) -> Tensor:
-    """ALiBi's, for the heads that this rank has."""
-    width = output.inputs if output.shard is None else sum(output.shard.widths)
-    return alibi.slopes(width // head_size, output.projection.weights[0].device)[:, _own_heads(output, head_size)]

@@ -8,11 +8,17 @@ from ds_ops.loading.reader import Unserved
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.layer import Layer
 from ds_ops.models.linear import Linear, Shard
+from ds_ops.models.mixers import SelfAttention
 
 
 def last_heads(target: Decoder) -> dict[str, int]:
     """The heads, KV heads and head size of the target's last layer, over all ranks."""
     mixer, shard = target.layers[-1].mixer, target.layers[-1].mixer_branch.output.shard
+    if not isinstance(mixer, SelfAttention):
+        raise ValueError(
+            f"a GLIDE drafter reads plain keys and values, which the last layer of {target.name} does not have: "
+            "use an EAGLE drafter or prompt lookup"
+        )
     kv_heads, head_size, _ = mixer.keeps
     heads = mixer.heads if shard is None else sum(shard.widths) // head_size
     # A rank's share may be smaller than another's, but it is of whole groups of heads.

@@ -81,7 +81,7 @@ def _unknown_setting(model: Any, family: Family) -> str | None:
         return "config.add_cross_attention is set, and the decoder has no cross-attention: use a model without it"
     if not getattr(config, "is_causal", True):
         return "config.is_causal is False, and the decoder is causal: leave it unset"
-    if getattr(config, "use_bidirectional_attention", False):
+    if getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision"):  # the last comes as masks
         return "config.use_bidirectional_attention is set, and the decoder is causal: leave it unset"
     implementation = config._attn_implementation.removeprefix("paged|")  # the same arithmetic on another cache
     if implementation not in _PLAIN_ATTENTION and not implementation.startswith(OWN_ATTENTION):
@@ -122,7 +122,7 @@ def _unknown_layer(model: nn.Module, family: Family) -> str | None:
         if path and part(model, path).max_norm is not None:
             return f"{path}.max_norm is set, and the decoder does not rescale embeddings: leave it None"
     for index, layer in enumerate(part(model, family.layers)):
-        place, settings = f"{family.layers}.{index}", vars(part(layer, family.attention))
+        place, settings = f"{family.layers}.{index}", vars(family.mixer_of(layer))
         if (stated := settings.get("layer_idx", settings.get("layer_id"))) != index:
             return f"{place} has layer_idx {stated}: number the layers in order"
         if not settings.get("is_causal", True):

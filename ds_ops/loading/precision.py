@@ -39,9 +39,14 @@ def cast(wrapper: nn.Module, model: Any, dtype: torch.dtype) -> None:
     wrapper._apply(convert)
 
 
+def float32_patterns(model: Any, dtype: torch.dtype) -> list[re.Pattern[str]]:
+    """They find the names of what `from_pretrained` does not round to `dtype`."""
+    return [re.compile(pattern.replace("*", ".*")) for pattern in model._get_dtype_plan(dtype)]
+
+
 def kept_in_float32(model: Any, dtype: torch.dtype) -> set[str]:
     """The tensors of a checkpoint that `from_pretrained` does not round to `dtype`."""
-    if not (patterns := [re.compile(pattern.replace("*", ".*")) for pattern in model._get_dtype_plan(dtype)]):
+    if not (patterns := float32_patterns(model, dtype)):
         return set()
     computed = {
         f"{path}.{name}".lstrip(".")

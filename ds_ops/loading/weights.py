@@ -42,7 +42,7 @@ def read_norm(norm: Any, family: Family) -> Norm | None:
     if norm is None:
         return None
     eps = norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
-    weight, bias = _detached(norm.weight), _detached(getattr(norm, "bias", None))
+    weight, bias = _detached(getattr(norm, "weight", None)), _detached(getattr(norm, "bias", None))
     return Norm(family.norm == "layer", weight, bias, eps, float(family.norm == "rms_from_one"))
 
 

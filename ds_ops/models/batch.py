@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ds_ops.cache.store import Store
+from ds_ops.mixer_options import LongChunk
 from ds_ops.models.images import Images
 from ds_ops.options import Rotation
 
@@ -53,12 +54,28 @@ class Batch(NamedTuple):
     query_scales: Tensor | None = None  # float32 [B or 1, S, 1, 1]: a decoder with a `QueryScale` fills it in
     images: Images | None = None
     adapters: Tensor | None = None  # int32 [B, S]: which of the decoder's each token takes; None for the first
+    # For delta nets.
+    real_tokens: Tensor | None = None  # bool [B or 1, S]: False for padding
+    state_slots: Tensor | None = None  # of a paged store, as in `DeltaRuns`
+    drafted: Tensor | None = None  # [nets, B, S, width]: gets their inputs, and the states wait for `Decoder.accept`
+    # For latent attention.
+    long_chunks: tuple[LongChunk, ...] = ()
+    # For Gemma 4.
+    layer_embeddings: Tensor | None = None  # [B, S, layers, size]: those of tokens that are embedded already
+    layer_inputs: Tensor | None = None  # of that shape: a decoder with `LayerInputs` fills it in
+    totals: Tensor | int | None = None  # `lengths` with the new tokens: a decoder with shared layers fills it in
 
     @property
     def total_length(self) -> int:
         """Of a rectangle with one length: its sequences' stored tokens and new ones together."""
         return int(self.lengths) + self.tokens.shape[1]
 
+    def with_totals(self) -> "Batch":
+        """A dummy sequence's stays negative."""
+        lengths, counts = self.lengths, self.tokens.shape[1] if self.cu_seqlens is None else self.cu_seqlens.diff()
+        totals = lengths + counts
+        return self._replace(totals=lengths.where(lengths < 0, totals) if isinstance(lengths, Tensor) else totals)
+
     def select(self, states: Tensor) -> Tensor:
-        """The `logit_rows` of states [B, S, width]."""
+        """The `logit_rows` of states [B, S, ...]."""
         return states if self.logit_rows is None else states[:, self.logit_rows].contiguous()

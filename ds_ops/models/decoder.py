@@ -10,10 +10,13 @@ from ds_ops import ops
 from ds_ops.adapter_options import Adapters
 from ds_ops.cache.store import Store, StoreSpec
 from ds_ops.models.batch import Batch, Rotations
+from ds_ops.models.delta import DeltaMixer
 from ds_ops.models.embedding import Embedding
 from ds_ops.models.images import two_way_mask
 from ds_ops.models.layer import Layer
+from ds_ops.models.layer_inputs import LayerInputs
 from ds_ops.models.linear import Linear, Shard
+from ds_ops.models.mixers import SelfAttention
 from ds_ops.models.queries import QueryScale
 from ds_ops.options import Norm, Rotation
 
@@ -38,6 +41,7 @@ class Decoder:
     ropes: dict[str | None, Rope]  # by layer type
     keeps: StoreSpec
     query_scale: QueryScale | None = field(default=None, kw_only=True)
+    layer_inputs: LayerInputs | None = field(default=None, kw_only=True)
 
     @property
     def device(self) -> torch.device:
@@ -53,6 +57,11 @@ class Decoder:
         return self.layers[0].mixer_branch.output.shard
 
     @property
+    def attentions(self) -> list[SelfAttention]:
+        """Of the layers that have plain attention, in order."""
+        return [attention for layer in self.layers if (attention := layer.mixer.attention) is not None]
+
+    @property
     def adapters(self) -> list[Adapters]:
         """Those of each projection that has any."""
         linears = (each for layer in self.layers for each in (*layer.mixer_branch.linears, *layer.mlp.linears))
@@ -63,9 +72,8 @@ class Decoder:
 
     def __call__(self, batch: Batch, store: Store) -> Tensor:
         """The last hidden states of the batch's `logit_rows`, [B, rows, width]. All its tokens join the store."""
-        hidden, batch = self.embedding(batch), self._with_query_scales(batch)
-        if (images := batch.images) is not None and images.ahead is not None:
-            batch = batch._replace(mask=two_way_mask(images.ahead, int(batch.lengths), batch.mask))
+        hidden, images = self.embedding(batch), batch.images
+        batch = self._completed(batch, hidden)
         taps_result = batch.taps is not None and len(self.layers) in batch.taps.layers  # which needs all its rows
         for number, layer in enumerate(self.layers):
             if batch.taps is not None:
@@ -84,11 +92,32 @@ class Decoder:
     def remember(self, batch: Batch, store: Store) -> None:
         """Only stores the batch's tokens, so the last layer ends at its mixer."""
         hidden, (*layers, last) = self.embedding(batch), self.layers
-        batch = self._with_query_scales(batch)
+        batch = self._completed(batch, hidden)
         for layer in layers:
             hidden = layer(hidden, batch, store, False)
         last.mixer(last.mixer_branch.leave(hidden, batch.adapters)[0], batch, store)
 
-    def _with_query_scales(self, batch: Batch) -> Batch:
-        """They take several launches, so all layers share them."""
-        return batch if self.query_scale is None else batch._replace(query_scales=self.query_scale.at(batch.positions))
+    def memory_for_drafts(self, *tokens: int) -> Tensor | None:
+        """The `drafted` of a batch with tokens of this shape. None for a decoder that needs none."""
+        if self.keeps.states is None:
+            return None
+        nets = self.keeps.states.layers
+        width = self.layers[nets[0]].mixer_branch.input.outputs
+        return torch.empty(len(nets), *tokens, width, dtype=self.dtype, device=self.device)
+
+    def accept(self, batch: Batch, store: Store, counts: Tensor) -> None:
+        """Comes after a batch with `drafted`: moves the recurrent states past each sequence's first `counts` tokens."""
+        for layer in self.layers:
+            if isinstance(layer.mixer, DeltaMixer):
+                layer.mixer.accept(batch, store, counts)
+
+    def _completed(self, batch: Batch, embeddings: Tensor) -> Batch:
+        """With what takes launches of its own, and is the same for many layers."""
+        if self.query_scale is not None:
+            batch = batch._replace(query_scales=self.query_scale.at(batch.positions))
+        if self.layer_inputs is not None:
+            batch = batch._replace(layer_inputs=self.layer_inputs(embeddings, batch))
+        if (images := batch.images) is not None and images.ahead is not None:
+            two_way = two_way_mask(images.ahead, int(batch.lengths), batch.mask)
+            batch = batch._replace(images=images._replace(two_way=two_way))
+        return batch.with_totals() if self.keeps.shared else batch

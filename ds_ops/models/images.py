@@ -13,13 +13,20 @@ class Images(NamedTuple):
     ahead: Tensor | None = None  # int64 [B or 1, S]: how many of the tokens after it a token sees, within any window
     features: tuple[Tensor, ...] = ()  # each [image tokens, width]: what joins the stream after layer 0, 1, ...
     feature_rows: Tensor | None = None  # int64 [B, S]: each token's row in those, or -1
+    ahead_needs_window: bool = False  # layers without a window stay causal
+    two_way: Tensor | None = None  # the `two_way_mask`, which the decoder fills in
 
     def cut(self, start: int, stop: int) -> "Images":
         """Those of some of the S tokens, between two of the `bounds`."""
         angles, ahead, rows = (
             None if each is None else each[:, start:stop] for each in (self.angles, self.ahead, self.feature_rows)
         )
-        return Images(angles, ahead if ahead is not None and ahead.any() else None, self.features, rows)
+        ahead = ahead if ahead is not None and ahead.any() else None
+        return self._replace(angles=angles, ahead=ahead, feature_rows=rows)
+
+    def mask_for(self, window: int | None) -> Tensor | None:
+        """Of a layer in which images attend both ways. It holds the order of the tokens too."""
+        return None if self.ahead_needs_window and window is None else self.two_way
 
     def bounds(self) -> list[int] | None:
         """The numbers of tokens after which a pass may end, since none of them sees a later one. None for all."""

@@ -1,16 +1,30 @@
 """One layer of the decoder: a mixer and an MLP, each on a branch off the residual stream."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from ds_ops import ops
 from ds_ops.cache.store import Store
 from ds_ops.models.batch import Batch
-from ds_ops.models.experts import SparseMLP
+from ds_ops.models.experts import DenseAndSparseMLP, SparseMLP
+from ds_ops.models.layer_inputs import LayerInputBranch
 from ds_ops.models.linear import Linear
 from ds_ops.models.mixers import CrossAttention, SelfAttention
 from ds_ops.options import Norm
+
+
+class Mixer(Protocol):
+    """What lies between a layer's first two projections."""
+
+    @property
+    def attention(self) -> SelfAttention | None:
+        """The plain attention that it is or holds."""
+
+    @property
+    def graph_obstacle(self) -> str | None: ...
+
+    def __call__(self, projected: Tensor, batch: Batch, store: Store, /) -> Tensor: ...
 
 
 class Branch(NamedTuple):
@@ -70,11 +84,13 @@ class Branch(NamedTuple):
 
 
 class Layer(NamedTuple):
-    mixer: SelfAttention
+    mixer: Mixer
     mixer_branch: Branch
-    mlp: Branch | SparseMLP
+    mlp: Branch | SparseMLP | DenseAndSparseMLP
     is_parallel: bool = False  # the MLP reads the layer's input, not the mixer's result
     cross: tuple[CrossAttention, Branch] | None = None
+    own_input: LayerInputBranch | None = None  # after the MLP
+    stream_scale: Tensor | None = None  # of the whole residual stream, at the layer's end
 
     def before(self, other: "Layer | None") -> "Layer":
         """The same, with each projection told of the one that directly follows it."""
@@ -100,4 +116,8 @@ class Layer(NamedTuple):
             attention, branch = self.cross
             queries, hidden = branch.leave(hidden)
             hidden = branch.join(attention(queries, batch), hidden)
-        return hidden if self.is_parallel else self.mlp(hidden, picks)
+        if not self.is_parallel:
+            hidden = self.mlp(hidden, picks)
+        if self.own_input is not None and (inputs := batch.layer_inputs) is not None:
+            hidden = self.own_input(hidden, batch.select(inputs) if is_last else inputs)
+        return hidden if self.stream_scale is None else hidden.mul_(self.stream_scale)

@@ -25,16 +25,29 @@ class SelfAttention(NamedTuple):
     wide_norms: WideNorms | None = None  # in place of `query_norm` and `key_norm`
     sinks: Tensor | None = None
 
+    @property
+    def attention(self) -> "SelfAttention":
+        return self
+
+    @property
+    def graph_obstacle(self) -> None:
+        return None
+
     def __call__(self, qkv: Tensor, batch: Batch, store: Store) -> Tensor:
         """From [B, S, (H + 2 x Hkv) x D] to [B, S, H x D]. The new K and V stay in the store."""
-        rotation = batch.rotations.get(self.rope)
+        return self.attend(*self._split(qkv), batch, store).flatten(2)
+
+    def attend(self, q: Tensor, k: Tensor | None, v: Tensor | None, batch: Batch, store: Store) -> Tensor:
+        """[B, S, H, D]. Without K and V, an earlier layer has stored the batch's."""
+        rotation, images, window = batch.rotations.get(self.rope), batch.images, self.keeps.window
         rotation = rotation and rotation._replace(positions=batch.positions)
-        terms = self.alibi_slopes, batch.mask, batch.key_bias, batch.ancestors
-        images = batch.images
-        causal = images is None or images.ahead is None  # else the decoder has put the order into the mask
-        options = Options(self.scale, causal, self.keeps.window, self.softcap, *terms, batch.pages, sinks=self.sinks)
-        q, k, v = self._split(qkv)
-        angles = None if images is None else images.angles
+        angles, two_way = (None, None) if images is None else (images.angles, images.mask_for(window))
+        terms = self.alibi_slopes, batch.mask if two_way is None else two_way, batch.key_bias, batch.ancestors
+        options = Options(self.scale, two_way is None, window, self.softcap, *terms, batch.pages, sinks=self.sinks)
+        if k is None:
+            assert batch.totals is not None and self.query_norm is not None
+            new = NewTokens(ops.normalize(q, self.query_norm), None, None, batch.totals, batch.cu_seqlens)
+            return store.attend(self.layer, new, rotation, options)
         if self.query_norm is not None and self.key_norm is not None:
             if rotation is not None and angles is None and batch.query_scales is None:
                 rotation = rotation._replace(norms=(self.query_norm, self.key_norm))
@@ -45,7 +58,7 @@ class SelfAttention(NamedTuple):
         if batch.query_scales is not None:
             q *= batch.query_scales
         new = NewTokens(q, k, v, batch.lengths, batch.cu_seqlens)
-        return store.attend(self.layer, new, rotation, options).flatten(2)
+        return store.attend(self.layer, new, rotation, options)
 
     def _split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Q [B, S, H, D], and K and V [B, S, Hkv, D]."""
@@ -62,9 +75,45 @@ class SelfAttention(NamedTuple):
 
 
 def _turned(heads: Tensor, angles: Tensor, rotation: Rotation) -> Tensor:
-    """For a rope that turns all of a head's channels."""
     turned = ops.rotate(heads, angles, interleaved=rotation.interleaved)
-    return turned if rotation.scale == 1 else turned.mul_(rotation.scale)
+    if rotation.scale != 1:
+        turned[..., : 2 * angles.shape[2]] *= rotation.scale
+    return turned
+
+
+class GatedAttention(NamedTuple):
+    """Each query is followed by a gate of its size, whose sigmoid scales the head's result."""
+
+    attention: SelfAttention
+
+    @property
+    def graph_obstacle(self) -> None:
+        return None
+
+    def __call__(self, projected: Tensor, batch: Batch, store: Store) -> Tensor:
+        heads, (kv_heads, head_size, _) = self.attention.heads, self.attention.keeps
+        pairs, k, v = projected.unflatten(2, (-1, head_size)).split_with_sizes((2 * heads, kv_heads, kv_heads), 2)
+        return ops.gate(self.attention.attend(pairs[:, :, ::2], k, v, batch, store), pairs[:, :, 1::2]).flatten(2)
+
+
+class SharingAttention(NamedTuple):
+    """Gemma 4's. V is normed, and may come from K's projection. A layer with neither attends to an earlier one's."""
+
+    attention: SelfAttention
+    value_norm: Norm | None
+    parts: int  # of Q, K and V, that many are projected
+
+    @property
+    def graph_obstacle(self) -> None:
+        return None
+
+    def __call__(self, projected: Tensor, batch: Batch, store: Store) -> Tensor:
+        heads, (kv_heads, head_size, _) = self.attention.heads, self.attention.keeps
+        q, *others = projected.unflatten(2, (-1, head_size)).split_with_sizes(
+            (heads, kv_heads, kv_heads)[: self.parts], 2
+        )
+        k, v = (None, None) if self.value_norm is None else (others[0], ops.normalize(others[-1], self.value_norm))
+        return self.attention.attend(q, k, v, batch, store).flatten(2)
 
 
 class CrossAttention(NamedTuple):

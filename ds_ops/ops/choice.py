@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, TypeVar
 import torch
 
 from ds_ops import jit
+from ds_ops.jit import variants
 from ds_ops.jit.variants import NARROW_HEAD_SIZE, WIDE_HEAD_SIZE
 from ds_ops.ops import kernels
 
@@ -66,11 +67,22 @@ def prepare(
     fp8_cache: bool = False,
     experts: bool = False,
     adapters: bool = False,
+    delta: bool = False,
+    latent: bool = False,
 ) -> None:
     """Compiles in parallel the kernels that a model will need. On the fallback there is nothing to do."""
-    device = _indexed(device)
-    features = softcap, alibi, is_fused, fp8_cache, experts, adapters
-    run(kernels.prepare, lambda *_: None, device, head_size, device, dtype, head_size, *features, fp8_cache=fp8_cache)
+    name = kernels.dtype_name(dtype)
+
+    def needed(arch: tuple[int, int]) -> list[jit.Variant]:
+        own = variants.model_variants(arch, name, head_size, softcap, alibi, is_fused)
+        if latent:
+            own = [each for each in own if each.kernel != "decode"] + variants.latent_variants(name)
+        own += variants.expert_variants(name) if experts else []
+        own += variants.adapter_variants(name) if adapters else []
+        own += variants.delta_variants(name) if delta else []
+        return variants.for_cache(own, arch, fp8_cache)
+
+    _prepare(device, head_size, needed, fp8_cache)
 
 
 def prepare_batching(
@@ -83,20 +95,18 @@ def prepare_batching(
     alibi: bool,
     fp8_cache: bool,
     adapters: bool = False,
+    latent: bool = False,
 ) -> None:
     """The same for the further ones of a `Batcher`, whose model has `group` query heads to a KV head."""
-    features = group, softcap, alibi, fp8_cache, adapters
-    run(
-        kernels.prepare_batching,
-        lambda *_: None,
-        device,
-        head_size,
-        device,
-        dtype,
-        head_size,
-        *features,
-        fp8_cache=fp8_cache,
-    )
+    name = kernels.dtype_name(dtype)
+
+    def needed(arch: tuple[int, int]) -> list[jit.Variant]:
+        own = variants.batching_variants(arch, name, head_size, group, softcap, alibi)
+        if latent:
+            own = [each for each in own if each.kernel == "choose"] + variants.latent_variants(name, paged=True)
+        return variants.for_cache(own + (variants.adapter_variants(name) if adapters else []), arch, fp8_cache)
+
+    _prepare(device, head_size, needed, fp8_cache)
 
 
 def prepare_quantized(
@@ -106,8 +116,18 @@ def prepare_quantized(
     expert_kinds: Iterable[tuple[str, int]] = (),
 ) -> None:
     """The same for quantised linear layers and experts. A kind is a `format` and a `group`."""
+    name = kernels.dtype_name(dtype)
+
+    def needed(arch: tuple[int, int]) -> list[jit.Variant]:
+        own = [each for kind in kinds for each in variants.quantized_variants(arch, name, *kind)]
+        return own + [each for kind in expert_kinds for each in variants.expert_variants(name, *kind)]
+
+    _prepare(device, None, needed)
+
+
+def _prepare(device: torch.device | str, head_size: int | None, needed: object, fp8_cache: bool = False) -> None:
     device = _indexed(device)
-    run(kernels.prepare_quantized, lambda *_: None, device, None, device, dtype, kinds, expert_kinds)
+    run(kernels.prepare, lambda *_: None, device, head_size, device, needed, fp8_cache=fp8_cache)
 
 
 def run(

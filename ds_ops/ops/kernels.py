@@ -5,7 +5,7 @@ Every variant that a call needs is loaded before the first launch, so `jit.Unava
 
 import functools
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
@@ -108,51 +108,10 @@ def with_few_keys(are_few: bool) -> Iterator[None]:
         _few_keys.reset(token)
 
 
-def prepare(
-    device: torch.device,
-    dtype: torch.dtype,
-    head_size: int,
-    softcap: bool,
-    alibi: bool,
-    is_fused: bool,
-    fp8_cache: bool,
-    experts: bool,
-    adapters: bool,
-) -> None:
-    """Compiles a model's variants in parallel, where its first calls would compile them one by one."""
+def prepare(device: torch.device, variants_for: Callable[[tuple[int, int]], list[jit.Variant]]) -> None:
+    """Compiles in parallel the variants that are needed on the device's architecture."""
     jit.extension()
-    arch = _arch(device)
-    needed = variants.model_variants(arch, _name(dtype), head_size, softcap, alibi, is_fused)
-    needed += variants.expert_variants(_name(dtype)) if experts else []
-    needed += variants.adapter_variants(_name(dtype)) if adapters else []
-    jit.libraries(variants.for_cache(needed, arch, fp8_cache), arch)
-
-
-def prepare_batching(
-    device: torch.device,
-    dtype: torch.dtype,
-    head_size: int,
-    group: int,
-    softcap: bool,
-    alibi: bool,
-    fp8_cache: bool,
-    adapters: bool,
-) -> None:
-    jit.extension()
-    arch = _arch(device)
-    needed = variants.batching_variants(arch, _name(dtype), head_size, group, softcap, alibi)
-    needed += variants.adapter_variants(_name(dtype)) if adapters else []
-    jit.libraries(variants.for_cache(needed, arch, fp8_cache), arch)
-
-
-def prepare_quantized(
-    device: torch.device, dtype: torch.dtype, kinds: Iterable[tuple[str, int]], expert_kinds: Iterable[tuple[str, int]]
-) -> None:
-    jit.extension()
-    arch = _arch(device)
-    needed = [variant for kind in kinds for variant in variants.quantized_variants(arch, _name(dtype), *kind)]
-    needed += [variant for kind in expert_kinds for variant in variants.expert_variants(_name(dtype), *kind)]
-    jit.libraries(list(dict.fromkeys(needed)), arch)
+    jit.libraries(list(dict.fromkeys(variants_for(_arch(device)))), _arch(device))
 
 
 def attend(
@@ -412,9 +371,9 @@ def load(
 ) -> _Kernel:
     if rows:
         rows = variants.fitting_rows(rows, head_size, paged or tree or ragged, fp8_cache)
-    mask_name, bias_name = (None if term is None else _name(term) for term in (mask, key_bias))
+    mask_name, bias_name = (None if term is None else dtype_name(term) for term in (mask, key_bias))
     features = softcap, alibi, mask_name, bias_name, paged, tree, ragged, weights, group, fp8_cache, teams, latent
-    variant = jit.Variant(name, _name(dtype), variants.padded_head_size(head_size), rows, *features)
+    variant = jit.Variant(name, dtype_name(dtype), variants.padded_head_size(head_size), rows, *features)
     extension = jit.extension()
     (library,) = jit.libraries([variant], _arch(device))
     try:
@@ -435,7 +394,7 @@ def _arch(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device)
 
 
-def _name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 

@@ -1,6 +1,6 @@
 """The op of latent attention. Few new tokens attend to the latents themselves, and many to keys that are made for them.
 
-Its `Operands` have q [B, S, H, N + rotary], the latents in place of K and the rotary keys in place of V, as one KV head.
+Its `Operands` have q [B, S, H, N + rotary], and one KV head: the latents in place of K, and the rotary keys of V.
 """
 
 from collections.abc import Sequence

@@ -1,5 +1,6 @@
 """Chooses and launches the kernels for a projection with quantised weights."""
 
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -111,13 +112,13 @@ def _launch(
 
 def _are_alike(weights: tuple[Tensor | QuantizedWeight, ...]) -> bool:
     """Whether one launch can read them all."""
-    kinds = {
-        (each.format, each.group, each.scale_rows, each.rounds_tokens, id(each.order))
-        if isinstance(each, QuantizedWeight)
-        else None
-        for each in weights
-    }
-    return len(kinds) == 1
+    return len(set(map(_kind, weights))) == 1
+
+
+def _kind(weight: Tensor | QuantizedWeight) -> tuple[object, ...] | None:
+    if isinstance(weight, QuantizedWeight):
+        return weight.format, weight.group, weight.scale_rows, weight.rounds_tokens, id(weight.order)
+    return None
 
 
 def _rounds_tokens(x: Tensor, projection: Projection) -> bool:
@@ -150,7 +151,8 @@ def _in_halves(projection: Projection) -> Projection:
 
 def _part_by_part(x: Tensor, projection: Projection, add_to: Tensor | None) -> Tensor:
     weights, biases, activation, gated, *_ = projection
-    parts = [Projection((weight,), (bias,)) for weight, bias in zip(weights, biases, strict=True)]
+    runs = groupby(zip(weights, biases, strict=True), lambda pair: _kind(pair[0]))
+    parts: list[Projection] = [Projection(*zip(*alike, strict=True)) for _, alike in runs]
     products = [(project if part.is_quantized else layer_kernels.project)(x, part, None, None) for part in parts]
     return layer_kernels.finish(torch.cat(products, -1), activation, gated, add_to)
 

@@ -40,6 +40,8 @@ def _chunk(batch: Batch, start: int, stop: int) -> Batch:
         lengths=batch.lengths + start,
         mask=None if batch.mask is None else batch.mask[..., :keys],
         key_bias=None if batch.key_bias is None else batch.key_bias[..., :keys],
+        real_tokens=None if batch.real_tokens is None else batch.real_tokens[:, start:stop],
+        layer_embeddings=None if batch.layer_embeddings is None else batch.layer_embeddings[:, start:stop],
         images=batch.images and batch.images.cut(start, stop),
         # Only a drafter has both a prompt and a source, and that holds the same text.
         source=source and source._replace(lengths=source.lengths + stop - batch.tokens.shape[1]),

@@ -26,6 +26,7 @@ _LONGEST_OUTPUT = 2**29  # more than a device could hold, and few enough for len
 class Summary(NamedTuple):
     why_no_graph: str | None
     tokens_per_pass: float | None  # the mean gain of a sequence from a step
+    state_lengths: set[int]  # the tokens that the sequences' recurrent states have seen, if the request keeps those
 
 
 class _EmbeddedStep(HiddenStep):
@@ -34,6 +35,13 @@ class _EmbeddedStep(HiddenStep):
     def __init__(self, decoder: Decoder, shape: Shape, batch: Batch) -> None:
         super().__init__(decoder, shape, batch)
         self.tokens = batch.tokens.new_zeros(shape.rows, *batch.tokens.shape[1:])
+        if (given := batch.layer_embeddings) is not None:
+            self.layer_embeddings = given.new_zeros(shape.rows, *given.shape[1:])
+
+    def start(self, batch: Batch, store: Store) -> None:
+        super().start(batch, store)
+        if self.layer_embeddings is not None and batch.layer_embeddings is not None:
+            self.layer_embeddings[: self.sequences] = batch.layer_embeddings
 
 
 class Runner:
@@ -123,6 +131,8 @@ class _Loop:
         sampling, observer, unfinished = self._request.sampling, self._request.observer, set(self._going)
         stopped: set[int] = set()  # by the observer; they stay unfinished if nothing pads them
         self._note(step.begin(self._request, self._workspace, self._most_tokens))
+        if self._request.keeps_states:
+            self._workspace.keep_states()
         for index in range(sampling.most_tokens):
             self._decoder.embedding.check_positions(self._last_position + index)
             while (fewest := min(map(len, self._tokens))) <= index:
@@ -148,7 +158,8 @@ class _Loop:
             if stopped and sampling.pads_stopped:
                 self._pad(step, unfinished & stopped)
                 unfinished -= stopped
-        return Summary(step.why_no_graph(), self._gained / self._passes if self._passes else None)
+        lengths = set(step.lengths[: step.sequences].tolist()) if self._request.keeps_states else set()
+        return Summary(step.why_no_graph(), self._gained / self._passes if self._passes else None, lengths)
 
     def _pad(self, step: TokenStep, rows: set[int]) -> None:
         """Gives these sequences pad tokens after the token that was read last.

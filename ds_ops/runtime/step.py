@@ -50,7 +50,7 @@ def graph_obstacle(decoder: Decoder) -> str | None:
     if not all(ops.on_kernels(decoder.device, size, is_fp8) for size in sizes):
         return "the fallback runs"
     for layer in decoder.layers:
-        if obstacle := layer.mlp.graph_obstacle:
+        if obstacle := layer.mixer.graph_obstacle or layer.mlp.graph_obstacle:
             return obstacle
     if decoder.shard is not None and not _uses_nccl(decoder):
         return "only NCCL's all-reduce can be captured"
@@ -221,6 +221,7 @@ class HiddenStep(Step):
     """The decoder alone, for a caller that has its own head and loop."""
 
     large_tokens = 1024  # it holds no logits, and its caller may run other steps between any two tokens
+    layer_embeddings: Tensor | None = None
 
     def __init__(self, decoder: Decoder, shape: Shape, batch: Batch) -> None:
         super().__init__(decoder, shape, batch)
@@ -240,7 +241,7 @@ class HiddenStep(Step):
     def forward(self) -> Tensor:
         lengths = self._source_lengths
         source = None if lengths is None else Source(self._source_store, self.stored_lengths(lengths))
-        return self.decoder(self.batch(source), self.store)
+        return self.decoder(self.batch(source)._replace(layer_embeddings=self.layer_embeddings), self.store)
 
 
 def _uses_nccl(decoder: Decoder) -> bool:

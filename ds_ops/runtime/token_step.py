@@ -37,6 +37,7 @@ class Request(NamedTuple):
     sampling: Sampling
     ids: Tensor | None = None  # the whole prompt, which speculation needs
     observer: Observer | None = None
+    keeps_states: bool = False  # the workspace keeps the recurrent states after the prompt, for `rewind`
 
 
 class TokenStep(Step):

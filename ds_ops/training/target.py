@@ -11,6 +11,7 @@ from ds_ops.inject.named_model import causal_model
 from ds_ops.loading import pretrained
 from ds_ops.loading.families import FAMILIES, family_of
 from ds_ops.loading.inspection import stock_parts
+from ds_ops.loading.kernels import prepare_kernels
 from ds_ops.loading.reader import ModelReader, Unserved, check_surroundings
 from ds_ops.loading.weights import read_head
 from ds_ops.models.batch import Batch
@@ -35,14 +36,19 @@ class Target:
         try:
             if (family := family_of(model)) is None:
                 raise Unserved(f"{type(model).__name__} is not built on a fused family's base model")
+            if not family.has_plain_attention:
+                raise ValueError(
+                    f"a GLIDE drafter reads plain keys and values, which {family.name} does not keep: "
+                    "use prompt lookup or an EAGLE drafter"
+                )
             body = family.body_of(model)
             self.decoder = ModelReader(body, family, stock_parts(body)).decoder()
             check_surroundings(model, body, self.decoder)
         except Unserved as unserved:
             raise ValueError(f"the target must run on the fused tier, but {unserved}") from None
-        self.device, self.last_attention = self.decoder.device, self.decoder.layers[-1].mixer
+        self.device, self.last_attention = self.decoder.device, self.decoder.attentions[-1]
         self.head, self._runner = read_head(model, family), Runner(self.decoder, 0)
-        family.prepare_kernels(body, device, model.dtype)
+        prepare_kernels(body, family, device, model.dtype)
 
     def rotation(self, length: int) -> Rotation | None:
         """Of the last layer, in sequences of this length."""

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import ds_ops
 from ds_ops.loading import families
+from ds_ops.loading.families.latent import WITH_LATENTS
 from ds_ops.models.compat import CACHE_NAME, FALCON_REPEATS_KV
 
 CHECKPOINT = os.environ.get("DS_OPS_TEST_MODEL", "EleutherAI/pythia-14m")
@@ -17,6 +18,7 @@ VOCABULARY = 97
 EVERY_FAMILY = list(families.FAMILIES)
 # These only combine the parts of others, so the long tests of generation and batching leave them out.
 _COMBINATIONS = ("olmo2", "glm", "glm4", "seed_oss", "starcoder2", "phi", "cohere", "mixtral", "qwen3_moe", "olmoe")
+_COMBINATIONS += ("qwen3_5_moe_text", "qwen3_next", "deepseek_v2", "glm4_moe_lite")
 FAMILIES = [family for family in EVERY_FAMILY if family not in _COMBINATIONS]
 WINDOW = 12
 
@@ -38,6 +40,41 @@ _SHARPENING_ROPE = {  # the queries grow at every eighth position
     "llama_4_scaling_beta": 0.3,
 }
 _SPARSE = {"num_experts_per_tok": 2, "moe_intermediate_size": 40}
+# The kernels take delta nets and latents of the real models' sizes only.
+_DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_SHARED_EXPERT = _SPARSE | {"num_experts": 6, "shared_expert_intermediate_size": 72}
+_LATENT = _SPARSE | {
+    "hidden_size": 96,
+    "intermediate_size": 80,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "qk_nope_head_dim": 64,
+    "v_head_dim": 48,
+    "q_lora_rank": 40,
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 1.7,
+    "initializer_range": 0.08,
+}
+_GEMMA4 = _GROUPED | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": WINDOW,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 64,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 24,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "final_logit_softcapping": 5.0,
+}
 _SHAPES = {
     "llama": _GROUPED,
     "mistral": _GROUPED | {"sliding_window": WINDOW},
@@ -81,6 +118,13 @@ _SHAPES = {
     | {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "routed_scaling_factor": 1.7},
     "olmoe": _PLAIN | {"num_key_value_heads": 1, "intermediate_size": 40, "num_experts": 6, "num_experts_per_tok": 3},
     "gpt_oss": _GROUPED | _MIXED | {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 64},
+    "qwen3_5_text": _GROUPED | _DELTA,
+    "qwen3_5_moe_text": _GROUPED | _DELTA | _SHARED_EXPERT,
+    "qwen3_next": _GROUPED | _DELTA | _SHARED_EXPERT | {"mlp_only_layers": [2]},
+    "deepseek_v2": _LATENT | {"q_lora_rank": None, "first_k_dense_replace": 1, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": _LATENT | {"first_k_dense_replace": 1},
+    "glm4_moe_lite": _LATENT | {"rope_interleave": False, "v_head_dim": 128},
+    "gemma4_text": _GEMMA4,
 }
 # Rounding may change a token's picks, in transformers too, and that error would hide any other.
 EVERY_PICK = {
@@ -88,6 +132,8 @@ EVERY_PICK = {
     "qwen2_moe": {"num_experts_per_tok": 5},
     "glm4_moe": {"num_experts_per_tok": 12, "topk_group": 4},
     **{family: {"num_experts_per_tok": 6} for family in ("qwen3_moe", "olmoe", "gpt_oss")},
+    **{family: {"num_experts_per_tok": 6} for family in ("qwen3_5_moe_text", "qwen3_next")},
+    **{family: {"num_experts_per_tok": 12, "topk_group": 4} for family in WITH_LATENTS},
 }
 FALCON_40B = {"new_decoder_architecture": True, "hidden_size": 384, "num_attention_heads": 6, "num_kv_heads": 3}
 with_later_falcon = pytest.mark.skipif(FALCON_REPEATS_KV, reason="it needs the Falcon of transformers 5.27")
@@ -113,8 +159,14 @@ def random_model(family, seed=0, auto_class=AutoModelForCausalLM, **options):
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1 or name.endswith("_bias"):  # biases, sinks, and the norms' weights
             parameter.data += (2 if name.endswith("sinks") else 0.2) * torch.randn_like(parameter)
+        if name.endswith("A_log"):  # from a head that forgets at once to one that remembers all
+            parameter.data = torch.linspace(1, -6, len(parameter))
+        if name.endswith("conv1d.weight"):
+            parameter.data *= 5
+        if name.endswith(("q_norm.weight", "k_norm.weight")) and model.config.model_type.startswith("gemma4"):
+            parameter.data *= 0.4  # its scores have no scale, and would pick one key alone
     for name, buffer in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith(("e_score_correction_bias", "layer_scalar")):
             buffer += 0.2 * torch.randn_like(buffer)
     return model.eval()
 

@@ -75,7 +75,9 @@ class Rounds:
         draw, chains = inputs.round_draw(jobs, chains, drafts, worker.vocabulary, self._grammars)
         outcome = worker.choose(draw)
         outcome.wait()
+        before = np.array([job.stored for job in jobs])
         accepted = self._accept(jobs, chains, drafts, outcome, deliver)
+        worker.accept(np.array([job.stored for job in jobs]) - before)
         gains = len(drafted) - drafted.count(0), sum(drafted), sum(accepted)
         self.counts = DraftCounts(*map(sum, zip(self.counts, gains, strict=True)))
         if self._pace is not None:

@@ -25,9 +25,10 @@ from ds_ops.batching.settings import lacking_settings
 from ds_ops.batching.speculation.entries import DrafterEntries
 from ds_ops.batching.speculation.rounds import Rounds
 from ds_ops.batching.speculation.settings import DraftCounts, read_drafting
+from ds_ops.batching.state_tables import LEAST_SLOTS, StateTables
 from ds_ops.batching.text.stream import check_tokenizer
 from ds_ops.batching.worker import Worker
-from ds_ops.cache.pages import PAGE_SIZE, pages_for
+from ds_ops.cache.pages import PAGE_SIZE
 from ds_ops.inject.batching.adapters import AdapterChoice
 from ds_ops.inject.batching.text_intake import TextIntake
 from ds_ops.inject.drafters import DrafterReader
@@ -43,6 +44,7 @@ from ds_ops.models.drafter import Drafter
 from ds_ops.models.linear import Head
 from ds_ops.runtime.paged.drafting import page_group
 from ds_ops.runtime.paged.passes import PassLimits
+from ds_ops.runtime.paged.runner import PoolSize
 from ds_ops.runtime.step import least_on_any_rank
 
 _logger = logging.getLogger("ds_ops")
@@ -64,14 +66,17 @@ class Batcher:
         num_assistant_tokens: int | None = None,
         prompt_lookup_num_tokens: int | None = None,
         adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+        cache_states: int | None = None,
     ) -> None:
         """The pool holds `cache_tokens` in every layer. A step has up to `step_tokens` while any request streams.
 
         A `drafter` drafts `num_assistant_tokens` in a round, or else as many as pay. Prompt lookup drafts as many as
         pay, up to `prompt_lookup_num_tokens`. `adapters` names folders of PEFT's LoRA adapters, for requests to pick.
+        A model with delta nets also has room for `cache_states` recurrent states, of which each request needs one.
         """
         _check_counts(cache_tokens=1 if cache_tokens is None else cache_tokens)
         _check_counts(max_running=max_running, step_tokens=step_tokens)
+        _check_counts(LEAST_SLOTS, cache_states=LEAST_SLOTS if cache_states is None else cache_states)
         drafting = read_drafting(drafter is not None, num_assistant_tokens, prompt_lookup_num_tokens)
         if drafting and step_tokens < (least := 2 if drafting.is_paced else drafting.most + 1):
             raise ValueError(f"step_tokens is {step_tokens}, and a round of one request needs {least}: raise it")
@@ -85,6 +90,8 @@ class Batcher:
                 decoder, head = read_model(model, forward)
         except Unserved as unserved:
             raise ValueError(_not_fused(model, str(unserved))) from None
+        if cache_states is not None and decoder.keeps.states is None:
+            raise ValueError(f"cache_states is set, and {decoder.name} has no recurrent states: leave it out")
         read_drafter = partial(_read_drafter, DrafterReader(), drafter, model)
         try:
             with forward.served_by_all_ranks():
@@ -102,10 +109,8 @@ class Batcher:
         context, restart_length = sizing.context_of(decoder, part(model.config, forward.family.restart_length))
         limits = Limits(int(max_running), int(step_tokens), sizing.costly_length(decoder), restart_length)
         windows = decoder.keeps.groups().windows
-        if cache_tokens is None:
-            pages = sizing.default_pages(decoder, head.vocabulary, limits, context, own_drafter, bool(drafting))
-        else:
-            pages = pages_for(int(cache_tokens)) * len(windows)
+        given = (None if count is None else int(count) for count in (cache_tokens, cache_states))
+        pages, slots = sizing.pool_size(decoder, head.vocabulary, limits, context, own_drafter, bool(drafting), *given)
         if forward.group is not None:
             [pages] = least_on_any_rank(forward.group, decoder.device, pages)
         drafts = drafting.most if drafting else 0
@@ -115,12 +120,15 @@ class Batcher:
         pass_limits = PassLimits(max_running, step_tokens * IDLE_FACTOR, step_tokens, context, restart_length, drafts)
         try:
             read = partial(read_model, model, forward)
-            worker = Worker(model, read, read_drafter, choice.decoder, pages, pass_limits, forward.group)
+            worker = Worker(
+                model, read, read_drafter, choice.decoder, PoolSize(pages, slots), pass_limits, forward.group
+            )
         except (RuntimeError, MemoryError) as error:
-            needed = pages * sizing.page_bytes(decoder, own_drafter)
-            error.add_note(f"The Batcher's pool takes {needed:,} bytes. If memory is short, lower cache_tokens.")
+            needed = pages * sizing.page_bytes(decoder, own_drafter) + slots * sizing.slot_bytes(decoder)
+            sizes = "cache_tokens or cache_states" if slots else "cache_tokens"
+            error.add_note(f"The Batcher's pool takes {needed:,} bytes. If memory is short, lower {sizes}.")
             raise
-        tables = PageTables(pages, windows, prefix_cache)
+        tables = StateTables(pages, slots, windows, prefix_cache) if slots else PageTables(pages, windows, prefix_cache)
         self._cache_tokens = pages // len(windows) * PAGE_SIZE
         intake = TextIntake if isinstance(forward.family, InnerFamily) else Intake
         self._intake = intake(model, tokenizer, head.vocabulary, context, tables, choice.names)
@@ -205,10 +213,10 @@ class Batcher:
         return outcome
 
 
-def _check_counts(**counts: Any) -> None:
+def _check_counts(least: int = 1, /, **counts: Any) -> None:
     for name, count in counts.items():
-        if not isinstance(count, Integral) or isinstance(count, bool) or not 1 <= int(count) < 2**31:
-            raise ValueError(f"{name} is {count!r}: give a whole number from 1 to 2^31 - 1")
+        if not isinstance(count, Integral) or isinstance(count, bool) or not least <= int(count) < 2**31:
+            raise ValueError(f"{name} is {count!r}: give a whole number from {least} to 2^31 - 1")
 
 
 def _fused_model(engine: Any) -> tuple[Any, FusedForward]:
@@ -245,18 +253,22 @@ def _read_drafter(reader: DrafterReader, given: Any, model: Any, target: Decoder
     drafter = reader.read(given, model, target)
     if target.keeps.groups().windows[page_group(drafter, target)] == 1:
         raise Unserved("the target's sliding window of one token leaves it no text to read")
+    if len({layer[:2] for layer in drafter.decoder.keeps.layers}) > 1:
+        raise Unserved("its layers differ in their heads")
     return drafter
 
 
 def _prepare_kernels(decoder: Decoder, drafts: int, has_adapters: bool = False) -> None:
     """To the decode kernel, a sequence with drafts is one with more query heads. Its tiles are powers of two."""
-    mixer = decoder.layers[0].mixer
-    kv_heads, head_size, _ = mixer.keeps
-    features = {"softcap": mixer.softcap is not None, "alibi": mixer.alibi_slopes is not None}
-    features["fp8_cache"] = decoder.keeps.scales is not None
-    rows = [mixer.heads // kv_heads * tokens for tokens in range(drafts + 1, 0, -1)]
-    for group in {(count - 1).bit_length(): count for count in rows}.values():
-        ops.prepare_batching(decoder.device, decoder.dtype, head_size, group, adapters=has_adapters, **features)
+    keeps = decoder.keeps
+    prepare = partial(ops.prepare_batching, decoder.device, decoder.dtype, adapters=has_adapters)
+    if keeps.rotary_size is not None:
+        prepare(keeps.layers[0].head_size, 1, softcap=False, alibi=False, fp8_cache=False, latent=True)
+    for (kv_heads, head_size), mixer in {each.keeps[:2]: each for each in decoder.attentions}.items():
+        features = {"softcap": mixer.softcap is not None, "alibi": mixer.alibi_slopes is not None}
+        rows = [mixer.heads // kv_heads * tokens for tokens in range(drafts + 1, 0, -1)]
+        for group in {(count - 1).bit_length(): count for count in rows}.values():
+            prepare(head_size, group, fp8_cache=keeps.scales is not None, **features)
 
 
 def _digest(jobs: list[Job]) -> list[bytes]:

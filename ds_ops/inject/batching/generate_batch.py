@@ -82,7 +82,7 @@ class FusedGenerateBatch(StandIn):
         context, _ = sizing.context_of(decoder, part(self.model.config, self._forward.family.restart_length))
         limits = Limits(_DEFAULTS["max_running"], _DEFAULTS["step_tokens"], sizing.costly_length(decoder))
         groups = len(decoder.keeps.groups().windows)
-        room = sizing.default_pages(decoder, vocabulary, limits, context) // groups * PAGE_SIZE
+        room = sizing.pool_size(decoder, vocabulary, limits, context).pages // groups * PAGE_SIZE
         longest = max(prompts) + (most_new or 1)
         if longest > context:
             raise Unserved(f"a prompt with max_new_tokens may pass the model's context of {context} tokens")

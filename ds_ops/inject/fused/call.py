@@ -29,6 +29,8 @@ _UNDERSTOOD = {
     *CACHE_NAMES,
     *_OUTPUT_FLAGS,
 }
+# The second allows a result with fewer rows, and its heads take one with all rows too.
+_GEMMA4_ARGUMENTS = ("per_layer_inputs", "logits_to_keep")
 
 
 class Call(NamedTuple):
@@ -45,8 +47,9 @@ def read_call(model: Any, family: Family, decoder: Decoder, arguments: dict[str,
         raise Unserved(MANAGERS_CACHE)
     inner = family if isinstance(family, InnerFamily) else None
     deepstack = DEEPSTACK_ARGUMENTS if inner and inner.has_deepstack else ()
+    own = (*deepstack, *(_GEMMA4_ARGUMENTS if family.has_layer_inputs else ()))
     for name, value in arguments.items():
-        if value is not None and name not in _UNDERSTOOD and name not in deepstack:
+        if value is not None and name not in _UNDERSTOOD and name not in own:
             raise Unserved(f"{name} was passed")
     for flag in (*_OUTPUT_FLAGS, "output_router_logits") if family.mixture else _OUTPUT_FLAGS:
         if _setting(flag, arguments, model.config):
@@ -57,7 +60,8 @@ def read_call(model: Any, family: Family, decoder: Decoder, arguments: dict[str,
 
     inputs = _read_inputs(arguments.get("input_ids"), arguments.get("inputs_embeds"), decoder)
     cache = _read_cache(arguments, model.config, decoder)
-    if torch.is_grad_enabled() and _needs_gradients(model, inputs, cache):
+    layer_embeddings = _read_layer_embeddings(arguments.get("per_layer_inputs"), inputs, decoder)
+    if torch.is_grad_enabled() and _needs_gradients(model, cache, inputs, layer_embeddings):
         raise Unserved("autograd is recording: call the model under torch.no_grad()")
 
     batch, tokens = inputs.shape[:2]
@@ -67,7 +71,7 @@ def read_call(model: Any, family: Family, decoder: Decoder, arguments: dict[str,
     given_mask, given_positions = arguments.get("attention_mask"), arguments.get("position_ids")
     ahead = axes = None
     if inner and inner.has_built_masks and isinstance(given_mask, dict):
-        mask, ahead = read_built_masks(given_mask, model.config, decoder, batch, tokens, past)
+        mask, ahead = read_built_masks(given_mask, model.config, inner, decoder, batch, tokens, past)
     else:
         mask = _read_mask(given_mask, batch, past + tokens, decoder.device)  # first: `generate` makes positions from it
     if inner and inner.has_axes and given_positions is not None and given_positions.dim() == 3:
@@ -88,11 +92,16 @@ def read_call(model: Any, family: Family, decoder: Decoder, arguments: dict[str,
         decoder.embedding.check_positions(*map(int, ends))
     if positions is None:
         positions = torch.arange(past, past + tokens, device=decoder.device)[None]
-    slopes = decoder.layers[0].mixer.alibi_slopes
+    slopes = decoder.attentions[0].alibi_slopes if family.alibi else None
     key_bias = None if slopes is None or mask is None else alibi.gap_bias(slopes, mask)
-    rectangle = Batch(inputs, positions, past, decoder.rotations(positions), mask, key_bias)
+    rotations = decoder.rotations(positions)
+    rectangle = Batch(inputs, positions, past, rotations, mask, key_bias, layer_embeddings=layer_embeddings)
+    if decoder.keeps.states is not None and mask is not None and tokens > 1:  # transformers hides no single token
+        rectangle = rectangle._replace(real_tokens=mask[:, 0, 0, past:])
     if ahead is not None or images.angles is not None or images.features:
-        rectangle = rectangle._replace(images=images._replace(ahead=ahead))
+        rectangle = rectangle._replace(
+            images=images._replace(ahead=ahead, ahead_needs_window=bool(inner and inner.ahead_needs_window))
+        )
     return Call(rectangle, cache, past, _setting("return_dict", arguments, model.config), axes)
 
 
@@ -135,9 +144,19 @@ def _read_cache(arguments: dict[str, Any], config: Any, decoder: Decoder) -> Dyn
     return cache
 
 
-def _needs_gradients(model: torch.nn.Module, inputs: Tensor, cache: Any) -> bool:
-    cached = [] if cache is None else [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
-    return any(tensor is not None and tensor.requires_grad for tensor in (inputs, *cached, *model.parameters()))
+def _read_layer_embeddings(given: Any, inputs: Tensor, decoder: Decoder) -> Tensor | None:
+    if decoder.layer_inputs is None or (given is None and inputs.dim() == 2):
+        return None
+    table, layers = decoder.layer_inputs.table, decoder.layer_inputs.layers
+    needed = (*inputs.shape[:2], layers, table.shape[1] // layers), table.dtype, table.device
+    if inputs.dim() == 2 or not isinstance(given, Tensor) or (given.shape, given.dtype, given.device) != needed:
+        raise Unserved("per_layer_inputs does not hold an input of each layer for each of inputs_embeds")
+    return given
+
+
+def _needs_gradients(model: torch.nn.Module, cache: Any, *inputs: Tensor | None) -> bool:
+    cached = [vars(layer).get(name) for layer in (() if cache is None else cache.layers) for name in ("keys", "values")]
+    return any(tensor is not None and tensor.requires_grad for tensor in (*inputs, *cached, *model.parameters()))
 
 
 def _read_positions(positions: Tensor | None, batch: int, tokens: int, device: torch.device) -> Tensor | None:

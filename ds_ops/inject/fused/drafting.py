@@ -68,6 +68,9 @@ class DraftingReader:
         outline = _outline(
             fixed or min(USUAL_DRAFTS, (arguments.get("num_tree_tokens") or MAX_TREE_TOKENS) - 1), arguments
         )
+        if outline.others and (target.keeps.states or target.keeps.rotary_size):
+            kept = "a recurrent state follows" if target.keeps.states else "latent attention checks"
+            raise Unserved(f"in {target.name} {kept} one chain of drafts, and no tree")
         return Drafting(self._drafters.read(assistant, model, target), outline, is_paced=fixed is None)
 
 

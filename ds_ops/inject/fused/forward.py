@@ -92,7 +92,7 @@ class DecoderForward(StandIn):
             workspace = own.open(decoder.keeps, sequences, length, runner.first_capacity(sequences, length))
             hidden = runner.forward(batch, workspace)
             own.commit(workspace, length)
-        output = self.family.output(last_hidden_state=hidden, **{CACHE_NAME: cache})
+        output = part(self.model, self.family.output)(last_hidden_state=hidden, **{CACHE_NAME: cache})
         return output.to_tuple() if call.returns_dict is False else output
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,7 @@ from ds_ops.inject.wrapping import StandIn
 from ds_ops.loading.families import family_of
 from ds_ops.loading.patches import is_replaced, is_stock
 from ds_ops.loading.reader import Unserved, check_surroundings
+from ds_ops.models.compat import given_cache
 from ds_ops.models.decoder import Decoder
 
 _UNSERVED_ARGUMENTS = ("custom_generate", "synced_gpus")
@@ -96,7 +97,9 @@ class FusedGenerate(StandIn):
         plain = with_stop_strings_as_criterion(plain, self.model)
         note = functools.partial(setattr, self, "last_call")
         # transformers would stream the prompt, and then give a custom loop no streamer.
-        loop = OwnLoop(self._forward, runner, drafting, plain.pop("streamer", None), note)
+        loop = OwnLoop(
+            self._forward, runner, drafting, plain.pop("streamer", None), note, given_cache(plain) is not None
+        )
         return self.original(**plain | {"custom_generate": loop.run})
 
     def _check_methods(self) -> None:

@@ -55,9 +55,9 @@ def read_deepstack(arguments: dict[str, Any], inputs: Tensor, decoder: Decoder) 
 
 
 def read_built_masks(
-    masks: dict[str, Any], config: Any, decoder: Decoder, batch: int, tokens: int, past: int
+    masks: dict[str, Any], config: Any, family: InnerFamily, decoder: Decoder, batch: int, tokens: int, past: int
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Of Gemma 3's mask for each layer type: the padding [B or 1, 1, 1, T], and the `ahead` of `Images`.
+    """Of Gemma's mask for each layer type: the padding [B or 1, 1, 1, T], and the `ahead` of `Images`.
 
     The masks are built again from those two and compared, so that any other pattern is left to the original forward.
     """
@@ -78,14 +78,19 @@ def read_built_masks(
 
     seen = [_seen(masks[kind], tokens, keys, device) for kind in kinds]
     padding, places = seen[0].any(2, keepdim=True), torch.arange(keys, device=device)
-    last_seen = keys - 1 - seen[0].flip(3).byte().argmax(3)[:, 0]
-    ahead = (last_seen - places[past:]).clamp_(min=0) * seen[0].any(3)[:, 0]
+    two_way = seen[-1 if family.ahead_needs_window else 0]
+    last_seen = keys - 1 - two_way.flip(3).byte().argmax(3)[:, 0]
+    ahead = (last_seen - places[past:]).clamp_(min=0) * two_way.any(3)[:, 0]
     ours, furthest = two_way_mask(ahead, past, padding), int(ahead.max())
     for kind, theirs in zip(kinds, seen, strict=True):
         window = windows[kind]
         if window is not None and furthest >= window:  # the op's window has two sides, and Gemma's only one
             raise Unserved("an image has more tokens than the sliding window")
-        if not (theirs == (ours if window is None else ours & (places > places[past:, None] - window))).all():
+        if window is not None:
+            expected = ours & (places > places[past:, None] - window)
+        else:
+            expected = ours & (places <= places[past:, None]) if family.ahead_needs_window else ours
+        if not (theirs == expected).all():
             raise Unserved(_OTHER_MASK)
     return None if padding.all() else padding, ahead if furthest else None
 

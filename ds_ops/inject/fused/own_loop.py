@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from ds_ops.cache.dynamic import KVCache
+from ds_ops.cache.growing import GrowingWorkspace
 from ds_ops.inject.fused.call import Call, read_call
 from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.merged_prompt import language_model_arguments
@@ -20,6 +21,7 @@ from ds_ops.loading.family import part
 from ds_ops.loading.reader import Unserved
 from ds_ops.loading.weights import read_head
 from ds_ops.models.compat import CACHE_NAME, given_cache
+from ds_ops.runtime.rewind import rewind
 from ds_ops.runtime.runner import Runner, Summary
 from ds_ops.runtime.speculation.round import Drafting
 from ds_ops.runtime.token_step import Request
@@ -40,6 +42,7 @@ class OwnLoop(NamedTuple):
     drafting: Drafting | None
     streamer: Any
     note: Callable[[LastCall], None]
+    has_callers_cache: bool
 
     def run(
         self,
@@ -70,7 +73,11 @@ class OwnLoop(NamedTuple):
             with cache_restored_on_error(model_kwargs):
                 return type(model)._sample(model, *prepared, streamer=streamer, **model_kwargs)
         observer = self._observer(*prepared)
-        sequences: Any = self._generate(request._replace(observer=observer), cache, input_ids)
+        is_cache_seen = self.has_callers_cache or bool(generation_config.return_dict_in_generate)
+        keeps_states = is_cache_seen and self.runner.decoder.keeps.states is not None
+        sequences: Any = self._generate(
+            request._replace(observer=observer, keeps_states=keeps_states), cache, input_ids
+        )
         if not generation_config.return_dict_in_generate:
             return sequences
         by_step: dict[str, Any] = {} if observer is None else {"scores": observer.scores, "logits": observer.logits}
@@ -100,16 +107,28 @@ class OwnLoop(NamedTuple):
         wanted += self.drafting.size if self.drafting else 0
         workspace = cache.open(runner.decoder.keeps, sequences, length, wanted)
         try:
-            self.note(self._describe(runner.generate(request, workspace, on_tokens, self.drafting)))
+            summary = runner.generate(request, workspace, on_tokens, self.drafting)
+            self.note(self._describe(summary))
             if streamer is not None:
                 streamer.end()
             output = torch.cat([input_ids, torch.tensor(steps, device=input_ids.device).t()], 1)
         except BaseException:
             if len(steps) > 1:
-                cache.commit(workspace, length + len(steps) - 1)
+                self._commit(request, cache, workspace, steps[:-1], set())
             raise
-        cache.commit(workspace, length + len(steps) - 1)
+        self._commit(request, cache, workspace, steps[:-1], summary.state_lengths)
         return output
+
+    def _commit(
+        self, request: Request, cache: KVCache, workspace: GrowingWorkspace, fed: list[list[int]], lengths: set[int]
+    ) -> None:
+        """Gives the cache the prompt and these tokens. Recurrent states have seen `lengths`, if that is known."""
+        length = request.prompt.total_length + len(fed)
+        if workspace.states is not None and not request.keeps_states:
+            return  # nobody will see the cache
+        if request.keeps_states and lengths != {length}:
+            rewind(self.runner.decoder, request.prompt, workspace, fed)
+        cache.commit(workspace, length)
 
     def _describe(self, summary: Summary) -> LastCall:
         unit = "token" if self.drafting is None else "round"
@@ -137,7 +156,7 @@ class OwnLoop(NamedTuple):
         prompt, mask = arguments.get(name, ids), arguments.get("attention_mask")
         length = getattr(config, "_mask_length", prompt.shape[1]) if mask is None else mask.shape[-1]
         if prompt.shape[1] == length > 0:
-            _leave_last_token_out(cache, length)
+            _leave_last_token_out(cache, length, decoder.keeps.states is not None)
         new = length - int(cache.get_seq_length())
         if new < 1 or prompt.shape[1] not in (new, length) or {prompt.device, ids.device} != {decoder.device}:
             raise Unserved("the prompt is empty, on another device, or at odds with the mask or the cache")
@@ -185,12 +204,17 @@ class OwnLoop(NamedTuple):
         return not all(rope.is_steady(*lengths) for rope in self.runner.decoder.ropes.values())
 
 
-def _leave_last_token_out(cache: Any, length: int) -> None:
+def _leave_last_token_out(cache: Any, length: int, has_states: bool) -> None:
     """Crops a cache that holds the whole prompt, as it may after Ctrl-C, so that a token is left to compute."""
     held = int(cache.get_seq_length())
     if held < length:
         return
-    if held > length or any(layer.keys.shape[2] != held for layer in cache.layers if layer.is_initialized):
+    if has_states:
+        raise ValueError(
+            f"the cache holds {held} tokens, the prompt has only {length}, and a recurrent state cannot be cropped: "
+            "pass the cached tokens and at least one more, or start a new cache"
+        )
+    if held > length or any(layer.keys is not None and layer.keys.shape[2] != held for layer in cache.layers):
         raise ValueError(
             f"the cache holds {held} tokens, and the prompt has only {length}: "
             "pass the cached tokens and at least one more, crop the cache, or start a new one"

@@ -71,6 +71,10 @@ def plan(model: Any, family: Family | None, not_fused: str | None, settings: Dee
             f"{refusal}: DeepSpeed's AutoTP has no rule for PEFT's adapters. "
             "Call merge_and_unload() first, or split the plain model and give a Batcher their folders"
         )
+    if not family.has_plain_attention:
+        raise ValueError(
+            f"{refusal}: only layers of plain attention are split, and {family.name} has others. Run it on one rank"
+        )
     if not AutoTP.supported(model):
         raise ValueError(f"{refusal}: DeepSpeed's AutoTP has no rule for {family.name}. Run it on one rank")
     kv_heads = count_kv_heads(part(family.body_of(model), family.layers)[0], family)[0]

@@ -19,6 +19,7 @@ from ds_ops.loading.families.vision_language import towers
 from ds_ops.loading.family import Family
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.layer import Branch
+from ds_ops.models.mixers import SelfAttention
 
 _CONFIG, _WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
@@ -137,9 +138,9 @@ def _placed(where: str, part: LowRank, decoder: Decoder) -> LowRank:
 
 def _shares(body: Any, family: Family, decoder: Decoder) -> Iterator[tuple[str, _Share]]:
     for layer, paths in zip(decoder.layers, adaptable_paths(body, family), strict=True):
-        mixer = layer.mixer
-        heads = [mixer.heads, mixer.keeps.kv_heads, mixer.keeps.kv_heads]
-        sections = [count * mixer.keeps.head_size for count in ([sum(heads)] if mixer.qkv_by_head else heads)]
+        sections, mixer = [weight.shape[0] for weight in layer.mixer_branch.input.projection.weights], layer.mixer
+        if isinstance(mixer, SelfAttention) and not mixer.qkv_by_head:  # one matrix may hold all three
+            sections = [count * mixer.keeps.head_size for count in (mixer.heads, *[mixer.keeps.kv_heads] * 2)]
         yield from _branch_shares(layer.mixer_branch, sections, *paths[:2])
         if isinstance(mlp := layer.mlp, Branch):
             yield from _branch_shares(mlp, [mlp.inner_width] * (1 + family.gated), *paths[2:])

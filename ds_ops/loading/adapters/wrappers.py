@@ -34,10 +34,11 @@ def without_wrappers(named: dict[str, Any], model: nn.Module) -> dict[str, Any]:
 
 
 def adaptable_paths(body: Any, family: Family) -> Iterator[list[list[str]]]:
-    """For each layer, the modules of attention's input and output projections, and then those of a dense MLP's."""
+    """For each layer, the modules of its mixer's input and output projections, and then those of a dense MLP's."""
     for index, layer in enumerate(part(body, family.layers)):
-        projections = [family.qkv, (family.attention_output,)]
-        if not (family.mixture and hasattr(layer.mlp, "experts")):
+        inputs, output = family.mixer_paths(layer)
+        projections = [inputs, (output,)]
+        if family.mixture_of(layer) is None:
             projections += [family.mlp_input, (family.mlp_output,)]
         yield [[f"{family.layers}.{index}.{path}" for path in paths] for paths in projections]
 
@@ -56,7 +57,7 @@ def unknown_adapter(body: Any, family: Family, names: Sequence[str] | None = Non
     adaptable = {path for layer in adaptable_paths(body, family) for paths in layer for path in paths}
     for path, wrapper in wrappers.items():
         if path not in adaptable:
-            return f"{path} has an adapter, and the decoder has them in self-attention and dense MLPs only: {MERGE_IT}"
+            return f"{path} has an adapter, and the decoder has them around mixers and in dense MLPs only: {MERGE_IT}"
         if getattr(wrapper.base_layer, "shard", None) is not None:
             return f"{path} is split over ranks, and its adapter is not: unload it, and give a Batcher its folder"
         if wrapper.merged and (wrapper.disable_adapters or names is not None):

@@ -50,7 +50,10 @@ class _Builder:
             output_projection=None,
             ropes={None: self._rope()},
             keeps=StoreSpec(
-                tuple(each.mixer.keeps for each in layers), target.dtype, target.device, target.keeps.context
+                tuple(each.mixer.attention.keeps for each in layers if each.mixer.attention),
+                target.dtype,
+                target.device,
+                target.keeps.context,
             ),
             taps=taps,
             merger=merger,

@@ -6,15 +6,26 @@ from typing import Any
 import transformers
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
+from ds_ops.loading.families.delta_nets import WITH_DELTA_NETS
 from ds_ops.loading.families.experts import WITH_EXPERTS
 from ds_ops.loading.families.falcon import FALCON
+from ds_ops.loading.families.gemma4 import GEMMA4
 from ds_ops.loading.families.gpt_like import GPT_LIKE
+from ds_ops.loading.families.latent import WITH_LATENTS
 from ds_ops.loading.families.llama_like import LLAMA_LIKE
 from ds_ops.loading.families.vision_language import VISION_LANGUAGE, InnerFamily
 from ds_ops.loading.family import Family, part
 
 # By `config.model_type`.
-FAMILIES = {**LLAMA_LIKE, **GPT_LIKE, **WITH_EXPERTS, "falcon": FALCON}
+FAMILIES = {
+    **LLAMA_LIKE,
+    **GPT_LIKE,
+    **WITH_EXPERTS,
+    "falcon": FALCON,
+    **WITH_DELTA_NETS,
+    **WITH_LATENTS,
+    "gemma4_text": GEMMA4,
+}
 
 # These two run on the decoder too, though not as the whole of an injected model.
 GLIDE_DRAFTER = replace(FAMILIES["llama"], name="GLIDE", cross_attention="cross_attn", glimpse="glimpse")

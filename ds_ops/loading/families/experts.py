@@ -9,16 +9,16 @@ from ds_ops.expert_options import Routing
 from ds_ops.loading.family import Family, Mixture
 
 
-def _renormalized(router: Any) -> Routing:
+def renormalized(router: Any) -> Routing:
     return Routing(router.top_k)
 
 
-def _renormalized_by_choice(router: Any) -> Routing:
+def renormalized_by_choice(router: Any) -> Routing:
     return Routing(router.top_k, renormalizes=bool(router.norm_topk_prob))
 
 
-def _in_groups(router: Any) -> Routing:
-    return _renormalized_by_choice(router)._replace(
+def in_groups(router: Any) -> Routing:
+    return renormalized_by_choice(router)._replace(
         is_sigmoid=True,
         scale=float(router.routed_scaling_factor),
         choice_bias=router.e_score_correction_bias,
@@ -49,7 +49,7 @@ _QWEN3_MOE = Family(
     window="sliding_window",
     query_norm="self_attn.q_norm",
     key_norm="self_attn.k_norm",
-    mixture=Mixture(routing=_renormalized_by_choice),
+    mixture=Mixture(routing=renormalized_by_choice),
 )
 
 WITH_EXPERTS = {
@@ -59,7 +59,7 @@ WITH_EXPERTS = {
         generating_class="MixtralForCausalLM",
         output=MoeModelOutputWithPast,
         window="sliding_window",
-        mixture=Mixture(routing=_renormalized, stored_names=("w1", "w3", "w2")),
+        mixture=Mixture(routing=renormalized, stored_names=("w1", "w3", "w2")),
     ),
     "qwen2_moe": Family(
         name="Qwen2-MoE",
@@ -68,7 +68,7 @@ WITH_EXPERTS = {
         output=MoeModelOutputWithPast,
         window="sliding_window",
         layer_types="layer_types",
-        mixture=Mixture(routing=_renormalized_by_choice, shared="shared_expert", shared_gate="shared_expert_gate"),
+        mixture=Mixture(routing=renormalized_by_choice, shared="shared_expert", shared_gate="shared_expert_gate"),
     ),
     "qwen3_moe": _QWEN3_MOE,
     "glm4_moe": Family(
@@ -78,7 +78,7 @@ WITH_EXPERTS = {
         output=MoeModelOutputWithPast,
         query_norm=_optional_query_norm,
         key_norm=_optional_key_norm,
-        mixture=Mixture(routing=_in_groups, routes_in_float32=True, shared="shared_experts"),
+        mixture=Mixture(routing=in_groups, routes_in_float32=True, shared="shared_experts"),
     ),
     "olmoe": replace(
         _QWEN3_MOE,
@@ -99,6 +99,6 @@ WITH_EXPERTS = {
         window="sliding_window",
         layer_types="layer_types",
         sinks="self_attn.sinks",
-        mixture=Mixture(routing=_renormalized, router="router", stored_names=("gate_up_proj", "down_proj")),
+        mixture=Mixture(routing=renormalized, router="router", stored_names=("gate_up_proj", "down_proj")),
     ),
 }

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ds_ops.loading.families.delta_nets import WITH_DELTA_NETS, unknown_delta_net
+from ds_ops.loading.families.gemma4 import GEMMA4
 from ds_ops.loading.families.llama_like import LLAMA_LIKE
 from ds_ops.loading.family import Family
 
@@ -20,6 +22,7 @@ class InnerFamily(Family):
     text_class: str  # transformers' class for the body
     has_axes: bool = False  # M-RoPE: a token has a position in time, in height and in width
     has_built_masks: bool = False  # the body is given a mask for each layer type, in which images attend both ways
+    ahead_needs_window: bool = False  # they do so in sliding layers alone
     has_deepstack: bool = False  # image features also join the residual stream after the first layers
 
 
@@ -29,11 +32,11 @@ def _inside(name: str, prefix: str, text: Family, **traits: Any) -> InnerFamily:
         "model_class": f"{prefix}Model",
         "generating_class": f"{prefix}ForConditionalGeneration",
         "body": _BODY,
-        # The whole model's head is a plain product, whatever the language model's own would be.
+        # The whole model's head is a plain product, unless `traits` say otherwise.
         "logit_scale": 1.0,
         "logit_softcap": None,
     }
-    return InnerFamily(**vars(text) | whole, text_class=text.model_class, **traits)
+    return InnerFamily(**vars(text) | whole | traits, text_class=text.model_class)
 
 
 def _around_any(name: str, prefix: str) -> dict[str, InnerFamily]:
@@ -48,6 +51,23 @@ def _changing_rope(body: Any) -> str | None:
     return None
 
 
+def _unknown_in_qwen3_5(body: Any) -> str | None:
+    return unknown_delta_net(body) or _changing_rope(body)
+
+
+def _around_delta_nets(kind: str, prefix: str) -> dict[str, InnerFamily]:
+    text = WITH_DELTA_NETS[kind]
+    return {kind: _inside(text.name, prefix, text, has_axes=True, obstacle=_unknown_in_qwen3_5)}
+
+
+_GEMMA4 = _inside(
+    "Gemma 4",
+    "Gemma4",
+    GEMMA4,
+    has_built_masks=True,
+    ahead_needs_window=True,
+    logit_softcap="text_config.final_logit_softcapping",
+)
 _QWEN2_5 = replace(LLAMA_LIKE["qwen2"], model_class="Qwen2_5_VLTextModel", obstacle=_changing_rope)
 _QWEN3 = replace(
     LLAMA_LIKE["qwen3"], model_class="Qwen3VLTextModel", obstacle=_changing_rope, window=None, layer_types=None
@@ -60,6 +80,9 @@ VISION_LANGUAGE = {
     "llava": _around_any("LLaVA", "Llava"),
     "qwen2_5_vl": {"qwen2_5_vl_text": _inside("Qwen2.5-VL", "Qwen2_5_VL", _QWEN2_5, has_axes=True)},
     "qwen3_vl": {"qwen3_vl_text": _inside("Qwen3-VL", "Qwen3VL", _QWEN3, has_axes=True, has_deepstack=True)},
+    "qwen3_5": _around_delta_nets("qwen3_5_text", "Qwen3_5"),
+    "qwen3_5_moe": _around_delta_nets("qwen3_5_moe_text", "Qwen3_5Moe"),
+    "gemma4": {"gemma4_text": _GEMMA4},
 }
 
 

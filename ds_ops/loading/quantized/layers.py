@@ -19,6 +19,7 @@ from ds_ops.loading.adapters.wrappers import is_wrapper, without_wrappers
 from ds_ops.loading.cache_scales import cache_strategy, choose_cache
 from ds_ops.loading.families import family_of
 from ds_ops.loading.patches import interception
+from ds_ops.loading.precision import float32_patterns
 from ds_ops.loading.quantized.description import write_description
 from ds_ops.loading.quantized.experts import QuantizedExperts
 from ds_ops.loading.quantized.linear import QuantizedLinear
@@ -66,17 +67,19 @@ def plain_experts(model: Any) -> dict[str, ExpertsShape]:
     """Those that ds_ops can hold quantised: transformers' own, in a family of the fused tier."""
     if (family := family_of(model)) is None or family.mixture is None:
         return {}
+    experts = set(family.experts_of(family.body_of(model)))
     return {
         name: ExpertsShape.of(module, family.mixture.stored_names)
         for name, module in model.named_modules()
-        if name.endswith(".mlp.experts") and type(module).__module__ == type(model.base_model).__module__
+        if module in experts and type(module).__module__ == type(model.base_model).__module__
     }
 
 
 def roundable_layers(model: Any, dtype: torch.dtype) -> list[str]:
     """The plain linear layers of the model's blocks. Its heads, and what it keeps in float32, are left out."""
     blocks = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, nn.ModuleList))
-    exact = [re.compile(pattern.replace("*", ".*")) for pattern in model._get_dtype_plan(dtype)]
+    exact, family = float32_patterns(model, dtype), family_of(model)
+    unrounded = tuple(f".{ending}" for ending in (*_ROUTERS, *(family.unrounded if family else ())))
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     # Torch's own attention hands its layers' weights to a function, and never calls them.
     bypassed = {module.out_proj for module in model.modules() if isinstance(module, nn.MultiheadAttention)}
@@ -85,7 +88,7 @@ def roundable_layers(model: Any, dtype: torch.dtype) -> list[str]:
         paths[module]
         for name, module in without_wrappers(dict(model.named_modules()), model).items()
         if is_linear(type(module)) and module not in bypassed and uses[id(module.weight)] == 1
-        if name.startswith(blocks) and name.rpartition(".")[2] not in _ROUTERS
+        if name.startswith(blocks) and not name.endswith(unrounded)
         if not any(pattern.search(f"{name}.weight") for pattern in exact)
     ]
 
@@ -206,7 +209,7 @@ def describe(model: Any) -> None:
     schemes = {name: vars(each).get("scheme") for name, each in modules.items() if isinstance(each, kinds)}
     for name, experts in quantized_experts(model).items():
         # A checkpoint may have another name for `mlp`, and other engines take a router for a linear layer.
-        block = "re:" + re.escape(name.removesuffix("mlp.experts")) + r"\w+\."
+        block = "re:" + re.sub(r"mlp\\\.$", r"\\w+\\.", re.escape(name.removesuffix("experts")))
         *first, last = (rf"{block}experts\.\d+\.{kind}$" for kind in experts.shape.kinds)
         schemes |= dict.fromkeys(first, experts.schemes[0]) | {last: experts.schemes[1]}
         schemes[r"re:.*\.(gate|router)$"] = None

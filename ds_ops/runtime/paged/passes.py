@@ -7,14 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ds_ops import ops
 from ds_ops.adapter_options import NO_ADAPTER
 from ds_ops.cache.pages import pages_for
 from ds_ops.cache.store import PagedStore
+from ds_ops.mixer_options import LongChunk
 from ds_ops.models.batch import Batch, Taps
 from ds_ops.models.decoder import Decoder
+from ds_ops.models.latent import LatentAttention
 from ds_ops.runtime import step as steps
 from ds_ops.runtime.paged.shape_graphs import ShapeGraphs
-from ds_ops.runtime.paged.transfer import staged
+from ds_ops.runtime.paged.transfer import staged, upload
 
 ROUND_TOKENS = 1024  # the most in a pass with drafts, since each gets a row of scores
 _MOST_PADDING = 64  # more dummy tokens would cost the device more than a graph saves the host
@@ -34,6 +37,7 @@ class PassInputs(NamedTuple):
     is_long: bool  # the rope is that of sequences beyond the restart length
     drafts: int = 0
     adapters: np.ndarray | None = None  # [B]: each sequence's number; None if all run on the model as it is
+    state_slots: np.ndarray | None = None  # [2, B], as in `DeltaRuns`
 
 
 class PassLimits(NamedTuple):
@@ -56,11 +60,12 @@ class _Shape(NamedTuple):
     is_long: bool
     drafts: int = 0
     picks_adapters: bool = False
+    long_chunks: tuple[LongChunk, ...] = ()  # a pass that has any is no graph
 
     def sections(self) -> list[slice]:
-        """Where tokens, sources, positions, results, and the int32 adapters, lengths and bounds lie in the inputs."""
+        """Where tokens, sources, positions, results, and the int32 adapters, lengths, bounds and slots lie."""
         picks = self.tokens if self.picks_adapters else 0
-        sizes = self.tokens, self.tokens, self.tokens, self.results, picks, self.sequences + 1
+        sizes = self.tokens, self.tokens, self.tokens, self.results, picks, 2 * (self.sequences + 1)
         return [slice(*bounds) for bounds in pairwise(accumulate(sizes, initial=0))]
 
 
@@ -90,18 +95,36 @@ class PagedPass:
         self._pages = torch.empty(groups, rows, width, dtype=torch.int32, device=device)
         tapped_width = len(taps) * decoder.layers[0].mixer_branch.input.inputs
         self.tapped = torch.empty(tokens, tapped_width, dtype=decoder.dtype, device=device)
+        most_drafted = min(steps.graph_rows(limits.sequences, device) * (1 + limits.drafts), 2 * round_tokens)
+        self._drafted = decoder.memory_for_drafts(most_drafted)
+        self._last_shape = largest
         positions = [0] if limits.restart_length is None else [0, limits.restart_length]
         self._rotations = [decoder.rotations(torch.tensor([[each]], device=device)) for each in positions]
         self.graphs = ShapeGraphs(decoder)
 
     def __call__(self, inputs: PassInputs) -> Tensor:
         """The hidden states [results, width], which the next pass may overwrite."""
-        padded = self._graph_shape(inputs)
-        shape = padded or _exact_shape(inputs)
+        long_chunks = self._long_chunks(inputs)
+        padded = None if long_chunks else self._graph_shape(inputs)
+        shape = self._last_shape = padded or _exact_shape(inputs)._replace(long_chunks=long_chunks)
         self._upload(inputs, shape)
         eager_runs = 1 if shape.is_decode and not shape.drafts else 2  # many another shape never comes again
         hidden = self.graphs.run(self._forward, shape, eager_runs) if padded else self._forward(shape)
         return hidden[: len(inputs.results)]
+
+    def accept(self, counts: np.ndarray) -> None:
+        """Comes after a pass with drafts: moves each sequence's recurrent states past that many of its tokens."""
+        padded = np.zeros(self._last_shape.sequences, np.int32)
+        padded[: len(counts)] = counts
+        self._decoder.accept(self._batch(self._last_shape), self._store, upload(padded, self._decoder.device))
+
+    def _long_chunks(self, inputs: PassInputs) -> tuple[LongChunk, ...]:
+        mixer = self._decoder.layers[0].mixer
+        if inputs.is_decode or not isinstance(mixer, LatentAttention):
+            return ()
+        counts, keys = inputs.counts, inputs.lengths + inputs.counts
+        chunks = np.stack([np.arange(len(counts)), counts.cumsum() - counts, counts, keys], 1)
+        return tuple(map(LongChunk._make, chunks[ops.is_long_chunk(counts, keys, mixer.heads)].tolist()))
 
     def _graph_shape(self, inputs: PassInputs) -> _Shape | None:
         if not self.graphs.is_in_use:
@@ -122,7 +145,9 @@ class PagedPass:
         sections, device, count, total = shape.sections(), self._decoder.device, len(inputs.counts), len(inputs.tokens)
         packed = np.zeros(sections[-1].stop, np.int64)
         tokens, sources, positions, results, picks, narrow = (packed[section] for section in sections)
-        lengths, bounds = narrow.view(np.int32).reshape(2, -1)
+        lengths, bounds, *_ = by_sequence = narrow.view(np.int32).reshape(4, -1)
+        if inputs.state_slots is not None:
+            by_sequence[2:, :count] = inputs.state_slots
         tokens[:total] = inputs.tokens
         sources[:] = np.arange(len(self.chosen), len(self.chosen) + shape.tokens)
         sources[inputs.fed[:, 0]] = inputs.fed[:, 1]
@@ -139,10 +164,16 @@ class PagedPass:
         self._pages[:, :count, : inputs.pages.shape[2]].copy_(staged(inputs.pages, device), non_blocking=True)
 
     def _forward(self, shape: _Shape) -> Tensor:
+        decoder = self.adapted if shape.picks_adapters else self._decoder
+        assert decoder is not None
+        return decoder(self._batch(shape), self._store).flatten(0, 1)
+
+    def _batch(self, shape: _Shape) -> Batch:
         _, sources, positions, results, picks, narrow = (self._inputs[section] for section in shape.sections())
-        lengths, bounds = narrow.view(torch.int32).view(2, -1)
+        lengths, bounds, *_ = by_sequence = narrow.view(torch.int32).view(4, -1)
         axes = (shape.sequences, 1 + shape.drafts) if shape.is_decode else (1, shape.tokens)
-        batch = Batch(
+        drafted = self._drafted if shape.drafts else None
+        return Batch(
             tokens=self._memory.index_select(0, sources).view(axes),
             positions=positions.view(axes),
             lengths=lengths[:-1],
@@ -152,10 +183,10 @@ class PagedPass:
             logit_rows=None if shape.is_decode else results,
             taps=Taps(self._taps, self.tapped[: shape.tokens].unflatten(0, axes)) if self._taps else None,
             adapters=picks.view(torch.int32)[: shape.tokens].view(axes) if shape.picks_adapters else None,
+            state_slots=by_sequence[2:, :-1],
+            drafted=None if drafted is None else drafted[:, : shape.tokens].unflatten(1, axes),
+            long_chunks=shape.long_chunks,
         )
-        decoder = self.adapted if shape.picks_adapters else self._decoder
-        assert decoder is not None
-        return decoder(batch, self._store).flatten(0, 1)
 
 
 def _exact_shape(inputs: PassInputs) -> _Shape:

@@ -19,6 +19,11 @@ from ds_ops.runtime.paged.transfer import download, upload
 from ds_ops.runtime.sampling import new_progress
 
 
+class PoolSize(NamedTuple):
+    pages: int
+    slots: int = 0  # for recurrent states
+
+
 class PromptScoring(NamedTuple):
     """Of the last of a pass's results. Those before them are drawn from."""
 
@@ -68,14 +73,14 @@ class PagedRunner:
         decoder: Decoder,
         head: Head,
         drafter: Drafter | None,
-        pages: int,
+        pool: PoolSize,
         limits: PassLimits,
         adapted: Decoder | None = None,
     ) -> None:
         """`adapted` is the decoder with all the adapters that sequences may pick."""
         self.decoder, self.head = decoder, head
-        self._store, self._limits = PagedStore(decoder.keeps, pages), limits
-        self._draft_memory = drafter and DraftMemory(drafter, pages)
+        self._store, self._limits = PagedStore(decoder.keeps, *pool), limits
+        self._draft_memory = drafter and DraftMemory(drafter, pool.pages)
         self._taps = drafter.eagle.taps if drafter and drafter.eagle else ()
         self._pass = PagedPass(decoder, self._store, limits, self._taps, adapted)
         self._drafter = self._paged(drafter)
@@ -116,6 +121,9 @@ class PagedRunner:
             following = upload(scoring.tokens, hidden.device)[:, None]
             for states, tokens in zip(hidden[drawn:].split(SCORED_ROWS), following.split(SCORED_ROWS), strict=True):
                 self._prompt_logprobs.append(LogProbabilities.of(self.head(states[None])[0], tokens, scoring.top))
+
+    def accept(self, counts: np.ndarray) -> None:
+        self._pass.accept(counts)
 
     def choose(self, draw: Draw) -> Outcome:
         """Leaves the tokens where the next pass finds them."""

@@ -2,7 +2,7 @@
 
 The target chooses after each proposed token as it would in a plain step, and a proposed token is kept only if it is
 that choice. So the output is the target's own, greedy or sampled. Taking the rest back costs nothing: the lengths on
-the device move past the kept tokens alone.
+the device move past the kept tokens alone. Only recurrent states wait, and then take those tokens again.
 """
 
 from collections import deque
@@ -169,8 +169,12 @@ class Round(TokenStep):
         batch = Batch(
             tree.tokens[:, nodes], positions, slots, self._rotations, self.mask, ancestors=ancestors, taps=taps
         )
+        if (drafted := self.decoder.memory_for_drafts(*positions.shape)) is not None:
+            batch = batch._replace(drafted=drafted, lengths=slots.clone())
         ops.offer(self.head(self.decoder(batch, self.store)), self.progress, tree)
         ops.accept(self.progress, tree, outline.size)
+        if drafted is not None:
+            self.decoder.accept(batch, self.store, self.progress.lengths - batch.lengths)
         if outline.others:
             self.store.move(slots, tree.path[:, : 1 + outline.drafts])
         self._proposer.follow(outline, taps)
