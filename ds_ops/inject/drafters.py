@@ -23,6 +23,7 @@ from ds_ops.loading.weights import read_head, read_linear, read_shard
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.drafter import Drafter
 from ds_ops.models.glide import GlideLlamaForCausalLM, check_draft_vocabulary, check_fit
+from ds_ops.models.glide.config import describe_glimpse
 from ds_ops.models.linear import Head
 
 
@@ -141,7 +142,10 @@ def _load(assistant: Any, target_model: Any, target: Decoder) -> Drafter:
 
 def _check_fit(model: Any, target_model: Any, target: Decoder) -> None:
     vocabulary = target_model.config.get_text_config().vocab_size
-    check_fit(model.config.get_text_config(), vocabulary=vocabulary, **last_heads(target))
+    # Only a glimpse reads the target's last layer, which may be of any kind for another drafter.
+    has_glimpse = isinstance(model, GlideLlamaForCausalLM) and describe_glimpse(model.config)
+    heads = last_heads(target) if has_glimpse else {"heads": 0, "kv_heads": 0, "head_size": 0}
+    check_fit(model.config.get_text_config(), vocabulary=vocabulary, **heads)
 
 
 def _check_ranks(model: Any, target: Decoder) -> None:
