@@ -171,12 +171,16 @@ def random_model(family, seed=0, auto_class=AutoModelForCausalLM, **options):
     return model.eval()
 
 
+def _has_experts(config):
+    return config.model_type in EVERY_PICK or getattr(config, "enable_moe_block", False)
+
+
 def with_weights_in(dtype, model):
     """The model as `from_pretrained(dtype=dtype)` gives it: unlike `to`, that leaves the rotary frequencies exact."""
     model = copy.deepcopy(model)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
-    if dtype is torch.float64 and getattr(model, "config", None) and model.config.model_type in EVERY_PICK:
+    if dtype is torch.float64 and getattr(model, "config", None) and _has_experts(model.config):
         model.set_experts_implementation("eager")  # grouped products take no float64
     return model
 
@@ -233,8 +237,11 @@ def assert_same_logits(ours, theirs):
 def why_no_graph(engine):
     if engine.device.type != "cuda":
         return "the fallback runs"
-    is_slow = engine.module.config.model_type in EVERY_PICK and engine.module.dtype is torch.float32
-    return "the kernels take experts in half precision only" if is_slow else None
+    config = engine.module.config
+    if engine.module.dtype is not torch.float32 or not _has_experts(config):
+        return None
+    part = "latent attention" if config.model_type in WITH_LATENTS else "experts"
+    return f"the kernels take {part} in half precision only"
 
 
 def assert_ran_on_ds_ops(engine):
