@@ -20,8 +20,11 @@ from tests.loading.quantized.checkpoints import load, with_weights_of
 from tests.models import twins as text_models
 from tests.models.twins import assert_same_logits, inject, with_weights_in
 from tests.models.vision_language import (
+    AUDIO,
+    EVERY_KIND,
     IMAGE,
-    KINDS,
+    LARGE_GEMMA4,
+    QUARTER_ROPE,
     QWENS,
     ROPE,
     VIDEO,
@@ -33,7 +36,7 @@ from tests.models.vision_language import (
     twins,
 )
 
-on_every_kind = pytest.mark.parametrize("kind", KINDS)
+on_every_kind = pytest.mark.parametrize("kind", EVERY_KIND)
 TEXT = [5, 9, 2, 7, 7, 3, 11, 4, 8, 1, 6]
 
 
@@ -57,7 +60,8 @@ def test_forward_gives_the_same_logits(device, kind, attention):
     assert_same_forward(engine, untouched, {name: text[name] for name in ("input_ids", "attention_mask")})
     assert_same_forward(engine, untouched, text)
     assert_same_forward(engine, untouched, mixed_batch(kind, device))
-    assert_same_forward(engine, untouched, prompts(kind, device, [2, IMAGE]), use_cache=False)
+    inputs = prompts(kind, device, [2, IMAGE])
+    assert_same_forward(engine, untouched, inputs, use_cache=False, labels=inputs["input_ids"])
     assert_fused(engine)
 
 
@@ -89,12 +93,33 @@ def test_generate_gives_the_same_tokens_and_scores(device, kind):
     assert_fused(engine, "ds_ops")
 
 
-@pytest.mark.parametrize("kind", QWENS)
+@pytest.mark.parametrize("kind", [*QWENS, "gemma4"])
 def test_videos_join_images(device, kind):
     engine, untouched = twins(kind, device)
     inputs = prompts(kind, device, [2, VIDEO, 2, IMAGE, 3], [1, VIDEO, 2])
     assert_same_forward(engine, untouched, inputs)
     assert_same_tokens(engine, untouched, inputs)
+
+
+def test_gemma4_takes_audio_beside_images_but_not_in_a_batcher(device):
+    engine, untouched = twins("gemma4", device)
+    inputs = prompts("gemma4", device, [2, AUDIO, 2, IMAGE, 3], [1, AUDIO, 2])
+    assert_same_forward(engine, untouched, inputs)
+    assert_same_tokens(engine, untouched, inputs)
+    sound = prompts("gemma4", device, [2, AUDIO, 3])
+    with ds_ops.Batcher(engine, cache_tokens=256) as batcher:
+        for prompt in (sound, sound["input_ids"][0], [{"role": "user", "content": [{"type": "input_audio"}]}]):
+            with pytest.raises(ValueError, match=r"audio.*takes only text"):
+                batcher.submit(prompt)
+    ds_ops.quantize(engine, weights="int8")
+    assert_same_forward(engine, with_weights_of(engine, untouched), inputs)
+
+
+@pytest.mark.parametrize("without", [["vision_config"], ["vision_config", "audio_config"]], ids=["audio", "text"])
+def test_gemma4_may_lack_its_towers(device, without):
+    engine, untouched = twins("gemma4", device, without=without)
+    assert_same_tokens(engine, untouched, prompts("gemma4", device, [12], [3]))
+    assert "tower" not in ds_ops.report(engine).reason
 
 
 @on_every_kind
@@ -122,14 +147,18 @@ def test_a_later_turn_goes_on_from_the_cache(device, kind, more):
 def test_speculation_gives_the_plain_tokens(device, kind):
     engine, untouched = twins(kind, device)
     drafter, inputs = text_models.random_model("llama").to(device), mixed_batch(kind, device)
-    for drafting in ({"prompt_lookup_num_tokens": 3}, {"assistant_model": drafter, "num_tree_tokens": 8}):
+    has_states = kind.startswith("qwen3_5")  # such a model takes no tree of drafts, and is no drafter
+    tree = {} if has_states else {"num_tree_tokens": 8}
+    for drafting in ({"prompt_lookup_num_tokens": 3}, {"assistant_model": drafter, **tree}):
         assert_same_tokens(engine, untouched, inputs, ours=drafting)
+    if has_states:
+        return
     text = {"input_ids": torch.tensor([TEXT], device=device)}
     assert_same_tokens(engine, untouched, text, ours={"assistant_model": copy.deepcopy(untouched)})
     assert ds_ops.report(engine).tokens_per_pass > 3
 
 
-@pytest.mark.parametrize("kind", ["gemma3", *QWENS])
+@pytest.mark.parametrize("kind", ["gemma3", "gemma4", *QWENS])
 def test_a_prompt_in_chunks_keeps_its_images_whole(device, kind, monkeypatch):
     monkeypatch.setattr(prefill, "CHUNK_TOKENS", 6)
     engine, untouched = twins(kind, device)
@@ -145,6 +174,9 @@ def test_a_prompt_in_chunks_keeps_its_images_whole(device, kind, monkeypatch):
         ("gemma3", {"layer_types": ["sliding_attention"] * 3}),
         ("llava", {"model_type": "granite", "embedding_multiplier": 3.0, "logits_scaling": 4.0}),
         ("mistral3", {"model_type": "ministral3"}),
+        ("qwen3_5", {"rope_parameters": QUARTER_ROPE | {"rope_type": "yarn", "factor": 4.0}}),
+        ("gemma4", {"use_bidirectional_attention": None, "use_double_wide_mlp": True}),
+        ("gemma4", LARGE_GEMMA4 | {"without": ["audio_config"]}),
     ],
 )
 def test_other_language_models_and_options_are_followed(device, kind, options):
@@ -158,7 +190,8 @@ def test_other_language_models_and_options_are_followed(device, kind, options):
 
 @on_every_kind
 def test_half_precision_keeps_the_error_rule(device, kind):
-    model = with_weights_in(torch.bfloat16, random_model(kind)).to(device)
+    picks = {"num_experts_per_tok": 4} if kind == "qwen3_5_moe" else {}  # all, since rounding may change them
+    model = with_weights_in(torch.bfloat16, random_model(kind, **picks)).to(device)
     inputs = mixed_batch(kind, device)
     halves, real = inputs | {"pixel_values": inputs["pixel_values"].bfloat16()}, inputs["attention_mask"].bool()
     exact = with_weights_in(torch.float32, model)(**inputs).logits
@@ -179,6 +212,7 @@ def test_a_prompt_that_ends_in_an_image_keeps_its_three_positions(device):
     ("kind", "options", "reason"),
     [
         ("gemma3", {"sliding_window": 3}, "an image has more tokens than the sliding window"),
+        ("gemma4", {"sliding_window": 3}, "an image has more tokens than the sliding window"),
         ("qwen3_vl", {"rope_parameters": ROPE | {"rope_type": "dynamic", "factor": 2.0}}, "rope_type is 'dynamic'"),
         ("llava", {"model_type": "stablelm"}, "a language model of type 'stablelm' is not fused"),
     ],

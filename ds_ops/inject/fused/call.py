@@ -29,8 +29,11 @@ _UNDERSTOOD = {
     *CACHE_NAMES,
     *_OUTPUT_FLAGS,
 }
-# The second allows a result with fewer rows, and its heads take one with all rows too.
-_GEMMA4_ARGUMENTS = ("per_layer_inputs", "logits_to_keep")
+_GEMMA4_ARGUMENTS = (
+    "per_layer_inputs",
+    "logits_to_keep",  # it allows a result with fewer rows, and the heads take one with all rows too
+    "labels",  # the head passes them down, and nothing there reads them
+)
 
 
 class Call(NamedTuple):
