@@ -12,7 +12,9 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
-from ds_ops.loading.families.vision_language import VISION_LANGUAGE
+from ds_ops.loading.checkpoint.files import PRETRAINED_NAMES, read_json, weight_files
+from ds_ops.loading.checkpoint.tensors import read_tensors
+from ds_ops.loading.families.vision_language import OPTIONAL_TOWERS, VISION_LANGUAGE
 from ds_ops.loading.quantized.scheme import MARKS, undescribed
 from ds_ops.models.glide import GlideLlamaForCausalLM
 
@@ -78,14 +80,31 @@ def drafter(name: str, dtype: torch.dtype) -> Any:
     return model(name, dtype, GlideLlamaForCausalLM if is_glide else None)
 
 
-def auto_class(config: Any) -> Any:
-    """The class that builds a config's model with its language-model head."""
+def files_of_weights(name: str) -> list[Path]:
+    """They are fetched if need be."""
+    if os.path.isdir(name := os.path.expanduser(name)):
+        return weight_files(name, "")
+    for file in PRETRAINED_NAMES:
+        if found := cached_file(name, file, _raise_exceptions_for_missing_entries=False):
+            for shard in set(read_json(Path(found))["weight_map"].values()) if file.endswith(".json") else ():
+                cached_file(name, shard)
+            return weight_files(found, "")
+    raise ValueError(f"it has none of {', '.join(PRETRAINED_NAMES)}: give a checkpoint in transformers' format")
+
+
+def auto_class(name: str, config: Any) -> Any:
+    """The class that builds a checkpoint's model with its language-model head."""
     has_towers = config.model_type in VISION_LANGUAGE
+    if config.model_type in OPTIONAL_TOWERS:
+        has_towers = any(OPTIONAL_TOWERS[config.model_type] in key for key in read_tensors(files_of_weights(name)))
     return transformers.AutoModelForImageTextToText if has_towers else transformers.AutoModelForCausalLM
 
 
 def model(name: str, dtype: torch.dtype, model_class: Any = None) -> Any:
-    model_class = model_class or auto_class(config(name))
+    if model_class is None:
+        own_config = config(name)
+        with explained("weights", name):
+            model_class = auto_class(name, own_config)
     loaded, info = _load(model_class, "weights", name, dtype=dtype, output_loading_info=True)
     for layer, _, ending in (key.rpartition(".") for key in sorted(info["unexpected_keys"])):
         if ending in MARKS and not hasattr(loaded.config, "quantization_config"):  # its codes were taken for weights

@@ -105,8 +105,17 @@ def _read(
     allows_surplus: bool = False,
 ) -> tuple[nn.Module, Contents]:
     with torch.device(_CPU), torch.random.fork_rng(devices=[]):
-        contents = read_contents(model, read_tensors(files), description, weights, dtype, place)
+        saved = _without_mtp_layers(read_tensors(files), model.config)
+        contents = read_contents(model, saved, description, weights, dtype, place)
         return _donor(model, contents.tensors, dtype, allows_surplus), contents
+
+
+def _without_mtp_layers(saved: dict[str, Tensor], config: Any) -> dict[str, Tensor]:
+    """DeepSeek's layers for multi-token prediction follow the model's own. transformers knows them in a few sizes."""
+    if not (count := getattr(config, "num_nextn_predict_layers", None)):
+        return saved
+    further = tuple(f"model.layers.{config.num_hidden_layers + index}." for index in range(count))
+    return {name: tensor for name, tensor in saved.items() if not name.startswith(further)}
 
 
 def _donor(model: Any, saved: dict[str, Tensor], dtype: torch.dtype, allows_surplus: bool) -> nn.Module:

@@ -26,7 +26,7 @@ class InnerFamily(Family):
     has_deepstack: bool = False  # image features also join the residual stream after the first layers
 
 
-def _inside(name: str, prefix: str, text: Family, **traits: Any) -> InnerFamily:
+def _inside(name: str, prefix: str, text: Family, /, **traits: Any) -> InnerFamily:
     whole: dict[str, Any] = {
         "name": f"{text.name} in {name}",
         "model_class": f"{prefix}Model",
@@ -57,13 +57,15 @@ def _unknown_in_qwen3_5(body: Any) -> str | None:
 
 def _around_delta_nets(kind: str, prefix: str) -> dict[str, InnerFamily]:
     text = WITH_DELTA_NETS[kind]
-    return {kind: _inside(text.name, prefix, text, has_axes=True, obstacle=_unknown_in_qwen3_5)}
+    name = f"multimodal {text.name}"
+    return {kind: _inside(text.name, prefix, text, name=name, has_axes=True, obstacle=_unknown_in_qwen3_5)}
 
 
 _GEMMA4 = _inside(
     "Gemma 4",
     "Gemma4",
     GEMMA4,
+    name="multimodal Gemma 4",
     has_built_masks=True,
     ahead_needs_window=True,
     logit_softcap="text_config.final_logit_softcapping",
@@ -84,6 +86,8 @@ VISION_LANGUAGE = {
     "qwen3_5_moe": _around_delta_nets("qwen3_5_moe_text", "Qwen3_5Moe"),
     "gemma4": {"gemma4_text": _GEMMA4},
 }
+# A checkpoint of these may lack the tower, and is then a model of text. This is in the names of the tower's tensors.
+OPTIONAL_TOWERS = {"qwen3_5": "visual.", "qwen3_5_moe": "visual."}
 
 
 def towers(model: Any) -> dict[str, Any]:
