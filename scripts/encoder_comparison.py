@@ -141,6 +141,9 @@ def _images(config: Any, takes: Any) -> dict[str, Tensor]:
         grid = torch.tensor([[1, 8, 6], [1, 4, 4]])
         frames = getattr(config.vision_config, "temporal_patch_size", 1)
         return {"pixel_values": torch.randn(8 * 6 + 4 * 4, 3 * frames * PATCH_SIZE**2), "image_grid_thw": grid}
+    if "image_position_ids" in takes:
+        places = torch.cartesian_prod(torch.arange(6), torch.arange(4)).where(_mask(24)[..., None].bool(), -1)
+        return {"pixel_values": torch.rand(2, 24, 3 * PATCH_SIZE**2), "image_position_ids": places}
     if "aspect_ratio_ids" in takes:
         tiles = {"aspect_ratio_ids": torch.tensor([[6], [2]]), "aspect_ratio_mask": _mask(4)[:, None]}
         return {"pixel_values": torch.randn(2, 1, 4, *square), **tiles}

@@ -41,6 +41,7 @@ _SMALL |= {"image_size": IMAGE_SIZE, "patch_size": PATCH_SIZE, "is_decoder": Fal
 
 _SPECIAL: dict[str, dict[str, Any]] = {
     "audio-spectrogram-transformer": {"max_length": 64, "num_mel_bins": 32},
+    "gemma4_vision": {"pooling_kernel_size": 2},
     "llama4_vision_model": {"intermediate_size": 256},
     "mllama_text_model": {"cross_attention_layers": [1]},
     "mllama_vision_model": {"intermediate_layers_indices": [1], "vision_output_dim": 128},
@@ -53,7 +54,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
 def small_encoder(model_type: str, attn_implementation: str | None = None, **options: Any) -> Any:
     name = getattr(modeling_auto, f"MODEL_FOR_{TASKS[model_type]}_MAPPING_NAMES")[model_type]
     kind = getattr(transformers, name if isinstance(name, str) else name[0])
-    default = CONFIG_MAPPING[model_type]()
+    default = CONFIG_MAPPING[model_type](**{"vision_config": {}} if model_type == "gemma4" else {})  # it may have none
     config = type(default)(**_settings(default) | options)
     with torch.device("meta"):
         if (count := kind._from_config(copy.deepcopy(config)).num_parameters()) > _MOST_PARAMETERS:

@@ -9,11 +9,12 @@ from ds_ops import ops
 from ds_ops.loading.families import FAMILIES
 from scripts import comparison, family_lists, sweep_models
 from scripts.comparison import Outcome
+from scripts.encoder_comparison import compare_encoder
 
 CPU = torch.device("cpu")
 COMMON = ["granitemoe", "stablelm", "olmo", "phimoe"]
 SPECIAL = {
-    "a V head size unlike K's": "deepseek_v3",
+    "a V head size unlike K's": "youtu",
     "sparse indices, and a branch on the attention's name": "deepseek_v32",
     "a softcap that sdpa drops": "vaultgemma",
     "chunked attention": "llama4_text",
@@ -35,6 +36,11 @@ def compare(model_type, *arguments, **options):
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_a_fused_family_is_right(model_type):
     assert compare(model_type, CPU)[:2] == ("fused", "")
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "gemma4"])
+def test_a_fused_family_is_right_behind_its_tower(model_type):
+    assert compare_encoder(model_type, CPU) == Outcome("fused")
 
 
 @pytest.mark.parametrize("original", [None, "eager"])
