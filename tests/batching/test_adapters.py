@@ -17,8 +17,8 @@ from tests.batching.drafters import akin, assert_some_are_accepted
 from tests.batching.oracle import alone, assert_greedy, logits_of, random_prompt
 from tests.loading.quantized.checkpoints import with_weights_of
 from tests.models import vision_language
-from tests.models.adapters import lora, saved, saved_kinds, with_adapter, with_all
-from tests.models.twins import inject, random_model, twins, with_weights_in
+from tests.models.adapters import fused_targets, lora, saved, saved_kinds, with_adapter, with_all
+from tests.models.twins import ONE_OF_EACH_MIXER, inject, random_model, twins, with_weights_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(fan_in_fan_out|deleted)")
 PROMPT = random_prompt(37)
@@ -55,11 +55,12 @@ def test_one_graph_serves_any_mix_also_when_requests_are_set_back(device, folder
     assert engine.module.state_dict().keys() == untouched.state_dict().keys()
 
 
-@pytest.mark.parametrize("family", ["gpt2", "phi3", "gpt_neox", "gemma2", "granite", "glm4_moe"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "phi3", "gpt_neox", "gemma2", "granite", "glm4_moe", "qwen3_next", *ONE_OF_EACH_MIXER]
+)
 def test_joined_and_transposed_matrices_and_other_layers_take_a_folder(device, tmp_path, family):
     engine, untouched = twins(family, device)
-    targets = {"target_modules": ["q_proj", "o_proj"]} if family == "glm4_moe" else {}
-    folders = {"own": saved(untouched, tmp_path, **targets)}
+    folders = {"own": saved(untouched, tmp_path, target_modules=fused_targets(family))}
     with Batcher(engine, cache_tokens=256, adapters=folders) as batcher:
         assert_each_gets_its_own(batcher, models_for(untouched, folders))
 

@@ -19,7 +19,15 @@ from tests.batching.test_sampling import PROMPTS, adjusted_greedy
 from tests.batching.test_tokens import arriving_at_random, counting_set_backs, long_rope, with_shared_prefixes
 from tests.batching.tokenizers import byte_fallback_tokenizer, byte_level_tokenizer
 from tests.loading.eagle_checkpoints import eagle_for
-from tests.models.twins import FAMILIES, inject, random_model, twins, with_weights_in
+from tests.models.twins import (
+    FAMILIES,
+    WITH_OTHER_MIXERS,
+    inject,
+    random_model,
+    twins,
+    with_few_tokens,
+    with_weights_in,
+)
 
 
 def speculating(engine, drafter, *arguments, drafts=3, **options):
@@ -29,7 +37,10 @@ def speculating(engine, drafter, *arguments, drafts=3, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_counts_of_drafts_cancels_and_shared_prefixes_in_a_pool_that_is_too_small(device, family):
     engine, untouched = twins(family, device, **{"sliding_window": 50} if family in ("mistral", "phi3") else {})
-    batcher = speculating(engine, akin(untouched, 0.04), drafts=None, cache_tokens=128, step_tokens=24)
+    drafter = akin(untouched, 0.04)
+    if is_stranger := family in WITH_OTHER_MIXERS:  # a Batcher takes none of these as a drafter
+        drafter = with_few_tokens(random_model("llama"), engine.module, untouched)
+    batcher = speculating(engine, drafter, drafts=None, cache_tokens=128, step_tokens=24)
     with paced(0, 0, 1, 2, 5, 7), counting_set_backs() as set_backs, batcher:
         requests = arriving_at_random(batcher, random.Random(family), 10, longest=30)
         results = [request.result(600) for _, _, request in requests]
@@ -43,7 +54,7 @@ def test_random_counts_of_drafts_cancels_and_shared_prefixes_in_a_pool_that_is_t
         assert_greedy(untouched, prompt, result.tokens)
         assert result.finish_reason == "cancelled" or (len(result.tokens), result.finish_reason) == (most, "length")
     assert set_backs.call_count and any(result.cached_tokens for result in results[-4:])
-    assert_some_are_accepted(batcher)
+    assert_some_are_accepted(batcher, 0.02 if is_stranger else 0.1)
 
 
 @pytest.mark.parametrize(("family", "drafts"), [("llama", 3), ("gemma3_text", 1), ("bloom", 18)])

@@ -9,6 +9,7 @@ import torch
 
 from ds_ops import Batcher, Sampling
 from ds_ops.batching.scheduler import Scheduler
+from ds_ops.loading.families.latent import WITH_LATENTS
 from ds_ops.ops import kernels
 from tests.batching.oracle import alone, assert_greedy, assert_pool_is_idle, logits_of, random_prompt
 from tests.models.twins import FAMILIES, inject, random_model, twins, with_weights_in
@@ -54,7 +55,8 @@ def test_random_arrivals_cancels_and_shared_prefixes_in_a_pool_that_is_far_too_s
         assert_greedy(untouched, prompt, result.tokens)
         assert result.finish_reason == "cancelled" or (len(result.tokens), result.finish_reason) == (most, "length")
     assert set_backs.call_count
-    assert (kernels.launches["partition"] > before["partition"]) == (device.type == "cuda")
+    has_kernels = device.type == "cuda" and family not in WITH_LATENTS  # which take half precision only
+    assert (kernels.launches["partition"] > before["partition"]) == has_kernels
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "bloom"])

@@ -14,10 +14,9 @@ from tests.inject import test_whisper_steps
 from tests.inject.whispers import whispers
 from tests.loading.quantized.checkpoints import load, save_quantized, with_weights_of
 from tests.models import vision_language
-from tests.models.adapters import lora, saved, saved_kinds, with_adapter, with_all
+from tests.models.adapters import fused_targets, lora, saved, saved_kinds, with_adapter, with_all
 from tests.models.twins import (
     EVERY_FAMILY,
-    EVERY_PICK,
     assert_ran_on_ds_ops,
     assert_same_logits,
     inject,
@@ -55,9 +54,20 @@ def assert_fused_and_same(ours, theirs):
 def test_each_family_runs_fused_with_an_adapter_on_its_linear_layers(device, family):
     model = random_model(family)
     plain = tokens(model)
-    targets = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]} if family in EVERY_PICK else {}
-    theirs = peft.get_peft_model(model, lora(lora_alpha=20, **targets)).eval()
+    theirs = peft.get_peft_model(model, lora(lora_alpha=20, target_modules=fused_targets(family))).eval()
     assert assert_fused_and_same(inject(copy.deepcopy(theirs), device), theirs.to(device)) != plain
+
+
+@pytest.mark.parametrize(
+    ("family", "target"),
+    [("deepseek_v3", "q_b_proj"), ("deepseek_v3", "kv_b_proj"), ("gemma4_text", "per_layer_input_gate")],
+)
+def test_an_adapter_that_the_decoder_lacks_moves_the_model_to_the_attention_tier(device, family, target):
+    theirs = peft.get_peft_model(random_model(family), lora(lora_alpha=20, target_modules=[target])).eval()
+    ours = inject(copy.deepcopy(theirs), device)
+    assert_same_logits(logits(ours), logits(theirs.to(device)))
+    report = ds_ops.report(ours)
+    assert report.tier == "attention" and f"{target} has an adapter" in str(report)
 
 
 def scale_down(adapted):

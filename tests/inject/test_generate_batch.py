@@ -17,6 +17,7 @@ import ds_ops
 from ds_ops.batching import sizing
 from ds_ops.batching.worker import Worker
 from ds_ops.inject.batching import generate_batch
+from ds_ops.runtime.paged.runner import PoolSize
 from tests.batching.oracle import alone, logits_of, random_prompt
 from tests.inject.both_tiers import twins_of
 from tests.inject.test_continuous_batching import no_flash_attention_and_no_collection  # noqa: F401
@@ -259,7 +260,7 @@ def test_the_pool_fits_the_call_within_the_batchers_default(device, batchers, mo
     assert pool_of(PROMPTS[:2]) == 64
     assert pool_of(PROMPTS * 8) > 600 and pool_of(PROMPTS * 8, num_blocks=1) == 256
     assert pool_of(PROMPTS, max_memory_percent=1e-9) == 21 + 6
-    monkeypatch.setattr(sizing, "default_pages", lambda *_: 10)
+    monkeypatch.setattr(sizing, "pool_size", lambda *_: PoolSize(10))
     assert pool_of(PROMPTS * 8) == 80  # its two groups of layers share the pages
     assert_ran_on_a_batcher(engine)
 

@@ -14,7 +14,9 @@ SHAPE_THE_WEIGHTS = """
     attention_bias mlp_bias enable_bias layer_norm_elementwise_affine _remove_final_layer_norm tie_word_embeddings
     attention_out_bias use_bias bias ffn_hidden_size num_kv_heads multi_query qkv_bias num_experts num_local_experts
     n_routed_experts n_shared_experts moe_intermediate_size shared_expert_intermediate_size decoder_sparse_step
-    mlp_only_layers first_k_dense_replace
+    mlp_only_layers first_k_dense_replace mlp_layer_types linear_conv_kernel_dim linear_key_head_dim
+    linear_value_head_dim linear_num_key_heads linear_num_value_heads kv_lora_rank q_lora_rank qk_nope_head_dim
+    qk_rope_head_dim v_head_dim vocab_size_per_layer_input hidden_size_per_layer_input use_double_wide_mlp
 """
 HONOURED = """
     hidden_act hidden_activation activation_function rms_norm_eps layer_norm_eps layer_norm_epsilon use_cache
@@ -24,7 +26,8 @@ HONOURED = """
     apply_residual_connection_post_layernorm no_rope_layers no_rope_layer_interval embedding_multiplier logits_scaling
     residual_multiplier attention_multiplier logit_scale norm_epsilon qk_layernorm activation new_decoder_architecture
     parallel_attn num_ln_in_parallel_attn num_experts_per_tok norm_topk_prob n_group topk_group routed_scaling_factor
-    swiglu_alpha swiglu_limit
+    swiglu_alpha swiglu_limit topk_method rope_interleave attention_k_eq_v num_kv_shared_layers enable_moe_block
+    top_k_experts
 """
 LEAVE_THE_DECODER = """
     add_cross_attention use_bidirectional_attention slow_but_exact pretraining_tp attention_dropout hidden_dropout

@@ -10,9 +10,11 @@ from transformers import AutoModel, AutoModelForSequenceClassification
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 import ds_ops
+from ds_ops.loading.families.delta_nets import WITH_DELTA_NETS
 from tests.models.twins import (
     EVERY_FAMILY,
     FALCON_40B,
+    GEMMA4_EXPERTS,
     assert_ran_on_ds_ops,
     assert_same_logits,
     inject,
@@ -24,6 +26,8 @@ from tests.models.twins import (
     with_later_falcon,
 )
 
+_YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 8.0, "original_max_position_embeddings": 16}
+_SMALL_NETS = {"linear_key_head_dim": 16, "linear_value_head_dim": 24, "linear_conv_kernel_dim": 3}
 CONFIGS = [
     *((family, {}) for family in EVERY_FAMILY),
     ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "rms_norm_eps": 0.01}),
@@ -79,6 +83,23 @@ CONFIGS = [
     ("glm4_moe", {"norm_topk_prob": False, "n_group": 1, "topk_group": 1, "hidden_act": "tanh"}),
     ("olmoe", {"norm_topk_prob": True, "attention_bias": True, "num_key_value_heads": 2}),
     ("gpt_oss", {"swiglu_limit": 0.5, "swiglu_alpha": 1.1, "attention_bias": False}),
+    ("qwen3_5_text", {"attention_bias": True, "rms_norm_eps": 0.01, "tie_word_embeddings": True}),
+    ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention", "linear_attention"], **_SMALL_NETS}),
+    ("qwen3_5_text", {"layer_types": ["full_attention"] * 3, "hidden_act": "gelu"}),
+    ("qwen3_5_moe_text", {"linear_num_key_heads": 4, "rope_parameters": _YARN | {"partial_rotary_factor": 0.5}}),
+    ("qwen3_next", {"norm_topk_prob": False, "decoder_sparse_step": 2, "linear_num_key_heads": 1}),
+    ("qwen3_next", {"linear_num_value_heads": 6, **_SMALL_NETS}),
+    ("deepseek_v2", {"rope_parameters": _YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}, "topk_method": "greedy"}),
+    ("deepseek_v2", {"q_lora_rank": 40, "norm_topk_prob": True, "attention_bias": True, "mlp_bias": True}),
+    ("deepseek_v3", {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.5}, "n_shared_experts": 2}),
+    ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "rope_parameters": _YARN, "rms_norm_eps": 0.01}),
+    ("deepseek_v3", {"kv_lora_rank": 24, "qk_rope_head_dim": 8, "attention_bias": True, "norm_topk_prob": False}),
+    ("glm4_moe_lite", {"rope_interleave": True, "mlp_layer_types": ["sparse", "dense"], "qk_nope_head_dim": 192}),
+    ("gemma4_text", {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, "final_logit_softcapping": None}),
+    ("gemma4_text", {"attention_k_eq_v": False, "use_double_wide_mlp": True, "attention_bias": True}),
+    ("gemma4_text", {"global_head_dim": 512, "tie_word_embeddings": True, "rms_norm_eps": 0.01}),
+    ("gemma4_text", GEMMA4_EXPERTS | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}),
+    ("gemma4_text", GEMMA4_EXPERTS | {"num_kv_shared_layers": 1, "hidden_activation": "silu"}),
 ]
 
 
@@ -138,7 +159,9 @@ def test_any_padding_and_any_split_into_steps_give_the_untouched_logits(device, 
         steps, seed = [chance.choice([1, chance.randint(2, 20)]) for _ in range(6 - batch)], chance.randrange(1000)
         ids = token_ids(batch, sum(steps), device, seed)
         mask = (token_ids(batch, sum(steps), device, seed + 1) % 4 > 0).long()
-        ours, theirs = stepwise_logits(engine, ids, steps, mask), stepwise_logits(untouched, ids, [sum(steps)], mask)
+        # transformers' delta nets take a step of one token for real, whatever the mask says.
+        their_steps = steps if family in WITH_DELTA_NETS else [sum(steps)]
+        ours, theirs = stepwise_logits(engine, ids, steps, mask), stepwise_logits(untouched, ids, their_steps, mask)
         assert_same_logits(ours[mask.bool()], theirs[mask.bool()])
     assert_ran_on_ds_ops(engine)
 

@@ -14,6 +14,7 @@ import ds_ops
 from ds_ops.loading.precision import cast
 from tests.models.twins import (
     FAMILIES,
+    WITH_CHAINS_ONLY,
     assert_ran_on_ds_ops,
     assert_same_logits,
     inject,
@@ -36,7 +37,8 @@ def places(model):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_parameter_keeps_its_object_storage_and_strides_in_a_target_and_in_a_drafter(device, family):
-    model, drafter = (random_model(family, seed).to(device, torch.bfloat16) for seed in (0, 1))
+    families = family, "llama" if family in WITH_CHAINS_ONLY else family
+    model, drafter = (random_model(each, seed).to(device, torch.bfloat16) for seed, each in enumerate(families))
     for each in (model, drafter):
         cast(each, each, torch.bfloat16)  # GLM-4.5's routers go back to float32, as from_pretrained has them
     before = places(model), places(drafter)

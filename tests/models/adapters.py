@@ -6,6 +6,8 @@ import warnings
 import peft
 import torch
 
+from tests.models.twins import EVERY_PICK
+
 # Each kind has another rank, scale and set of layers.
 KINDS = {
     "all": {"r": 8, "lora_alpha": 12},
@@ -19,6 +21,15 @@ KINDS = {
     },
     "last": {"r": 2, "lora_alpha": 6, "target_modules": ["k_proj", "o_proj", "gate_proj"], "layers_to_transform": [1]},
 }
+
+
+def fused_targets(family):
+    """The linear layers on which the decoder computes an adapter."""
+    attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    if family == "gemma4_text":
+        return [*attention, "gate_proj", "up_proj", "down_proj"]
+    nets = [f"in_proj_{name}" for name in ("qkv", "z", "b", "a", "qkvz", "ba")]
+    return [*attention, *nets, "out_proj", "q_a_proj", "kv_a_proj_with_mqa"] if family in EVERY_PICK else "all-linear"
 
 
 def lora(**options):

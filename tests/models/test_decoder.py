@@ -24,10 +24,10 @@ def ragged_logits(model, texts):
     family, device = family_of(model), model.device
     decoder, head = read_decoder(family.body_of(model), family), read_head(model, family)
     count = len(decoder.keeps.groups().windows) * 3 * PAGES_EACH
-    store = PagedStore(decoder.keeps, count)
-    for layer in range(len(decoder.layers)):
-        for cache in store.caches(layer):
-            cache.fill_(torch.nan)
+    store = PagedStore(decoder.keeps, count, slots=4)
+    for memory in (*map(store.caches, range(len(decoder.keeps.layers))), store.states or ()):
+        for tensor in memory:
+            tensor.fill_(torch.nan)
     pages = torch.randperm(count, generator=torch.Generator().manual_seed(0)).view(-1, 3, PAGES_EACH).int().to(device)
     lengths, logits, places = [0, 0, 0], [], []
     for counts in PASSES:
@@ -41,6 +41,7 @@ def ragged_logits(model, texts):
             rotations=decoder.rotations(positions),
             cu_seqlens=bounds,
             pages=pages,
+            state_slots=torch.tensor([[3, 0, 2]] * 2, dtype=torch.int32, device=device),
             logit_rows=bounds[[row + 1 for row, _, _ in spans]].long() - 1,
         )
         logits.append(head(decoder(batch, store))[0])

@@ -25,6 +25,7 @@ from tests.batching.oracle import logits_of, random_prompt
 from tests.batching.test_tokens import with_shared_prefixes
 from tests.models.twins import (
     EVERY_PICK,
+    GEMMA4_EXPERTS,
     assert_ran_on_ds_ops,
     inject,
     left_padded,
@@ -35,13 +36,7 @@ from tests.models.twins import (
 from tests.runtime.test_half_precision import assert_each_token_is_near_the_best
 from tests.runtime.test_steps import as_on_a_gpu  # noqa: F401
 
-_WIDE_WITH_EXPERTS = {
-    "global_head_dim": 512,
-    "enable_moe_block": True,
-    "num_experts": 4,
-    "top_k_experts": 4,
-    "moe_intermediate_size": 40,
-}
+_WIDE_WITH_EXPERTS = GEMMA4_EXPERTS | {"global_head_dim": 512, "top_k_experts": 4}
 _DELTA, _LATENT = {"delta_step", "gate", "decode"}, {"latent", "decode", "mix"}
 # The kernels of each family's step, and those that only its prompts take.
 KERNELS = {

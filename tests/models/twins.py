@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import ds_ops
 from ds_ops.loading import families
+from ds_ops.loading.families.delta_nets import WITH_DELTA_NETS
 from ds_ops.loading.families.latent import WITH_LATENTS
 from ds_ops.models.compat import CACHE_NAME, FALCON_REPEATS_KV
 
@@ -20,6 +21,10 @@ EVERY_FAMILY = list(families.FAMILIES)
 _COMBINATIONS = ("olmo2", "glm", "glm4", "seed_oss", "starcoder2", "phi", "cohere", "mixtral", "qwen3_moe", "olmoe")
 _COMBINATIONS += ("qwen3_5_moe_text", "qwen3_next", "deepseek_v2", "glm4_moe_lite")
 FAMILIES = [family for family in EVERY_FAMILY if family not in _COMBINATIONS]
+# They check no tree of drafts, and are no drafters.
+WITH_CHAINS_ONLY = [*WITH_DELTA_NETS, *WITH_LATENTS]
+WITH_OTHER_MIXERS = [*WITH_CHAINS_ONLY, "gemma4_text"]
+ONE_OF_EACH_MIXER = ["qwen3_5_text", "deepseek_v3", "gemma4_text"]
 WINDOW = 12
 
 # A head size of 64 throughout, since each other size costs a GPU more kernels to compile.
@@ -135,6 +140,7 @@ EVERY_PICK = {
     **{family: {"num_experts_per_tok": 6} for family in ("qwen3_5_moe_text", "qwen3_next")},
     **{family: {"num_experts_per_tok": 12, "topk_group": 4} for family in WITH_LATENTS},
 }
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 40}
 FALCON_40B = {"new_decoder_architecture": True, "hidden_size": 384, "num_attention_heads": 6, "num_kv_heads": 3}
 with_later_falcon = pytest.mark.skipif(FALCON_REPEATS_KV, reason="it needs the Falcon of transformers 5.27")
 
@@ -169,6 +175,13 @@ def random_model(family, seed=0, auto_class=AutoModelForCausalLM, **options):
         if name.endswith(("e_score_correction_bias", "layer_scalar")):
             buffer += 0.2 * torch.randn_like(buffer)
     return model.eval()
+
+
+def with_few_tokens(*models):
+    """Changes their heads so that they choose among four tokens. Any drafter is then right now and then."""
+    for model in models:
+        model.get_output_embeddings().weight.data[4:] = 0
+    return models[0]
 
 
 def _has_experts(config):

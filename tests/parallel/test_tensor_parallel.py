@@ -29,6 +29,7 @@ from tests.models.twins import (
     CHECKPOINT,
     EVERY_FAMILY,
     FALCON_40B,
+    WITH_OTHER_MIXERS,
     assert_ran_on_ds_ops,
     assert_same_logits,
     inject,
@@ -74,7 +75,7 @@ def equals_one_rank(family, device, options):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        *((family, {}) for family in EVERY_FAMILY if family not in ("gpt2", "falcon")),
+        *((family, {}) for family in EVERY_FAMILY if family not in ("gpt2", "falcon", *WITH_OTHER_MIXERS)),
         ("falcon", {"multi_query": False, "bias": True}),
         pytest.param("falcon", FALCON_40B, marks=with_later_falcon),
         ("phi", {"qk_layernorm": True}),
@@ -302,8 +303,9 @@ def refused(family, device, options, settings):
         ("phimoe", {}, {}, "only the fused tier runs on several, and model type 'phimoe'"),
         ("llama", _GROUPED, {"tp_size": 3}, "over 3 ranks: 2 are running"),
         ("llama", {}, {"tp_grain_size": 128}, "Choose one from 1 to 40"),
+        *((family, {}, {}, "only layers of plain attention are split") for family in WITH_OTHER_MIXERS),
     ],
-    ids=["heads", "multi-query", "no rule", "not fused", "world", "grain"],
+    ids=["heads", "multi-query", "no rule", "not fused", "world", "grain", *WITH_OTHER_MIXERS],
 )
 def test_a_split_that_cannot_work_is_refused_on_every_rank(ranks, device, family, options, settings, message):
     assert all(message in refusal for refusal in ranks.run(refused, family, device, options, settings))

@@ -366,7 +366,9 @@ def test_a_steps_logits_err_at_most_twice_as_much_as_transformers_own(device, fa
     ids = engine.generate(**inputs, max_new_tokens=steps + 1)[:, :-1]
     assert_ran_our_loop(engine)
     if device.type == "cuda":  # one step launched, one captured, and all others replayed
-        assert (kernels.launches - before)["decode"] == 2 * model.config.num_hidden_layers
+        kinds = getattr(model.config, "layer_types", None) or []
+        attentions = model.config.num_hidden_layers - kinds.count("linear_attention")
+        assert (kernels.launches - before)["decode"] == 2 * attentions
 
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, steps), value=1)
     exact, theirs = (

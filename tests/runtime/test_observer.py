@@ -89,7 +89,8 @@ def assert_same_output(engine, untouched, criterion=None, **request):
         torch.testing.assert_close(our_ids, their_ids, rtol=0, atol=0)
         assert_same_steps(our_scores, their_scores)
     assert ours[CACHE_NAME].get_seq_length() == theirs[CACHE_NAME].get_seq_length()
-    assert_same_logits(*(output[CACHE_NAME].layers[0].keys for output in (ours, theirs)))
+    first = next(index for index, layer in enumerate(theirs[CACHE_NAME].layers) if hasattr(layer, "keys"))
+    assert_same_logits(*(output[CACHE_NAME].layers[first].keys for output in (ours, theirs)))
     return ours.sequences
 
 

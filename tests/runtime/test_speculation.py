@@ -18,7 +18,16 @@ from ds_ops.inject import drafters as reading
 from ds_ops.models.compat import CACHE_NAME
 from ds_ops.ops import kernels
 from tests.inject.both_tiers import model_of
-from tests.models.twins import FAMILIES, VOCABULARY, assert_same_logits, inject, left_padded, token_ids, why_no_graph
+from tests.models.twins import (
+    FAMILIES,
+    VOCABULARY,
+    WITH_CHAINS_ONLY,
+    assert_same_logits,
+    inject,
+    left_padded,
+    token_ids,
+    why_no_graph,
+)
 
 GREEDY = {"max_new_tokens": 30, "do_sample": False}
 
@@ -55,7 +64,7 @@ def speculated(engine, untouched, inputs, drafting, **options):
     return report.tokens_per_pass
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in WITH_CHAINS_ONLY])
 def test_a_padded_batch_of_each_family_gets_the_plain_tokens_and_more_a_pass_with_cape(device, family):
     engine, untouched = pair(device, family)
     inputs, drafter = left_padded([15, 3, 9], device), akin(untouched)
