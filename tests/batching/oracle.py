@@ -37,6 +37,8 @@ def assert_pool_is_idle(batcher):
     settle(batcher)
     scheduler = batcher._loop.scheduler
     assert not scheduler.has_work and scheduler.tables.pool.available == scheduler.tables.pool.size
+    if slots := getattr(scheduler.tables, "slots", None):
+        assert slots.available == slots.size
 
 
 def settle(batcher):
