@@ -116,6 +116,11 @@ def test_text_lines_get_the_untouched_models_answers_in_order(batch, untouched):
     assert "4/4" in said and re.search(r"Wrote 4 of 4 results .* 42 prompt tokens and 24 new .* a second.\n$", said)
 
 
+def test_a_model_with_delta_nets_gives_its_untouched_answers(batch, models):
+    untouched = save_checkpoint(models / "delta", "qwen3_next")
+    assert batch(TEXT, model="delta")[0] == 0 and column("text") == expected(untouched, PROMPTS)
+
+
 def test_a_line_picks_its_adapter_and_a_run_is_not_resumed_with_another(batch, untouched, forbid_loading):
     lines = json_lines({"prompt": "Hello", "adapter": "own"}, {"prompt": "Hello"})
     theirs = [*expected(with_adapter(untouched, saved(untouched, "a")), ["Hello"]), *expected(untouched, ["Hello"])]

@@ -97,6 +97,13 @@ def test_stdout_is_the_untouched_models_answer_alone(generate, untouched, argume
     assert "stopped at 12 tokens" in said
 
 
+def test_a_model_with_delta_nets_answers_also_with_a_drafter_and_refuses_glide(generate, files):
+    answer = answer_of(save_checkpoint(files / "delta", "qwen3_5_text"), "Hello", 12)
+    assert generate("delta")[:2] == generate("delta --drafter plain")[:2] == (0, answer)
+    status, printed, said = generate("delta --drafter glide")
+    assert (status, printed) == (1, "") and "a GLIDE drafter reads plain keys and values" in said
+
+
 @pytest.fixture
 def encoded(monkeypatch):
     """The texts that reach the tokenizer. The tiny one drops what it does not know, so an answer would not show it."""

@@ -54,6 +54,7 @@ def files(tmp_path_factory):
     broken.model.save_pretrained(folder / "headless")
     broken.model.norm.weight.data[0] = torch.nan
     broken.save_pretrained(folder / "nan")
+    random_model("qwen3_5_text").save_pretrained(folder / "delta")
     T5Config().save_pretrained(folder / "t5")
     (folder / "text.txt").write_text(TEXT)
     (folder / "other.txt").write_text(TEXT + "more")
@@ -236,6 +237,7 @@ def test_other_settings_than_the_runs_are_refused(command, out, capsys):
         ("--target ./none", "'./none' is no folder"),
         ("--target .", ". has no config.json"),
         ("--target t5", "is a 't5' model"),
+        ("--target delta", "plain keys and values, which Qwen3.5 does not keep"),
         ("--target bare", "has no tokenizer"),
         ("--data none.txt", "cannot read --data none.txt"),
         ("--data short.txt", "holds only 6 tokens"),
