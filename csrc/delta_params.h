@@ -6,6 +6,7 @@
 namespace ds_ops {
 
 constexpr int kDeltaSize = 128;   // of a key and of a value
+constexpr int kTaps = 4;          // of the convolution
 constexpr int kChunkTokens = 64;  // whose updates one triangular system gives
 
 struct DeltaStates {
@@ -33,13 +34,15 @@ struct DeltaParams : Queue {
   void* scratch;
 };
 
-// What the first kernel for chunks leaves for the second, of one token. All elements have 16 bits.
+// What the kernels for chunks leave for each other, of one token. All elements have 16 bits.
 struct alignas(16) KeyRecord {
   uint16_t q[kDeltaSize], k[kDeltaSize];  // of unit length
 };
 
-struct alignas(16) ValueRecord {
-  uint16_t solution[kChunkTokens];              // how its update follows from what each token of its chunk finds amiss
+// Its rows end with the 16 columns that hold the diagonal.
+struct alignas(32) ValueRecord {
+  // How its update follows from what each token of its chunk finds amiss, as the sum of two rows.
+  uint16_t solution[2][kChunkTokens];
   uint16_t weights[kChunkTokens];               // how its result follows from their updates
   float since_start, until_end, whole, unused;  // the chunk's decay up to this token, after it, and in all
 };

@@ -24,7 +24,8 @@ struct NormJob {
 
 struct NormalizeParams : Queue {
   NormJob jobs[2];
-  bool adds;  // to what `out` holds
+  bool adds;              // to what `out` holds
+  const void* sum_scale;  // null, or one element that multiplies that sum
   int batch, tokens, width;
 };
 

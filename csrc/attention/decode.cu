@@ -40,8 +40,7 @@ class MathWarp {
         first_key_(pooled_row_ / kRows * kWarpKeys) {}
 
   __device__ void compute(const Segment& segment) {
-    WarpAttention<kWarpKeys> attention(reinterpret_cast<PartialScores<kWarpKeys>*>(&shared_.partial_scores),
-                                       kMathBarrier);
+    WarpAttention<kWarpKeys> attention(&shared_.partial_scores);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row_ + fragment_row(half);
@@ -69,11 +68,16 @@ class MathWarp {
       release_tile();
     }
 
-    meet();
-    pool(attention, segment.rows);
-    meet();
-    join_pooled(segment);
-    release_tile();
+    if constexpr (kSlices > 1) {
+      release_tile();
+      put_slices(attention, segment);
+    } else {
+      meet();
+      pool(attention, segment.rows);
+      meet();
+      join_pooled(segment);
+      release_tile();
+    }
     shared_.header_ring.empty[header_at_.stage].arrive();
     header_at_.advance(2);
   }
@@ -221,7 +225,7 @@ class MathWarp {
       if (first_row_ + 8 * half >= rows) break;
       const unsigned row = pooled_row_ + fragment_row(half);
       const float sum = quad_sum(attention.softmax.lane_sum[half]);
-      if (first_column() == 0 && own_slice() == 0) shared_.totals[row] = {attention.softmax.reference[half], sum};
+      if (first_column() == 0) shared_.totals[row] = {attention.softmax.reference[half], sum};
 #pragma unroll
       for (int column = 0; column < kHeadSize && kFp8Cache; column += 16) {
         pooled(row, column % 32 / 4 + lane() % 4)[column / 32 * 8] =
@@ -230,9 +234,27 @@ class MathWarp {
 #pragma unroll
       for (int column = 0; column < kSliceSize && !kFp8Cache; column += 8) {
         const float* pair = attention.out.pair(half, column);
-        float4* quad = pooled(row, column % 32 / 4 + first_column() / 4) + (own_slice() * kSliceSize + column) / 32 * 8;
+        float4* quad = pooled(row, column % 32 / 4 + first_column() / 4) + column / 32 * 8;
         reinterpret_cast<float2*>(quad)[lane() % 2] = {pair[0], pair[1]};
       }
+    }
+  }
+
+  // An item's first segment takes the sinks in, so each counts once, and the merges need not know of them.
+  __device__ Partial before_keys(const Segment& segment, int row) const {
+    if (!p_.sinks.data || segment.first_team != own_team()) return Partial::of_no_keys();
+    return sink_as_partial(sink_of(p_, segment.first_head + segment.query_row(p_, row).head));
+  }
+
+  // Each warp has seen all the keys, so there is nothing to pool.
+  __device__ void put_slices(WarpAttention<kWarpKeys>& attention, const Segment& segment) const {
+    const SegmentMerge merge(p_, segment);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Partial own[] = {{{1}, attention.softmax.reference[half], quad_sum(attention.softmax.lane_sum[half])}};
+      Partial totals = before_keys(segment, fragment_row(half));
+      totals.absorb(own);
+      merge.put_slice(attention.out, half, totals);
     }
   }
 
@@ -241,11 +263,7 @@ class MathWarp {
     const SegmentMerge merge(p_, segment);
 #pragma unroll 1
     for (unsigned cell = team_member(); cell < segment.rows * kQuads; cell += kRoleThreads) {
-      Partial splits[kKeySplits], joined = Partial::of_no_keys();
-      // An item's first segment takes the sinks in, so each counts once, and the merges need not know of them.
-      if (p_.sinks.data && segment.first_team == own_team()) {
-        joined = sink_as_partial(sink_of(p_, segment.first_head + segment.query_row(p_, cell / kQuads).head));
-      }
+      Partial splits[kKeySplits], joined = before_keys(segment, cell / kQuads);
 #pragma unroll
       for (int split = 0; split < kKeySplits; ++split) {
         const unsigned row = split * kRows + cell / kQuads;
@@ -318,7 +336,7 @@ void launch_decode(const Params& p) {
   const int64_t most_tiles = most_steps * items * std::max(ceil_div(p.capacity, kKeys), 1);
   check_work_count(most_tiles);
   const int tokens = Schedule::most_tokens(p);
-  if (tokens > kMostTokens || int64_t(p.heads) * tokens >= kSmallDividends) {
+  if ((!kLatent && tokens > kMostTokens) || int64_t(p.heads) * tokens >= kSmallDividends) {
     throw std::runtime_error("a decode step takes up to " + std::to_string(kMostTokens) +
                              " tokens, and tokens x heads under " + std::to_string(kSmallDividends) + ", not " +
                              std::to_string(tokens) + " x " + std::to_string(p.heads) + ": split the heads");

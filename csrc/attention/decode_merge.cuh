@@ -46,6 +46,25 @@ class SegmentMerge {
     deliver(segment_.parts == 1, slots() + slot(0, part_), cell, partial);
   }
 
+  // The same for a warp's slice of one of a lane's rows. The first channel of `totals` is a factor for all of them.
+  __device__ void put_slice(Fragment<kSliceSize>& slice, int half, const Partial& totals) const {
+    const int row = fragment_row(half), first = own_slice() * kSliceSize;
+    const float factor = totals.out.x;
+    if (segment_.parts == 1) {
+      return store_row(segment_.out_vector(p_, row) + first, row < segment_.rows, slice, half,
+                       factor * normaliser(totals.sum, segment_.sequence.broken), p_.head_size - first);
+    }
+    if (row >= segment_.rows) return;
+    PartialSlot& target = slots()[slot(0, part_)];
+    float* const own = reinterpret_cast<float*>(target.out + row * kQuads) + first + first_column();
+#pragma unroll
+    for (int column = 0; column < kSliceSize; column += 8) {
+      const float* const pair = slice.pair(half, column);
+      __stcg(reinterpret_cast<float2*>(own + column), float2{pair[0] * factor, pair[1] * factor});
+    }
+    if (first + first_column() == 0) __stcg(target.totals + row, float2{totals.reference, totals.sum});
+  }
+
   __device__ Meeting meeting() const { return {segment_.parts > 1 ? slot(0, group_ * width_) : -1, count_}; }
 
   // Called by the whole team that came last to meeting().
@@ -65,7 +84,7 @@ class SegmentMerge {
 
  private:
   // A thread has many loads in flight: of many segments for few rows, and of several cells for many rows.
-  static constexpr int kCellsAtOnce = kRows == 16 ? 1 : 4;
+  static constexpr int kCellsAtOnce = kRows == 16 && kSlices == 1 ? 1 : 4;
   static constexpr int kPartsAtOnce = kRows == 16 ? kMergeWidth : 6;
 
   __device__ PartialSlot* slots() const { return static_cast<PartialSlot*>(p_.scratch); }

@@ -86,11 +86,9 @@ __device__ inline unsigned team_member() {
 __device__ inline int team_barrier() { return kTeams > 1 ? 1 + team_in_block() : 0; }
 __device__ inline void meet_team() { ptx::sync(team_barrier(), kTeamThreads); }
 
-constexpr int kMathBarrier = 1;  // and the next is the loaders'
-
 __device__ inline void meet_role(bool is_loader) {
   if constexpr (kRoleWarps == 1) return __syncwarp();
-  ptx::sync(kMathBarrier + is_loader, kRoleThreads);
+  ptx::sync(1 + is_loader, kRoleThreads);
 }
 
 __device__ inline int own_row() { return threadIdx.x % kRoleThreads / kRowLanes; }

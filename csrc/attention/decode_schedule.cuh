@@ -20,7 +20,7 @@ constexpr int kMergeTiles = 3;
 // Even the shortest item takes as long as this many. Counted as one, a graph's dummy rows would hold up their teams.
 constexpr int kFewestTiles = kTeams > 1 ? 4 : 2;
 // One team merges this many segments in one round of loads.
-constexpr int kMergeWidth = 16;
+constexpr int kMergeWidth = kSlices > 1 ? 6 : 16;
 
 // A short call's time goes to chains of instructions, and an integer division is a long one. For a small dividend the
 // half keeps the float quotient further from a whole number than its error.
@@ -90,6 +90,7 @@ class Schedule {
     });
     __syncthreads();
     int total = 0, longest = 0;
+    if constexpr (kSlices > 1) fewest_tiles_ = kFewestTiles;
 #pragma unroll 1
     for (int batch = lane(); batch < sequences(); batch += kWarp) {
       const int count = tiles(sequence(batch));
@@ -98,7 +99,9 @@ class Schedule {
     }
     total = __reduce_add_sync(kAllLanes, total) * items_;
     longest = __reduce_max_sync(kAllLanes, longest);
-    run_ = run_length(total, longest, total == longest * items_ * sequences());
+    const bool are_equal = total == longest * items_ * sequences();
+    run_ = run_length(total, longest, are_equal);
+    if (kSlices > 1 && are_equal && run_ < longest) total = align_runs(longest, total);
     next_ = own_team() * run_;
     end_ = min(next_ + run_, total);
     batch_ = sequence_start_ = 0;
@@ -159,6 +162,16 @@ class Schedule {
     return one_round <= share + kMergeTiles ? max(share, one_round) : share;
   }
 
+  // A wide head's partial results are large. So equal items are cut into a few equal parts, one for each team, as long
+  // as that leaves no more than a quarter of the teams idle. Returns the tiles, with those that fill the items up.
+  __device__ int align_runs(int longest, int total) {
+    const int count = items_ * sequences(), parts = quotient(gridDim.x, count);
+    if (parts < 2 || parts > kMergeWidth || 4 * parts * count < 3 * gridDim.x) return total;
+    run_ = quotient(longest + parts - 1, parts);
+    fewest_tiles_ = quotient(longest + run_ - 1, run_) * run_;
+    return fewest_tiles_ * count;
+  }
+
   __device__ int sequences() const { return kRagged ? steps_ : p_.batch; }
 
   // Those that this thread puts in shared memory.
@@ -183,7 +196,8 @@ class Schedule {
 
   __device__ int tiles(const Sequence& sequence) const {
     const KeyRange keys = keys_of(sequence);
-    return max(int(ceil_div<unsigned>(max(keys.end - keys.begin, 1), kKeys)), kFewestTiles);
+    return max(int(ceil_div<unsigned>(max(keys.end - keys.begin, 1), kKeys)),
+               kSlices > 1 ? fewest_tiles_ : kFewestTiles);
   }
 
   __device__ void find_first_sequence() {
@@ -204,6 +218,7 @@ class Schedule {
   Sequences& shared_;
   const int items_;             // of one sequence
   int steps_;                   // of a ragged batch
+  int fewest_tiles_;            // of a wide head's item
   int run_, next_, end_;        // in tiles
   int batch_, sequence_start_;  // the sequence that holds tile next_, and its first tile
 };

@@ -1,21 +1,23 @@
 // What comes before and after the decode kernel in latent attention.
 //
 // In `append` a block takes one token: it turns the queries' rotary channels in place, stores the normed latent and the
-// turned rotary key, and in a ragged batch lists the token as a step of its own. For a few tokens, further blocks fold
-// each head's matrix of keys into its queries, and `unfold` turns the attended latents into values. Both hold their
-// weights in registers before the kernel before them has ended.
+// turned rotary key, and in a ragged batch lists the token as a step of its own. Unless the tokens are many, further
+// blocks fold each head's matrix of keys into its queries, and `unfold` turns the attended latents into values. Both
+// fetch their weights before the kernel before them has ended.
 #include "attention/cache.cuh"
+#include "attention/fragment.cuh"
 #include "attention/rotary.cuh"
 #include "latent_params.h"
 #include "layers/row.cuh"
+#include "ptx/mma.cuh"
 #include "runtime/launch.cuh"
 
 namespace ds_ops {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 constexpr int kFoldedChannels = 64, kFoldBlocks = kLatentRank / kFoldedChannels;  // of a block, and of a head
-constexpr int kMostPlainSize = 256, kMostFoldedTokens = 8;                        // as in ds_ops/ops/latent.py
-constexpr int kWarpValues = 2, kLanePieces = kLatentRank / kPiece / kWarp;
+constexpr int kMostPlainSize = 256;                                               // as in ds_ops/ops/latent.py
+constexpr int kUnfoldedTokens = 32, kLanePieces = kLatentRank / kPiece / kWarp;
 
 using Piece = RowPiece<true>;
 
@@ -89,41 +91,52 @@ __device__ inline void append_token(const LatentParams& p, int token) {
   }
 }
 
-// A thread has eight channels of every 32nd row.
+// A block holds kFoldedChannels of a head's matrix in shared memory, and each warp takes 16 tokens at a time.
 __device__ inline void fold(const LatentParams& p, int tokens, int head, int first_channel) {
-  constexpr int kRowLanes = kFoldedChannels / kPiece, kRowsAtOnce = kThreads / kRowLanes;
-  constexpr int kOwnRows = kMostPlainSize / kRowsAtOnce;
-  __shared__ float of_warps[kMostFoldedTokens][kWarps][kFoldedChannels];
-  const int channel = threadIdx.x % kRowLanes * kPiece, first_row = threadIdx.x / kRowLanes;
-  Piece weights[kOwnRows] = {};
-#pragma unroll
-  for (int i = 0; i < kOwnRows; ++i) {
-    const int row = first_row + i * kRowsAtOnce;
-    if (row < p.plain_size) weights[i] = Piece::load(up_row(p, head, row), first_channel + channel, 0);
+  __shared__ __align__(16) Element matrix[kMostPlainSize][kFoldedChannels + kPiece];  // padded against bank conflicts
+  constexpr int kRowPieces = kFoldedChannels / kPiece;
+  for (int i = threadIdx.x; i < p.plain_size * kRowPieces; i += kThreads) {
+    const int row = i / kRowPieces, channel = i % kRowPieces * kPiece;
+    ptx::copy_async(true, &matrix[row][channel], up_row(p, head, row) + first_channel + channel, true);
   }
-  ptx::wait_for_earlier_kernels();
-  for (int token = 0; token < tokens; ++token) {
-    const Element* const query = vector_of(p, p.q, token, head);
-    Piece sums{};
-#pragma unroll
-    for (int i = 0; i < kOwnRows; ++i) {
-      const float factor = query[min(first_row + i * kRowsAtOnce, p.plain_size - 1)];
-      sums.update(weights[i], [&](float sum, float weight) { return fmaf(factor, weight, sum); });
-    }
-#pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
-      for (int distance = kRowLanes; distance < kWarp; distance *= 2) {
-        sums.values[i] += __shfl_xor_sync(kAllLanes, sums.values[i], distance);
-      }
-      if (lane() < kRowLanes) of_warps[token][threadIdx.x / kWarp][channel + i] = sums.values[i];
-    }
-  }
+  ptx::wait_for_copies();
   __syncthreads();
-  for (int i = threadIdx.x; i < tokens * kFoldedChannels; i += kThreads) {
-    float sum = 0;
+  ptx::wait_for_earlier_kernels();
+#pragma unroll 1
+  for (int first = 16 * warp(); first < tokens; first += 16 * kWarps) {
+    uint32_t queries[kMostPlainSize / 16][4] = {};
 #pragma unroll
-    for (int other = 0; other < kWarps; ++other) sum += of_warps[i / kFoldedChannels][other][i % kFoldedChannels];
-    vector_of(p, p.out, i / kFoldedChannels, head)[first_channel + i % kFoldedChannels] = sum;
+    for (int half = 0; half < 2; ++half) {
+      const Element* const query =
+          vector_of(p, p.q, min(first + fragment_row(half), tokens - 1), head) + first_column();
+#pragma unroll
+      for (int row = 0; row < kMostPlainSize; row += 8) {
+        if (row < p.plain_size)
+          queries[row / 16][row / 8 % 2 * 2 + half] = *reinterpret_cast<const uint32_t*>(query + row);
+      }
+    }
+    Fragment<kFoldedChannels> sums{};
+#pragma unroll
+    for (int row = 0; row < kMostPlainSize; row += 16) {
+      if (row >= p.plain_size) break;
+#pragma unroll
+      for (int channel = 0; channel < kFoldedChannels; channel += 16) {
+        uint32_t weights[4];
+        ptx::load_matrices_transposed(weights, &matrix[row + lane() % 16][channel + lane() / 16 * 8]);
+        ptx::mma<Element>(sums.pair(0, channel), queries[row / 16], weights[0], weights[1]);
+        ptx::mma<Element>(sums.pair(0, channel + 8), queries[row / 16], weights[2], weights[3]);
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (first + fragment_row(half) >= tokens) break;
+      Element* const out = vector_of(p, p.out, first + fragment_row(half), head) + first_channel + first_column();
+#pragma unroll
+      for (int channel = 0; channel < kFoldedChannels; channel += 8) {
+        const float* const pair = sums.pair(half, channel);
+        *reinterpret_cast<uint32_t*>(out + channel) = ptx::pack<Element>(pair[0], pair[1]);
+      }
+    }
   }
 }
 
@@ -134,45 +147,61 @@ __global__ void __launch_bounds__(kThreads, 2) append(const __grid_constant__ La
              : fold(p, tokens, number / kFoldBlocks, number % kFoldBlocks * kFoldedChannels);
 }
 
-// A warp takes kWarpValues of one head.
+// A block takes 16 values of one head for kUnfoldedTokens, and each warp an eighth of the latent. A product may sum its
+// channels in any order, so a lane takes whole pieces of both operands.
 __global__ void __launch_bounds__(kThreads, 2) unfold(const __grid_constant__ LatentParams p, int tokens) {
+  constexpr int kOwnPieces = kLatentRank / kWarps / 4 / kPiece, kTiles = kUnfoldedTokens / 8;
+  __shared__ float of_warps[kWarps][kUnfoldedTokens][16 + 4];  // padded against bank conflicts
   ptx::let_next_kernel_start();
-  const int number = (blockIdx.x * kWarps + warp()) * kWarpValues, head = number / p.value_size;
-  const int first_value = number % p.value_size;
-  Piece weights[kWarpValues][kLanePieces];
+  const int all_values = p.heads * p.value_size, number = blockIdx.x * 16 % all_values;
+  const int head = number / p.value_size, first_value = number % p.value_size;
+  const int first = blockIdx.x * 16 / all_values * kUnfoldedTokens, count = min(tokens - first, kUnfoldedTokens);
+  const int own_warp = warp(), own_piece = own_warp * 4 * kOwnPieces + lane() % 4;
+  uint4 weights[kOwnPieces][2], latents[kTiles][kOwnPieces] = {};
 #pragma unroll
-  for (int i = 0; i < kWarpValues * kLanePieces; ++i) {
-    const Element* const row = up_row(p, head, p.plain_size + first_value + i / kLanePieces);
-    weights[i / kLanePieces][i % kLanePieces] = Piece::load(row, (i % kLanePieces * kWarp + lane()) * kPiece, 0);
+  for (int i = 0; i < 2 * kOwnPieces; ++i) {
+    const Element* const row = up_row(p, head, p.plain_size + first_value + fragment_row(i % 2));
+    weights[i / 2][i % 2] = reinterpret_cast<const uint4*>(row)[own_piece + i / 2 * 4];
   }
   ptx::wait_for_earlier_kernels();
-#pragma unroll 2
-  for (int token = 0; token < tokens; ++token) {
-    float sums[kWarpValues] = {};
 #pragma unroll
-    for (int number = 0; number < kLanePieces; ++number) {
-      const Piece piece = Piece::load(vector_of(p, p.q, token, head), (number * kWarp + lane()) * kPiece, 0);
+  for (int tile = 0; tile < kTiles; ++tile) {
+    if (8 * tile + lane() / 4 >= count) continue;
+    const uint4* const row = reinterpret_cast<const uint4*>(vector_of(p, p.q, first + 8 * tile + lane() / 4, head));
 #pragma unroll
-      for (int i = 0; i < kWarpValues * kPiece; ++i) {
-        sums[i / kPiece] =
-            fmaf(piece.values[i % kPiece], weights[i / kPiece][number].values[i % kPiece], sums[i / kPiece]);
-      }
+    for (int i = 0; i < kOwnPieces; ++i) latents[tile][i] = row[own_piece + 4 * i];
+  }
+#pragma unroll
+  for (int tile = 0; tile < kTiles; ++tile) {
+    if (8 * tile >= count) break;
+    float sums[4] = {};
+#pragma unroll
+    for (int i = 0; i < kOwnPieces; ++i) {
+      const auto& [upper, lower] = weights[i];
+      const uint32_t left[2][4] = {{upper.x, lower.x, upper.y, lower.y}, {upper.z, lower.z, upper.w, lower.w}};
+      ptx::mma<Element>(sums, left[0], latents[tile][i].x, latents[tile][i].y);
+      ptx::mma<Element>(sums, left[1], latents[tile][i].z, latents[tile][i].w);
     }
 #pragma unroll
-    for (int i = 0; i < kWarpValues; ++i) {
-      if (const float sum = warp_sum(sums[i]); lane() == 0) vector_of(p, p.out, token, head)[first_value + i] = sum;
-    }
+    for (int i = 0; i < 4; ++i) of_warps[own_warp][8 * tile + first_column() + i % 2][fragment_row(i / 2)] = sums[i];
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < count * 16; i += kThreads) {
+    float sum = 0;
+#pragma unroll
+    for (int other = 0; other < kWarps; ++other) sum += of_warps[other][i / 16][i % 16];
+    vector_of(p, p.out, first + i / 16, head)[first_value + i % 16] = sum;
   }
 }
 
 void launch_latent(const LatentParams& p) {
-  const int64_t tokens = int64_t(batch_rows(p)) * p.queries;
-  if (p.out.data && tokens > kMostFoldedTokens) throw Declined();
+  check_work_count(int64_t(batch_rows(p)) * p.queries);
+  const int tokens = batch_rows(p) * p.queries;
   if (p.unfolds) {
-    launch<unfold>({p.heads * p.value_size / (kWarps * kWarpValues), kThreads, 0, /*shares_sm=*/true}, p, int(tokens));
+    const int blocks = p.heads * p.value_size / 16 * ceil_div(tokens, kUnfoldedTokens);
+    launch<unfold>({blocks, kThreads, 0, /*shares_sm=*/true}, p, tokens);
   } else {
-    launch<append>({tokens + (p.out.data ? p.heads * kFoldBlocks : 0), kThreads, 0, /*shares_sm=*/true}, p,
-                   int(tokens));
+    launch<append>({tokens + (p.out.data ? p.heads * kFoldBlocks : 0), kThreads, 0, /*shares_sm=*/true}, p, tokens);
   }
 }
 

@@ -11,10 +11,10 @@ namespace ds_ops {
 
 // Tiles shrink as vectors grow, since the smallest Ampere parts allow a block 99 KB.
 // Float32 keeps whole rows of weights in registers, so it takes half as many keys.
-// Hopper has no other prefill for wide heads, so it gives those all its shared memory.
+// Hopper has no other prefill for wide heads, so it gives those as many rows as have registers.
 constexpr bool kFillsHopper = kSlices > 1 && !kIsFloat32 && __CUDA_ARCH_LIST__ == 900;
 constexpr int kKeys = (kSlices > 1 && !kFillsHopper ? 16 : kRowBytes > 256 ? 32 : 64) >> kIsFloat32;
-constexpr int kRows = kSlices > 1 && !kFillsHopper ? 16 : 2 * kKeys;
+constexpr int kRows = kFillsHopper ? 48 : kSlices > 1 ? 16 : 2 * kKeys;
 constexpr int kThreads = kRows / 16 * kSlices * kWarp;
 constexpr int kTileBytes = kRows * kRowBytes + 4 * kKeys * CacheTile::kRowBytes;
 constexpr int kSharedBytes = kTileBytes + (kSlices > 1) * kRows / 16 * sizeof(PartialScores<kKeys>);
@@ -75,8 +75,7 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_con
 
   const int first_row = warp() / kSlices * 16;
   const auto query = [&](int half) { return block.first + first_row + fragment_row(half); };
-  WarpAttention<kKeys> attention(reinterpret_cast<PartialScores<kKeys>*>(shared + kTileBytes) + first_row / 16,
-                                 1 + first_row / 16);
+  WarpAttention<kKeys> attention(shared + kTileBytes);
 #pragma unroll
   for (int half = 0; half < 2; ++half) attention.set_row(p, half, sequence, head, query(half), query(half) >= 0);
 

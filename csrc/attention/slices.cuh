@@ -9,14 +9,17 @@ namespace ds_ops {
 
 __device__ inline int own_slice() { return kSlices > 1 ? threadIdx.x / kWarp % kSlices : 0; }
 
-// Of the warps that share 16 rows.
+__device__ inline int own_row_tile() { return threadIdx.x / (kSlices * kWarp); }
+
+// Of the warps that share 16 rows. They meet at a barrier of their own, from number 1 on.
 template <int kKeys>
 struct PartialScores {
   static constexpr int kQuads = Fragment<kKeys>::kSize / 4;
   float4 quads[kSlices][kQuads][kWarp];
 
   // In one order for all, so that they agree to the bit.
-  __device__ void add_up(Fragment<kKeys>& scores, int barrier) {
+  __device__ void add_up(Fragment<kKeys>& scores) {
+    const int barrier = 1 + own_row_tile();
     float* const own = scores.values;
 #pragma unroll
     for (int i = 0; i < kQuads; ++i) {

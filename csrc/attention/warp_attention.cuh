@@ -17,9 +17,9 @@ class WarpAttention {
   Fragment<kSliceSize> out;
   OnlineSoftmax<> softmax;
 
-  // The two say where the warps of a wide head meet.
-  __device__ WarpAttention(PartialScores<kKeys>* partial_scores, int barrier)
-      : partial_scores_(partial_scores), barrier_(barrier) {
+  // A wide head needs `partial_scores` for each tile of 16 rows.
+  __device__ explicit WarpAttention(void* partial_scores)
+      : partial_scores_(static_cast<PartialScores<kKeys>*>(partial_scores)) {
     out.clear();
   }
 
@@ -75,7 +75,7 @@ class WarpAttention {
  private:
   __device__ void attend_scored(const Params& p, Fragment<kKeys>& scores, CacheTile v, int first_key,
                                 const Fragment<kKeys>& terms) {
-    if constexpr (kSlices > 1) partial_scores_->add_up(scores, barrier_);
+    if constexpr (kSlices > 1) partial_scores_[own_row_tile()].add_up(scores);
     if (kFp8Cache) scores.for_each([&](float& score, int half, int) { score *= score_factors_[half]; });
     const int positions[2] = {positions_[0] - first_key, positions_[1] - first_key};
     if (kTree && first_key + kKeys > first_new_) {
@@ -97,7 +97,6 @@ class WarpAttention {
                                       std::conditional_t<kFp8Cache, Fp8Products<kKeys>, TensorCoreProducts>>;
 
   PartialScores<kKeys>* const partial_scores_;
-  const int barrier_;
   Products products_;
   float score_factors_[2];
   int positions_[2];

@@ -56,10 +56,12 @@ inline NormalizeParams read_norm_params(py::handle out, const Tensor& x, py::han
   return p;
 }
 
-inline void normalize(const Library& library, py::handle out, bool adds, py::handle x_object, py::handle norm) {
+inline void normalize(const Library& library, py::handle out, bool adds, py::handle x_object, py::handle norm,
+                      py::handle sum_scale) {
   const Tensor x(x_object);
   NormalizeParams p = read_norm_params(out, x, norm);
   p.adds = adds;
+  p.sum_scale = checked("a layer's scale", sum_scale, {1}, x);
   library.launch(p, x);
 }
 

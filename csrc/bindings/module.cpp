@@ -35,7 +35,7 @@ PYBIND11_MODULE(ds_ops_binding, module) {
       .def("score", experts::score, "score(logits, normed, x, router, norm). False as for project.")
       .def("move", layers::move, "move(places, slots, path, kv_heads, head_size)")
       .def("softmax", attention::softmax, "softmax(out, scores, options), both [B, H, S, T] and contiguous.")
-      .def("normalize", layers::normalize, "normalize(out, adds, x, norm)")
+      .def("normalize", layers::normalize, "normalize(out, adds, x, norm, sum_scale)")
       .def("normalize_heads", layers::normalize_heads, "normalize_heads(q_out, q, q_norm, k_out, k, k_norm)")
       .def("activate", layers::activate, "activate(out, x, activation, gated)")
       .def("project", layers::project,

@@ -1,4 +1,4 @@
-// What the three kernels for chunks share: their work, and their scratch memory.
+// What the kernels for chunks share: their work, and their scratch memory.
 #pragma once
 
 #include "attention/products_mma.cuh"
@@ -21,6 +21,8 @@ __device__ inline ValueRecord* value_records(const DeltaParams& p, const ValueHe
 }
 
 __device__ inline Element* elements(uint16_t* bits) { return reinterpret_cast<Element*>(bits); }
+
+__device__ inline float quick_silu(float x) { return x * ptx::reciprocal(1 + ptx::exp2(x * float(-M_LOG2E))); }
 
 __device__ inline float row_sum(float value) {
 #pragma unroll

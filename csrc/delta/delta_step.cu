@@ -26,6 +26,18 @@ __device__ inline float warp_sum(float value) {
   return across_warp(value, [](float a, float b) { return a + b; });
 }
 
+// A float32 model takes whole prompts this way. So that its roundings do not add up, each goes into the next change.
+__device__ inline void move_on(float& value, float& lost, float kept, float forgotten, float added) {
+  if constexpr (kIsFloat32) {
+    const bool fades = kept < 0.5f;
+    const float old = fades ? 0 : value, change = fmaf(fades ? kept : -forgotten, value, fmaf(kept, lost, added));
+    value = old + change;
+    lost = change - (value - old);
+  } else {
+    value = fmaf(value, kept, added);
+  }
+}
+
 // What a thread reads of one token.
 struct Token {
   Elements<2> channels;
@@ -68,7 +80,7 @@ __global__ void __launch_bounds__(kThreads, kIsFloat32 ? 1 : 2) delta_step(const
   Elements<2 * kTaps> history{};
   if (!run.is_new) history = Elements<2 * kTaps>::at(head.history(run.source) + channel * kTaps);
   const int own_quads = own_warp * kWarpKeys * kWarp + lane();
-  float4 matrix[kWarpKeys] = {};
+  float4 matrix[kWarpKeys] = {}, lost[kWarpKeys] = {};
   const float4* const source = reinterpret_cast<const float4*>(head.matrix(run.source)) + own_quads;
 #pragma unroll
   for (int key = 0; key < kWarpKeys; ++key) ptx::load_if(!run.is_new, source + key * kWarp, matrix[key]);
@@ -90,7 +102,8 @@ __global__ void __launch_bounds__(kThreads, kIsFloat32 ? 1 : 2) delta_step(const
       reinterpret_cast<float2*>(convolved[token % 2])[threadIdx.x] = {times_sigmoid(sums[0], sums[0]),
                                                                       times_sigmoid(sums[1], sums[1])};
     }
-    const float kept = expf(decay.logarithm(own.a)), rate = times_sigmoid(1, own.b);
+    const float logarithm = decay.logarithm(own.a), kept = expf(logarithm), forgotten = -expm1f(logarithm);
+    const float rate = times_sigmoid(1, own.b);
     __syncthreads();
 
     const float4 q = qs[lane()], k = ks[lane()];
@@ -124,7 +137,13 @@ __global__ void __launch_bounds__(kThreads, kIsFloat32 ? 1 : 2) delta_step(const
       out.store(head.out(token) + 4 * lane());
     }
 #pragma unroll
-    for (int key = 0; key < kWarpKeys; ++key) matrix[key] = plus_times(times(matrix[key], kept), update, own_k[key]);
+    for (int key = 0; key < kWarpKeys; ++key) {
+      const float4 added = times(update, own_k[key]);
+      move_on(matrix[key].x, lost[key].x, kept, forgotten, added.x);
+      move_on(matrix[key].y, lost[key].y, kept, forgotten, added.y);
+      move_on(matrix[key].z, lost[key].z, kept, forgotten, added.z);
+      move_on(matrix[key].w, lost[key].w, kept, forgotten, added.w);
+    }
   }
 
   if (p.is_trial) return;

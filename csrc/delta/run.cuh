@@ -7,7 +7,6 @@
 
 namespace ds_ops {
 
-constexpr int kTaps = 4;
 constexpr int kHeadChannels = 3 * kDeltaSize;  // a value head's q, k and v
 constexpr int kMatrixSize = kDeltaSize * kDeltaSize;
 constexpr float kLengthEps = 1e-6f, kQueryScale = 0.08838834764831845f;  // the second is 1 / sqrt(kDeltaSize)
@@ -31,7 +30,7 @@ __device__ inline Run run_of(const DeltaParams& p, int sequence) {
   const int batch = min(sequence, p.batch - 1);
   Run run{batch * p.sequence_tokens, p.sequence_tokens, batch, batch};
   if (p.bounds.data) {
-    run.first = min(max(read(p.bounds, sequence), 0), p.tokens);
+    run.first = sequence ? min(max(read(p.bounds, sequence), 0), p.tokens) : 0;
     run.count = min(max(sequence < p.batch ? read(p.bounds, sequence + 1) : p.tokens, run.first), p.tokens) - run.first;
   }
   if (p.accepted.data) run.count = min(run.count, read(p.accepted, batch));
@@ -51,6 +50,7 @@ class ValueHead {
       : p_(p), group_(p.value_heads / p.key_heads), head(head), key_head(head / group_) {}
 
   __device__ bool leads_group() const { return member() == 0; }
+  __device__ bool ends_group() const { return member() == group_ - 1; }
 
   __device__ const Element* input(int token, int part) const {
     const int grouped = key_head * (2 + 2 * group_) + (part < kV ? part : 2 + (part - kV) * group_ + member());

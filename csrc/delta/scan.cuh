@@ -17,7 +17,7 @@ static_assert(kBlockValues == kChunkTokens);
 
 struct alignas(128) ScanStage {
   char q[kChunkTokens * kRowBytes], k[kChunkTokens * kRowBytes];
-  char v[kChunkTokens * SquareTile::kRowBytes], solution[sizeof v], weights[sizeof v];
+  char v[kChunkTokens * SquareTile::kRowBytes], solution[2][sizeof v], weights[sizeof v];
   float4 decays[kChunkTokens];  // the end of a `ValueRecord`
 };
 
@@ -39,8 +39,18 @@ __device__ inline void load_chunk(const DeltaParams& p, const ScanItem& item, in
   copy(Tile{stage.k}, [&](int row) { return elements(keys[row].k); });
   copy(Tile{stage.q}, [&](int row) { return elements(keys[row].q); });
   copy(SquareTile{stage.v}, [&](int row) { return item.head.out(own + row) + item.first_value; });
-  copy(SquareTile{stage.solution}, [&](int row) { return elements(values[row].solution); });
-  copy(SquareTile{stage.weights}, [&](int row) { return elements(values[row].weights); });
+  const int piece = threadIdx.x % SquareTile::kChunks;
+#pragma unroll
+  for (int base = 0; base < kChunkTokens; base += Copy::kRowsAtOnce) {
+    const int row = base + Copy::first_row();
+    const auto copy_piece = [&](char* tile, const uint16_t* from) {
+      ptx::copy_async(piece / 2 <= base / 16, SquareTile{tile}.chunk(row, piece), from + 8 * piece,
+                      present.contains(row));
+    };
+    copy_piece(stage.solution[0], values[base].solution[0]);
+    copy_piece(stage.solution[1], values[base].solution[1]);
+    copy_piece(stage.weights, values[base].weights);
+  }
   const int row = threadIdx.x % kLoaders;
   ptx::copy_async(true, stage.decays + row, &value_records(p, item.head)[first + row].since_start,
                   present.contains(row));
@@ -80,7 +90,9 @@ class ScanWarp {
       }
     }
     amiss.pack(packed);
-    multiply<kChunkTokens>(updates, packed, SquareTile{stage.solution});
+    __syncwarp();  // keeps ptxas from loading so far ahead that it spills
+    multiply<kChunkTokens>(updates, packed, SquareTile{stage.solution[1]});
+    multiply<kChunkTokens>(updates, packed, SquareTile{stage.solution[0]});
     updates.pack(packed);
     multiply<kChunkTokens>(result, packed, SquareTile{stage.weights});
 
@@ -95,7 +107,7 @@ class ScanWarp {
   __device__ static int operand_row() { return lane() % 8 + lane() / 16 * 8; }
   __device__ int own_start() const { return first_column() * kDeltaSize + first_value_ + fragment_row(0); }
 
-  // sums += left tile^T. A square tile is zero above its diagonal.
+  // sums += left tile^T. Of a square tile only the blocks up to the diagonal count.
   template <int kInner, typename AnyTile>
   __device__ static void multiply(Fragment<kChunkTokens>& sums, const uint32_t* left, AnyTile tile) {
 #pragma unroll

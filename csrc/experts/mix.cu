@@ -32,6 +32,7 @@ constexpr int kRingAlignment = 1024;
 constexpr int kRouteThreads = 1024, kTokensOfOneRouter = 64, kGatherThreads = 128;
 
 // A warp takes a token at a time. One block clears the counts by itself.
+template <int kHeld>
 __global__ void __launch_bounds__(kRouteThreads) route(const __grid_constant__ ExpertsParams p) {
   constexpr int kWarps = kRouteThreads / kWarp;
   ptx::let_next_kernel_start();
@@ -39,7 +40,7 @@ __global__ void __launch_bounds__(kRouteThreads) route(const __grid_constant__ E
   if (gridDim.x == 1 && threadIdx.x < p.routing.experts) p.counts[threadIdx.x] = 0;
   __syncthreads();
   for (int token = blockIdx.x * kWarps + warp(); token < p.tokens; token += gridDim.x * kWarps) {
-    const Pick pick = pick_experts(p.routing, token);
+    const Pick pick = Picker<kHeld>(p.routing, token).pick();
     if (const int pair = token * p.routing.top_k + lane(); lane() < p.routing.top_k) {
       p.shares[pair] = pick.share;
       p.lists[int64_t(pick.expert) * p.tokens + atomicAdd(p.counts + pick.expert, 1)] = pair;
@@ -120,11 +121,11 @@ __global__ void __launch_bounds__(kGatherThreads) gather(const __grid_constant__
   ptx::wait_for_earlier_kernels();
   if (token >= p.tokens) return;
   Piece sum = p.adds ? Piece::load(out, start, width) : Piece{};
-  if (p.shared) {
-    const float gate = times_sigmoid(1, static_cast<const Element*>(p.shared_gates)[token * p.shared_gate_stride]);
-    sum.update(Piece::load(static_cast<const Element*>(p.shared) + int64_t(token) * width, start, width),
-               [=](float total, float part) { return fmaf(part, gate, total); });
-  }
+  // Without a shared expert these read a part in vain: behind a branch, they would not overlap with the other loads.
+  const auto *shared = static_cast<const Element*>(p.shared), *gates = static_cast<const Element*>(p.shared_gates);
+  const uint4 shared_piece =
+      __ldcg(reinterpret_cast<const uint4*>((shared ? shared + int64_t(token) * width : parts) + start));
+  const Element gate = __ldcg(shared ? gates + token * p.shared_gate_stride : parts);
   constexpr int kAtOnce = 8;
   for (int first = 0; first < p.routing.top_k; first += kAtOnce) {
 #pragma unroll
@@ -134,6 +135,9 @@ __global__ void __launch_bounds__(kGatherThreads) gather(const __grid_constant__
                  [=](float total, float part) { return exists ? total + part : total; });
     }
   }
+  const float share = times_sigmoid(1, gate);
+  sum.update(Piece::load(reinterpret_cast<const Element*>(&shared_piece), 0, kPiece),
+             [=](float total, float part) { return shared ? fmaf(part, share, total) : total; });
   sum.store(out, start, width);
 }
 
@@ -157,13 +161,21 @@ void launch_products(const ExpertsParams& p, bool is_output) {
             : launch_tiles<Wide, kTransposed>(p, is_output);
 }
 
+template <int kHeld = kFewestHeld>
+void launch_route(const ExpertsParams& p, int blocks) {
+  if constexpr (kHeld < kMostHeld) {
+    if (p.routing.experts > kHeld * kWarp) return launch_route<2 * kHeld>(p, blocks);
+  }
+  launch<route<kHeld>>({blocks, kRouteThreads, 0, /*shares_sm=*/true}, p);
+}
+
 void launch_mix(const ExpertsParams& p) {
   const int64_t pairs = int64_t(p.tokens) * p.routing.top_k;
   check_work_count(pairs * std::max(p.input.inputs, p.output.inputs) / kPiece);
   if (p.lists) {
     const int blocks = p.tokens <= kTokensOfOneRouter ? 1 : ceil_div(p.tokens, kRouteThreads / kWarp);
     if (blocks > 1) check(cudaMemsetAsync(p.counts, 0, p.routing.experts * sizeof(int), cudaStream_t(p.stream)));
-    launch<route>({blocks, kRouteThreads, 0, /*shares_sm=*/true}, p);
+    launch_route(p, blocks);
   }
   for (const bool is_output : {false, true}) launch_products(p, is_output);
   const int64_t pieces = int64_t(p.tokens) * p.output.rows / kPiece;

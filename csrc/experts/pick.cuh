@@ -31,8 +31,7 @@ class Picker {
     }
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      scores_[i] *= routing.logit_scale;
-      if (routing.is_sigmoid) scores_[i] = 1 / (1 + expf(-scores_[i]));
+      if (routing.is_sigmoid) scores_[i] = 1 / (1 + expf(-scores_[i] * routing.logit_scale));
       keys_[i] = own(i) < routing.experts ? key_of(scores_[i] + biases[i]) : kGone;
     }
     if (routing.kept_groups < routing.groups) drop_groups();
@@ -54,9 +53,10 @@ class Picker {
     float total = 0;
     if (!routing_.is_sigmoid) {
       const float largest = __shfl_sync(kAllLanes, share, 0);
-      share = __expf(share - largest);
+      share = __expf((share - largest) * routing_.logit_scale);
 #pragma unroll
-      for (int i = 0; i < kHeld; ++i) total += own(i) < routing_.experts ? __expf(scores_[i] - largest) : 0;
+      for (int i = 0; i < kHeld; ++i)
+        total += own(i) < routing_.experts ? __expf((scores_[i] - largest) * routing_.logit_scale) : 0;
     }
     if (routing_.renormalizes) total = lane() < routing_.top_k ? share : 0;
     if (routing_.renormalizes || !routing_.is_sigmoid) {
@@ -123,11 +123,15 @@ class Picker {
   unsigned keys_[kHeld];
 };
 
-__device__ inline Pick pick_experts(const Routing& routing, int token) {
-  constexpr int kFew = 4;
-  if (routing.experts <= kFew * kWarp) return Picker<kFew>(routing, token).pick();
-  if (routing.experts <= 2 * kFew * kWarp) return Picker<2 * kFew>(routing, token).pick();
-  return Picker<kMostExperts / kWarp>(routing, token).pick();
+constexpr int kFewestHeld = 4, kMostHeld = kMostExperts / kWarp;
+
+// With the fewest logits to a lane that hold them all.
+template <int kHeld = kFewestHeld>
+__device__ Pick pick_experts(const Routing& routing, int token) {
+  if constexpr (kHeld < kMostHeld) {
+    if (routing.experts > kHeld * kWarp) return pick_experts<2 * kHeld>(routing, token);
+  }
+  return Picker<kHeld>(routing, token).pick();
 }
 
 }  // namespace ds_ops

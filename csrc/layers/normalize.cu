@@ -39,13 +39,15 @@ class Row {
     for (int index = 0; index < kHeld; ++index) {  // or the row would wait for it after the sums
       if (norm.weight && start(index) < width_) ptx::prefetch_to_l1(weight() + start(index));
     }
+    const float sum_scale = p_.sum_scale ? float(*static_cast<const Element*>(p_.sum_scale)) : 1;
     const float share = 1.f / p_.width;
     const float mean = norm.centred ? share * sum(of_warps[0], [](float x) { return x; }) : 0;
     const float squares = sum(of_warps[1], [&](float x) { return (x - mean) * (x - mean); });
     const float factor = rsqrtf(fmaf(squares, share, norm.eps));
     for_own_pieces([&](Piece piece, int start) {
       finish_norm(norm, mean, factor, piece, start, width_);
-      if (p_.adds) piece.update(Piece::load(out_, start, width_), [](float x, float y) { return x + y; });
+      if (p_.adds)
+        piece.update(Piece::load(out_, start, width_), [=](float x, float y) { return (x + y) * sum_scale; });
       piece.store(out_, start, width_);
     });
   }

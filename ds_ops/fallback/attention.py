@@ -67,7 +67,7 @@ def attend_in_chunks(q: Tensor, k: Tensor, v: Tensor, key_counts: Tensor | None,
 def _working_dtype(q: Tensor, k: Tensor) -> torch.dtype:
     """A BLAS sums a group's few rows term by term, and errs more than head by head: float64, where that is cheap."""
     is_cheap = q.shape[1] <= _FEW_TOKENS and (q.is_cuda or (q.is_cpu and k.numel() <= _CHEAP_COPY))
-    return torch.float64 if q.dtype is torch.float32 and is_cheap else torch.float32
+    return torch.float64 if q.dtype is torch.float32 and is_cheap else torch.promote_types(q.dtype, torch.float32)
 
 
 def _cut(x: Tensor, first_key: int, key_count: int) -> Tensor:

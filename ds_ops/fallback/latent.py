@@ -42,13 +42,16 @@ def attend_latents(operands: Operands, latent: Latent, rotation: Rotation, optio
     append_latents(operands, latent, rotation, options)
     q, latents, rotary_keys, *_ = operands
     plain, rank = q.shape[3] - rotary_keys.shape[3], latents.shape[3]
-    folded = torch.cat((per_head(q[..., :plain], latent.up[:, :plain]), q[..., plain:]), 3)
+    # As in plain attention, a GPU's few rows of float32 are summed in float64.
+    dtype = torch.float64 if q.is_cuda and q.dtype is torch.float32 else q.dtype
+    up, q = latent.up.to(dtype), q.to(dtype)
+    folded = torch.cat((per_head(q[..., :plain], up[:, :plain]), q[..., plain:]), 3)
     mixed = q.new_full((*q.shape[:3], rank), torch.nan)
     for sequence, place, stored in _sound_runs(operands, options):
         own = of_sequences(options, slice(sequence, sequence + 1))
         keys = torch.cat(stored_tokens(operands, sequence, stored + len(q[place]), options.block_table), 3)
         mixed[place] = attend_in_chunks(folded[place][None], keys, keys, None, own)[0, :, :, :rank]
-    return per_head(mixed, latent.up[:, plain:].mT)
+    return per_head(mixed, up[:, plain:].mT).to(latents.dtype)
 
 
 def per_head(x: Tensor, matrices: Tensor) -> Tensor:

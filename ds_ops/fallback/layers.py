@@ -18,13 +18,15 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def normalize(x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
+def normalize(x: Tensor, norm: Norm, add_to: Tensor | None, sum_scale: Tensor | None = None) -> Tensor:
     centred, weight, bias, eps, offset = norm
     dtype, shape = x.dtype, x.shape[-1:]
     if offset and weight is not None:  # in half precision the sum would lose most of the weight's digits
         x, weight = x.float(), weight.float() + offset
     x = torch.layer_norm(x, shape, weight, bias, eps) if centred else torch.rms_norm(x, shape, weight, eps)
-    return x.to(dtype) if add_to is None else add_to.add_(x)
+    if add_to is None:
+        return x.to(dtype)
+    return add_to.add_(x) if sum_scale is None else add_to.add_(x).mul_(sum_scale)
 
 
 def normalize_heads(q: Tensor, q_norm: Norm, k: Tensor, k_norm: Norm) -> tuple[Tensor, Tensor]:

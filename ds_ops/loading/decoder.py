@@ -116,7 +116,6 @@ class _LayerReader:
             is_parallel=get(family.parallel_residual),
             cross=mixer.attention and self._cross_attention(mixer.attention),
             own_input=self._own_input() if part(self._body, family.has_layer_inputs) else None,
-            stream_scale=get(family.stream_scale),
         )
 
     def _get(self, path: Any) -> Any:
@@ -133,7 +132,9 @@ class _LayerReader:
         family, get = self._family, self._get
         activation = read_activation(get(family.activation))
         mlp_input = read_linear(*map(get, family.mlp_input), activation=activation, gated=family.gated)
-        return self._branch(mlp_input, get(family.mlp_output), family.mlp_norm, family.mlp_output_norm)
+        branch = self._branch(mlp_input, get(family.mlp_output), family.mlp_norm, family.mlp_output_norm)
+        is_last = not part(self._body, family.has_layer_inputs)  # of the layer's branches
+        return branch._replace(sum_scale=get(family.stream_scale)) if is_last else branch
 
     def _with_experts(self, block: Any, mixture: Mixture) -> SparseMLP | DenseAndSparseMLP:
         family, router, experts = self._family, part(block, mixture.router), read_experts(block.experts)
@@ -153,13 +154,15 @@ class _LayerReader:
             router_norm=_norm(router.norm, family)._replace(weight=router.scale.detach()),
             sparse_output_norm=_norm(block.post_feedforward_layernorm_2, family),
             sum_norm=_norm(self._get(family.mlp_output_norm), family),
+            sum_scale=dense.sum_scale,
         )
 
     def _own_input(self) -> LayerInputBranch:
         module = self._module
         gate = read_linear(module.per_layer_input_gate, activation=read_activation(module.act_fn))
         norm = _norm(module.post_per_layer_input_norm, self._family)
-        return LayerInputBranch(self._index, gate, read_linear(module.per_layer_projection, is_output=True), norm)
+        output = read_linear(module.per_layer_projection, is_output=True)
+        return LayerInputBranch(self._index, gate, output, norm, self._get(self._family.stream_scale))
 
     def _cross_attention(self, own: SelfAttention) -> tuple[CrossAttention, Branch] | None:
         family = self._family

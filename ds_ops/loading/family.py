@@ -125,7 +125,7 @@ class Family:
     norm_first: str | bool = True  # else each norm follows its residual sum
     normed_residual: str | bool = False  # the residual branches off after the norm
     parallel_residual: str | bool = False  # the MLP reads the layer's input, not the attention's result
-    stream_scale: str | None = None  # a tensor that multiplies the layer's result
+    stream_scale: str | None = None  # a tensor [1] that multiplies the layer's result. It needs `mlp_output_norm`
 
     def body_of(self, model: Any) -> Any:
         """The module whose `forward` the decoder stands in for."""

@@ -89,6 +89,7 @@ class DenseAndSparseMLP(NamedTuple):
     router_norm: Norm
     sparse_output_norm: Norm
     sum_norm: Norm
+    sum_scale: Tensor | None  # as in a `Branch`
 
     @property
     def linears(self) -> tuple[Linear, ...]:
@@ -116,4 +117,5 @@ class DenseAndSparseMLP(NamedTuple):
         total = ops.normalize(self.dense.output(self.dense.input(hidden, before)), after)
         logits = sparse.router(hidden, self.router_norm)
         mixed = ops.mix_experts(ops.normalize(hidden, sparse.norm), logits, sparse.routing, sparse.experts)
-        return ops.normalize(ops.normalize(mixed, self.sparse_output_norm, add_to=total), self.sum_norm, add_to=hidden)
+        total = ops.normalize(mixed, self.sparse_output_norm, add_to=total)
+        return ops.normalize(total, self.sum_norm, add_to=hidden, sum_scale=self.sum_scale)

@@ -37,6 +37,7 @@ class Branch(NamedTuple):
     output_norm: Norm | None = None
     sum_norm: Norm | None = None  # of the residual stream, after the branch has joined it
     scale: float = 1.0  # of what the branch adds to the stream
+    sum_scale: Tensor | None = None  # [1]: of the whole stream, after a branch with an `output_norm` has joined it
 
     @property
     def linears(self) -> tuple[Linear, ...]:
@@ -76,7 +77,8 @@ class Branch(NamedTuple):
         elif self.output_norm is None:
             hidden = self.output(inner, add_to=hidden, picks=picks)
         else:
-            hidden = ops.normalize(self.output(inner, picks=picks), self.output_norm, add_to=hidden)
+            result = self.output(inner, picks=picks)
+            hidden = ops.normalize(result, self.output_norm, add_to=hidden, sum_scale=self.sum_scale)
         return hidden if self.sum_norm is None else ops.normalize(hidden, self.sum_norm)
 
     def __call__(self, hidden: Tensor, picks: Tensor | None = None) -> Tensor:
@@ -90,7 +92,6 @@ class Layer(NamedTuple):
     is_parallel: bool = False  # the MLP reads the layer's input, not the mixer's result
     cross: tuple[CrossAttention, Branch] | None = None
     own_input: LayerInputBranch | None = None  # after the MLP
-    stream_scale: Tensor | None = None  # of the whole residual stream, at the layer's end
 
     def before(self, other: "Layer | None") -> "Layer":
         """The same, with each projection told of the one that directly follows it."""
@@ -120,4 +121,4 @@ class Layer(NamedTuple):
             hidden = self.mlp(hidden, picks)
         if self.own_input is not None and (inputs := batch.layer_inputs) is not None:
             hidden = self.own_input(hidden, batch.select(inputs) if is_last else inputs)
-        return hidden if self.stream_scale is None else hidden.mul_(self.stream_scale)
+        return hidden

@@ -39,6 +39,8 @@ class LayerInputBranch(NamedTuple):
     gate: Linear  # with its activation
     output: Linear
     norm: Norm
+    sum_scale: Tensor | None  # as in a `Branch`
 
     def __call__(self, hidden: Tensor, inputs: Tensor) -> Tensor:
-        return ops.normalize(self.output(self.gate(hidden).mul_(inputs[:, :, self.layer])), self.norm, add_to=hidden)
+        result = self.output(self.gate(hidden).mul_(inputs[:, :, self.layer]))
+        return ops.normalize(result, self.norm, add_to=hidden, sum_scale=self.sum_scale)

@@ -13,7 +13,7 @@ from ds_ops.ops.kernels import launches, load
 from ds_ops.ops.layer_kernels import ACTIVATIONS, finish, result_for
 from ds_ops.options import Activation, Norm, Projection
 
-_MOST_PARTS = 3
+_MOST_PARTS = 4
 _PIECE = 8  # the elements that the kernels move at a time
 _RANK_UNIT = 16
 _SPLIT_INPUTS, _MOST_SPLITS = 1024, 16  # blocks share the inputs of few tokens

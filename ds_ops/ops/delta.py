@@ -46,7 +46,9 @@ def _launch(projected: Tensor, net: DeltaNet, states: DeltaStates, runs: DeltaRu
         scratch = out.new_empty(chunks.binding.delta_bytes(batch * tokens, net.shape), dtype=torch.uint8)
         chunks.binding.delta(out, projected, net, states, runs, step_tokens, scratch)
         launches["delta_chunks"] += 1
-    if not has_chunks or runs.cu_seqlens is not None or runs.slots is not None or isinstance(runs.lengths, Tensor):
+    lengths, *unseen = runs[:3]
+    is_seen_sound = isinstance(lengths, int) and lengths >= 0 and batch <= len(states.matrices)
+    if not (has_chunks and is_seen_sound and all(each is None for each in unseen)):
         step.binding.delta(out, projected, net, states, runs, step_tokens, None)  # which also gives broken ones NaN
         launches["delta_step"] += 1
     return out

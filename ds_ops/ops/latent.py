@@ -19,7 +19,7 @@ from ds_ops.ops.routing import attend
 from ds_ops.options import Operands, Options, Rotation
 
 _ROTARY_SIZE, _MOST_PLAIN_SIZE = 64, 256
-_MOST_FOLDED_TOKENS = 8  # for more, cuBLAS multiplies by `up`
+_MOST_FOLDED_TOKENS = 256  # for more, cuBLAS multiplies by `up`
 _EXPANDED_BYTES = 2**29  # of the keys and values that exist at a time, unless a single head has more
 _LEAST_LONG_TOKENS, _LEAST_LONG_SCORES = 64, 2**23  # of a `LongChunk`: with fewer, its launches cost more than it saves
 
@@ -33,6 +33,7 @@ def attend_latent(
     causal. Only a ragged batch, which must be paged, has `long_chunks`.
     """
     q, latents, rotary_keys, *_ = operands
+    options = options if options.causal else options._replace(causal=True)
     if long_chunks:
         return _piece_by_piece(operands, latent, rotation, options, long_chunks)
     if operands.cache_lengths is None and q.shape[1] > MAX_DECODE_TOKENS:

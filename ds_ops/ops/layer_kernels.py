@@ -18,10 +18,12 @@ MAX_JOINED_TOKENS, MAX_GATED_TOKENS = 256, 127
 MAX_OUTPUT_TOKENS = 128  # of an output projection. For more, cuBLAS is as fast
 
 
-def normalize(x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
+def normalize(x: Tensor, norm: Norm, add_to: Tensor | None, sum_scale: Tensor | None = None) -> Tensor:
+    if sum_scale is not None and sum_scale.dtype is not x.dtype:
+        return normalize(x, norm, add_to).mul_(sum_scale)
     binding = _binding("normalize", x)
     out = result_for(x, x.shape[-1]) if add_to is None else add_to
-    binding.normalize(out, add_to is not None, x if x.stride(-1) == 1 else x.contiguous(), dense_norm(norm))
+    binding.normalize(out, add_to is not None, x if x.stride(-1) == 1 else x.contiguous(), dense_norm(norm), sum_scale)
     launches["normalize"] += 1
     return out
 

@@ -21,9 +21,12 @@ def embed(table: Tensor, ids: Tensor, *, offset: int = 0, add_to: Tensor | None 
     return run_on(layer_kernels.embed, fallback.embed, table, ids, offset, add_to)
 
 
-def normalize(x: Tensor, norm: Norm, *, add_to: Tensor | None = None) -> Tensor:
-    """The norm of x [B, S, width] or [B, S, H, width]. It is added to `add_to`, a dense tensor, in place."""
-    return run_on(layer_kernels.normalize, fallback.normalize, x, norm, add_to)
+def normalize(x: Tensor, norm: Norm, *, add_to: Tensor | None = None, sum_scale: Tensor | None = None) -> Tensor:
+    """The norm of x [B, S, width] or [B, S, H, width].
+
+    It is added to `add_to`, a dense tensor, in place, and that sum multiplied by `sum_scale` [1].
+    """
+    return run_on(layer_kernels.normalize, fallback.normalize, x, norm, add_to, sum_scale)
 
 
 def normalize_heads(q: Tensor, q_norm: Norm, k: Tensor, k_norm: Norm) -> tuple[Tensor, Tensor]:

@@ -12,14 +12,25 @@ from tests.ops.scores import LONG, make_peaks
 pytestmark = once_on_each_device
 DEEPSEEK, GLM = {"heads": 16, "sizes": (128, 128, 512, 64)}, {"heads": 20, "sizes": (192, 256, 512, 64)}
 each_shape = pytest.mark.parametrize("shape", [DEEPSEEK, GLM, {"heads": 3}], ids=["deepseek", "glm", "three heads"])
-# Up to eight tokens in all are folded by a kernel of ours, more by cuBLAS, and a prompt's keys are expanded.
+# Up to 256 tokens in all are folded by a kernel of ours, more by cuBLAS, and a prompt's keys are expanded.
 each_path = pytest.mark.parametrize("tokens", [1, 5, 70], ids=["few", "many", "prompt"])
 
 
 @each_shape
 @pytest.mark.parametrize(
     ("tokens", "lengths"),
-    [(1, [300]), (1, [0, 31, 32, 33, 63, 64, 1, 200]), (1, [40] * 9), (3, [0, 150]), (8, [90]), (16, [0, 17, 250])],
+    [
+        (1, [300]),
+        (1, [0, 31, 32, 33, 63, 64, 1, 200]),
+        (1, [40] * 9),
+        (3, [0, 150]),
+        (8, [90]),
+        (16, [0, 17, 250]),
+        (16, [5, 40] * 5),
+        (16, [33] * 17),
+        (1, [450] * 42),
+        (1, [290] * 60),
+    ],
     ids=str,
 )
 def test_a_step_is_accurate_for_uneven_lengths(target, shape, tokens, lengths):
