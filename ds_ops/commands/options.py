@@ -9,6 +9,8 @@ from ds_ops.jit.variants import DTYPES
 from ds_ops.options import CacheFormat, WeightFormat
 from ds_ops.runtime.defaults import USUAL_DRAFTS
 
+CACHE_STATES = "the recurrent states that a model with delta nets has room for (default: by the free memory)"
+
 
 def number(kind: Callable[[str], float], is_allowed: Callable[[float], bool], what: str) -> Callable[[str], float]:
     def parse(text: str) -> float:

@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_adapter_option(parser, "served as the model NAME")
     options.add_speculation_options(parser)
     add("--cache-tokens", "N", "the KV pool's size (default: by the free memory)", type=options.count)
+    add("--cache-states", "N", options.CACHE_STATES, type=options.count)
     add("--max-running", "N", "the sequences in one step", type=options.count, default=Options.max_running)
     add("--max-queue", "N", "further open sequences; more get a 429", type=size, default=Options.max_queue)
     add("--client-timeout", "SECONDS", "how long a client may stall", type=seconds, default=Options.client_timeout)

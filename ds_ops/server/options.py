@@ -30,6 +30,7 @@ class Options:
     max_running: int = 1024
     max_queue: int = 1024  # the sequences that may be open beyond `max_running`
     client_timeout: float = 30  # seconds to send a body, or to take the next part of an answer
+    cache_states: int | None = None
 
     def __post_init__(self) -> None:
         read_drafting(self.drafter is not None, self.num_assistant_tokens, self.prompt_lookup_num_tokens, FLAGS)

@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=FORMATS, help="default: jsonl if the input is named so or has a line that begins with {")
     options.add_answer_options(parser)
     add("--cache-tokens", type=options.count, metavar="N", help="the KV pool's size (default: by the free memory)")
+    add("--cache-states", type=options.count, metavar="N", help=options.CACHE_STATES)
     options.add_adapter_option(parser, 'for the lines that have "adapter": NAME')
     options.add_sampling_options(parser)
     options.add_speculation_options(parser)

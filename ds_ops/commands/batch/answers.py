@@ -54,7 +54,7 @@ def answer_the_rest(
             settings: dict[str, Any] = defaults | {"seed": _seed_of(index, arguments.seed)} | prompt.settings
             yield _Submission(prompt, content, Sampling(**settings))
 
-    settings = {name: vars(arguments)[name] for name in ("cache_tokens", *KEYWORDS)}
+    settings = {name: vars(arguments)[name] for name in ("cache_tokens", "cache_states", *KEYWORDS)}
     with Batcher(engine, tokenizer, adapters=adapters, **settings) as batcher, signals.handled_by(signals.stop):
         with _progress(submissions(), desc="checking", total=len(prompts) - written, delay=2, leave=False) as each:
             _check(batcher, each, prompts)

@@ -111,6 +111,8 @@ class Batcher:
         windows = decoder.keeps.groups().windows
         given = (None if count is None else int(count) for count in (cache_tokens, cache_states))
         pages, slots = sizing.pool_size(decoder, head.vocabulary, limits, context, own_drafter, bool(drafting), *given)
+        if cache_states is None and slots == LEAST_SLOTS < min(max_running, pages):
+            _logger.warning("a Batcher has memory for %d recurrent states only: lower cache_tokens", slots)
         if forward.group is not None:
             [pages] = least_on_any_rank(forward.group, decoder.device, pages)
         drafts = drafting.most if drafting else 0

@@ -82,7 +82,7 @@ def _load(options: Options) -> tuple[Any, Batcher]:
         if options.drafter is None
         else f"Loading {options.drafter}, and making the KV pool ..."
     )
-    settings = {name: getattr(options, name) for name in ("cache_tokens", "max_running", "adapters", *KEYWORDS)}
+    settings = {name: getattr(options, name) for name in ("cache_tokens", "cache_states", "max_running", "adapters", *KEYWORDS)}
     return engine, Batcher(engine, tokenizer, **settings)
 
 
