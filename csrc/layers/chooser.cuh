@@ -303,7 +303,7 @@ void launch_for_rows(const Parameters& p, int64_t rows) {
                              std::to_string(kFieldMask) + ": set DS_OPS_BACKEND=fallback");
   }
   static_assert(kScratchPadding % (kMostBlocks * kThreads * kQuad) == 0);
-  const int blocks = kIsHopperOrLater && p.outputs > kThreads * kQuad * 2 ? kMostBlocks : 1;
+  const int blocks = p.outputs > kThreads * kQuad * 2 ? largest_cluster<kKernel>(p.device, kThreads, kMostBlocks) : 1;
   const int quads = ceil_div(p.outputs, blocks * kThreads * kQuad) * kThreads, bytes = quads * sizeof(float4);
   const bool fits = bytes <= shared_room<kKernel>(p.device);
   if (!fits && !p.scratch) throw Declined{};

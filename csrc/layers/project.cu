@@ -354,9 +354,11 @@ void launch_fitting(const ProjectParams& p, const PartBlocks& blocks, int splits
 }
 
 // As many blocks to a transposed tile as have SMs, and a chunk for each warp.
+template <bool kTransposed>
 int split_count(const ProjectParams& p, int tiles, int multiprocessors) {
   const int useful = std::min(ceil_div(p.inputs, kWarps * Tile<true>::kChunk), multiprocessors / tiles);
-  return kIsHopperOrLater && !p.gated ? std::clamp(useful, 1, kMostSplits) : 1;
+  if (!kTransposed || p.gated) return 1;
+  return std::clamp(useful, 1, largest_cluster<project<kTransposed, false>>(p.device, kThreads, kMostSplits));
 }
 
 template <bool kTransposed>
@@ -369,7 +371,7 @@ void launch_tiles(const ProjectParams& p) {
     const int share = int64_t(multiprocessors) * outputs / p.outputs;
     return std::clamp(share, 1, kTransposed ? tiles : outputs);
   });
-  const int splits = kTransposed ? split_count(p, tiles, multiprocessors) : 1;
+  const int splits = split_count<kTransposed>(p, tiles, multiprocessors);
   const bool streams = !p.norm.exists && tiles <= blocks.total() * kMostStreamedTiles;
   streams ? launch_fitting<kTransposed, true>(p, blocks, splits)
           : launch_fitting<kTransposed, false>(p, blocks, splits);

@@ -7,7 +7,7 @@
 namespace ds_ops {
 
 constexpr int kThreads = 512;
-constexpr int kMostBlocks = 8;  // the largest cluster that every Hopper part has
+constexpr int kMostBlocks = 8;  // the largest cluster that needs no opting in
 constexpr int kDigitBits = 8, kBins = 1 << kDigitBits;
 
 // Every thread calls each method. What blocks exchange alternates between two places, so one barrier is enough.

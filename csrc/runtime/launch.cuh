@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <atomic>
 #include <climits>
 #include <stdexcept>
@@ -92,6 +93,12 @@ const char* run_launcher(void (*launcher)(const Parameters&), const Parameters& 
 
 constexpr bool kIsHopperOrLater = __CUDA_ARCH_LIST__ >= 900;
 
+#ifdef DS_OPS_SHARED_KB  // of the card that a test has this one stand in for
+constexpr int kMostSharedBytes = DS_OPS_SHARED_KB * 1024;
+#else
+constexpr int kMostSharedBytes = INT_MAX;
+#endif
+
 struct Grid {
   int64_t blocks;
   int threads;
@@ -108,7 +115,23 @@ int shared_room(int device) {
     check(cudaFuncGetAttributes(&attributes, kKernel));
     return attributes.sharedSizeBytes;
   }();
-  return device_attribute<cudaDevAttrMaxSharedMemoryPerBlockOptin>(device) - fixed;
+  return std::min(device_attribute<cudaDevAttrMaxSharedMemoryPerBlockOptin>(device), kMostSharedBytes) - fixed;
+}
+
+// The most blocks, as a power of two, that a cluster of the kernel can have if each fills its SM. A slice of a GPU may
+// allow fewer than the whole.
+template <auto kKernel>
+int largest_cluster(int device, int threads, int wanted) {
+  if constexpr (!kIsHopperOrLater) return 1;
+  thread_local int known_device = -1, most;
+  if (device != known_device) {
+    const cudaLaunchConfig_t config{dim3(wanted), dim3(threads), size_t(shared_room<kKernel>(device))};
+    check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, config.dynamicSmemBytes));
+    check(cudaOccupancyMaxPotentialClusterSize(&most, kKernel, &config));
+    known_device = device;
+  }
+  while (wanted > std::max(most, 1)) wanted /= 2;
+  return wanted;
 }
 
 // The blocks that run at once, in clusters of a size, if each fills its SM. Clusters do not span groups of SMs, and

@@ -2,7 +2,7 @@
 
 from ds_ops.jit.environment import backend
 from ds_ops.jit.errors import Unavailable
-from ds_ops.jit.loader import extension, libraries, preload
+from ds_ops.jit.loader import capability, extension, libraries, preload
 from ds_ops.jit.variants import Variant
 
-__all__ = ["Unavailable", "Variant", "backend", "extension", "libraries", "preload"]
+__all__ = ["Unavailable", "Variant", "backend", "capability", "extension", "libraries", "preload"]

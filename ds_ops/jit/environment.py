@@ -10,6 +10,7 @@ Backend = Literal["auto", "cuda", "fallback"]
 
 _BACKENDS: dict[str, Backend] = {"": "auto", "auto": "auto", "cuda": "cuda", "fallback": "fallback"}
 _ENCODED_BACKENDS = {name.encode(): backend for name, backend in _BACKENDS.items()}
+_STAND_INS = {"a100": 163, "99kb": 99}
 
 
 def backend() -> Backend:
@@ -22,6 +23,14 @@ def backend() -> Backend:
     if value not in _BACKENDS:
         raise ValueError(f"DS_OPS_BACKEND is {value!r}: set it to auto, cuda or fallback")
     return _BACKENDS[value]
+
+
+def stand_in_kilobytes() -> int | None:
+    """DS_OPS_TEST_GPU: the shared memory of a block on the Ampere card that the GPU is to stand in for, or None."""
+    value = os.environ.get("DS_OPS_TEST_GPU", "")
+    if value and value not in _STAND_INS:
+        raise ValueError(f"DS_OPS_TEST_GPU is {value!r}: set it to {' or '.join(_STAND_INS)}, or unset it")
+    return _STAND_INS.get(value)
 
 
 def jobs() -> int:

@@ -9,6 +9,8 @@ from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
+import torch
+
 from ds_ops.jit import builder, environment, recipes, store, toolchain
 from ds_ops.jit.errors import Unavailable
 from ds_ops.jit.variants import Variant
@@ -26,6 +28,11 @@ def extension() -> ModuleType:
     return outcome
 
 
+def capability(device: torch.device | None = None) -> tuple[int, int]:
+    """The compute capability that a GPU's kernels are built for."""
+    return recipes.STAND_IN if environment.stand_in_kilobytes() else torch.cuda.get_device_capability(device)
+
+
 def libraries(variants: Sequence[recipes.KernelSpec], arch: tuple[int, int]) -> list[Path]:
     """Each variant's shared library for a compute capability. The missing ones are compiled in parallel.
 
@@ -37,7 +44,9 @@ def libraries(variants: Sequence[recipes.KernelSpec], arch: tuple[int, int]) -> 
                 f"{variant.name} does not run on compute capability {arch[0]}.{arch[1]}: "
                 "the kernels need 8.0 (Ampere) or later, and the Hopper prefill needs 9.0"
             )
-    request = repr([arch, *((variant.source, variant.defines) for variant in variants)])
+    request = repr(
+        [arch, environment.stand_in_kilobytes(), *((variant.source, variant.defines) for variant in variants)]
+    )
     if request in _failed_requests:
         raise Unavailable(_failed_requests[request])
     try:

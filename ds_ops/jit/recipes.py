@@ -11,10 +11,12 @@ from typing import NamedTuple, Protocol
 import pybind11
 import torch
 
+from ds_ops.jit import environment
 from ds_ops.jit.errors import Unavailable
 from ds_ops.jit.variants import HOPPER
 
 BINDING = "ds_ops_binding"
+STAND_IN = (8, 0)  # the compute capability that any GPU has under DS_OPS_TEST_GPU
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the sources inside the package, and a checkout beside it.
@@ -65,8 +67,13 @@ def kernel(variant: KernelSpec, arch: tuple[int, int]) -> Recipe:
     """A variant, for one compute capability. It sees no header of torch or Python, so it outlives their versions."""
     code = f"{arch[0]}{arch[1]}{'a' if arch == HOPPER else ''}"  # wgmma and setmaxnreg exist only in sm_90a
     defines = (f"-D{macro}={value}" for macro, value in sorted(variant.defines.items()))
-    flags = (*_KERNEL_FLAGS, "-gencode", f"arch=compute_{code},code=sm_{code}", *defines)
-    return _recipe(variant.name, f"sm_{code}", variant.source, flags)
+    target = f"sm_{code}"
+    machine: tuple[str, ...] = ("-gencode", f"arch=compute_{code},code={target}")
+    if arch == STAND_IN and (kilobytes := environment.stand_in_kilobytes()):
+        # Hopper gets that PTX assembled ahead, and the driver assembles it for any other GPU.
+        target = f"compute_{code}"
+        machine = ("-gencode", f"arch={target},code=[sm_90,{target}]", f"-DDS_OPS_SHARED_KB={kilobytes}")
+    return _recipe(variant.name, target, variant.source, (*_KERNEL_FLAGS, *machine, *defines))
 
 
 def _recipe(

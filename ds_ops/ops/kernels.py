@@ -391,7 +391,7 @@ def is_hopper(device: torch.device) -> bool:
 
 @functools.cache
 def _arch(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device)
+    return jit.capability(device)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

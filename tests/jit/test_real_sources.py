@@ -132,6 +132,37 @@ def test_every_kernel_file_is_compiled_here():
     assert {recipes.SOURCES / variant.source for _, variant in BUILDS} == set(recipes.SOURCES.rglob("*.cu"))
 
 
+def one_of_each_kernel(arch):
+    """With the smallest heads, which compile soonest."""
+    smallest = {variant.kernel: variant for _, variant in sorted(BUILDS, key=lambda build: -build[1].head_size)}
+    return [variant for variant in smallest.values() if variant.runs_on(arch)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", [(8, 0), (8, 6), (8, 9), HOPPER, (10, 0), BLACKWELL], ids=str)
+def test_every_kernel_compiles_for_each_architecture(libraries, arch):
+    built = {variant.kernel for own, variant in libraries if own == arch}
+    lacking = [variant for variant in one_of_each_kernel(arch) if variant.kernel not in built]
+    assert all(library.stat().st_size for library in jit.libraries(lacking, arch))
+    sources = {path.stem for path in recipes.SOURCES.rglob("*.cu") if arch == HOPPER or "hopper" not in path.stem}
+    assert built | {variant.kernel for variant in lacking} == sources
+
+
+@pytest.mark.slow
+def test_a_stand_in_for_ampere_is_built_from_its_ptx_with_less_shared_memory(monkeypatch):
+    variant, keys = Variant("partition", "float32"), set()
+    for card in ("", "a100", "99kb"):
+        monkeypatch.setenv("DS_OPS_TEST_GPU", card)
+        keys.add(recipes.kernel(variant, AMPERE).key)
+    [library] = jit.libraries([variant], jit.capability())
+    assert (
+        len(keys) == 3 and "compute_80" in library.parts and "for 'sm_90'" in library.with_name(store.LOG).read_text()
+    )
+    monkeypatch.setenv("DS_OPS_TEST_GPU", "v100")
+    with pytest.raises(ValueError, match="DS_OPS_TEST_GPU is 'v100': set it to a100 or 99kb"):
+        jit.capability()
+
+
 @pytest.mark.slow
 @each(BUILDS)
 def test_the_binding_loads_the_kernel(libraries, build):

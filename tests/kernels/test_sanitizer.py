@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from ds_ops import jit
 from ds_ops.jit import recipes
 from ds_ops.jit.variants import HOPPER
 
@@ -37,6 +38,6 @@ def test_the_sanitizer_is_clean_on_every_kernel(tool):
     )
     assert run.returncode == 0, run.stdout[:8000]
     expected = {source.stem for source in recipes.SOURCES.rglob("*.cu")}
-    if torch.cuda.get_device_capability() != HOPPER:
+    if jit.capability() != HOPPER:
         expected = {name for name in expected if not name.endswith("_hopper")} - {"round_tokens"}
     assert f"launched: {' '.join(sorted(expected))}\n" in run.stdout

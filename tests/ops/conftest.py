@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
+from ds_ops import jit
 from ds_ops.ops import kernels
 from tests.ops.harness import Target
 
@@ -21,7 +22,7 @@ def target(request, monkeypatch, default_backend):
         yield Target(torch.device("cpu"), None)
         return
 
-    on_hopper = name == "cuda" and torch.cuda.get_device_capability() == (9, 0)
+    on_hopper = name == "cuda" and jit.capability() == (9, 0)
     prefill = "prefill_hopper" if on_hopper else "prefill_portable"
     with kernels.portable_only() if name == "cuda_portable" else nullcontext():
         yield Target(torch.device("cuda", torch.cuda.current_device()), prefill if on_kernels else None)

@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 
-from ds_ops import ops
+from ds_ops import jit, ops
 from ds_ops.ops import kernels
 from ds_ops.ops.layer_kernels import MAX_GATED_TOKENS, MAX_JOINED_TOKENS, MAX_OUTPUT_TOKENS, MAX_STAGED_BYTES
 from ds_ops.options import Norm, Projection
 from tests.oracle import assert_accurate
 
-ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+ON_HOPPER = torch.cuda.is_available() and jit.capability() == (9, 0)
 RESERVED_BYTES = 1024  # of shared memory, which CUDA adds to each block's
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 LAYOUTS = ["whole", "transposed", (0.5,), (0.62, 0.81)]

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ds_ops
+from ds_ops import jit
 from ds_ops.ops import kernels
 from ds_ops.options import FP8
 from tests.ops.fp8_cache import Fp8Call
@@ -13,7 +14,7 @@ from tests.ops.harness import BF16, FP16, Target, same_bits
 from tests.ops.paging import scatter
 
 pytestmark = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
+    not torch.cuda.is_available() or jit.capability() != (9, 0), reason="needs a Hopper GPU"
 )
 
 
