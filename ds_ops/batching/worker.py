@@ -17,6 +17,7 @@ from ds_ops.models.linear import Head
 from ds_ops.runtime.paged.drafting import DraftInputs, Entries
 from ds_ops.runtime.paged.passes import PassInputs, PassLimits
 from ds_ops.runtime.paged.runner import Drafts, Draw, Outcome, PagedRunner, PoolSize, PromptScoring
+from ds_ops.torch_compat import version_of
 
 ModelReading = Callable[[], tuple[Decoder, Head]]  # gives the model as it is now
 DrafterReading = Callable[[Decoder], Drafter | None]  # gives the drafter for that target
@@ -136,7 +137,7 @@ class Worker:
 
     def _identify(self, decoder: Decoder, head: Head) -> object:
         """It changes with a new module or tensor, and with each write in place that does not go through `.data`."""
-        return decoder, head.identity(), [each._version for each in self._parameters if not each.is_inference()]
+        return decoder, head.identity(), [version_of(each) for each in self._parameters if not each.is_inference()]
 
     @contextmanager
     def _on_all_ranks(self, *call: Any) -> Iterator[None]:

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ds_ops.fallback.fp8_cache import from_codes
+from ds_ops.torch_compat import call_without_subclasses, make_wrapper_subclass, tree_map_only
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "is_cuda", "is_cpu", "requires_grad")
 _METADATA = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__}
@@ -22,7 +22,7 @@ class ExpandedView(Tensor):
 
     @staticmethod
     def __new__(cls, codes: Tensor, scale: Tensor, dtype: torch.dtype) -> "ExpandedView":
-        view = Tensor._make_wrapper_subclass(cls, codes.shape, dtype=dtype, device=codes.device)
+        view = make_wrapper_subclass(cls, codes.shape, dtype=dtype, device=codes.device)
         view.codes, view.scale = codes, scale
         return view
 
@@ -43,8 +43,7 @@ class ExpandedView(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function not in _METADATA:
             return cls.__torch_dispatch__(function, types, args, kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
-            return function(*args, **kwargs or {})
+        return call_without_subclasses(function, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from ds_ops.cache.store import KeysAndValues, Store
-
-# (tensor, size, strides, added offset): a quick view that autograd does not see, as torch.compile's code makes them.
-_alias = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+from ds_ops.torch_compat import alias
 
 
 class Layout(NamedTuple):
@@ -89,7 +87,7 @@ class Workspace(Store):
             return None
         size, strides = (batch, kv_heads, tokens, head_size), keys.stride()
         # An alias made in inference mode could not be written outside it.
-        view = Tensor.as_strided if torch.is_inference_mode_enabled() else _alias
+        view = Tensor.as_strided if torch.is_inference_mode_enabled() else alias
         return view(keys, size, strides, 0), view(values, size, strides, 0)
 
     def slots(self, layer: int, start: int, stop: int) -> KeysAndValues:

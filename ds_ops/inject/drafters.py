@@ -25,6 +25,7 @@ from ds_ops.models.drafter import Drafter
 from ds_ops.models.glide import GlideLlamaForCausalLM, check_draft_vocabulary, check_fit
 from ds_ops.models.glide.config import describe_glimpse
 from ds_ops.models.linear import Head
+from ds_ops.torch_compat import version_of
 
 
 class _Loaded(NamedTuple):
@@ -166,7 +167,7 @@ def _lies_with(target: Decoder, model: Any) -> bool:
 
 
 def _writes(tensors: Iterable[torch.Tensor]) -> list[int]:
-    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+    return [version_of(tensor) for tensor in tensors if not tensor.is_inference()]
 
 
 def _vocabularies(model: Any) -> list[int]:

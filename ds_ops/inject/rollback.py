@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from ds_ops.cache.dynamic import is_dummy
 from ds_ops.cache.recurrent_layers import is_recurrent
 from ds_ops.models.compat import given_cache
+from ds_ops.torch_compat import tree_map_only
 
 
 @contextmanager

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from ds_ops.loading.adapters.wrappers import MERGE_IT, unknown_adapter, without_wrappers
 from ds_ops.loading.family import Family, part
@@ -17,6 +16,7 @@ from ds_ops.loading.quantized.linear import QuantizedLinear
 from ds_ops.loading.rope import is_stock_table
 from ds_ops.loading.weights import JOINED
 from ds_ops.ops import DTYPES
+from ds_ops.torch_compat import global_forward_hooks, global_forward_pre_hooks
 
 _PLAIN_ATTENTION = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
 _PLAIN_EXPERTS = (None, "eager", "auto", "batched_mm", "grouped_mm", "deepgemm", "sonicmoe")
@@ -50,7 +50,7 @@ def unknown_part(model: Any, family: Family, stock: dict[str, type]) -> str | No
 
 def unfit_state(model: nn.Module) -> str | None:
     """Names what keeps the decoder from a model whose parts it knows, with the cure."""
-    if _global_forward_hooks or _global_forward_pre_hooks:
+    if global_forward_hooks or global_forward_pre_hooks:
         return "a forward hook is registered for all modules: remove it"
     for module in model.modules():
         if module.training and _has_dropout(module):

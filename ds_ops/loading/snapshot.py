@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from ds_ops.loading.adapters.wrappers import CHANGED_IN_PLACE, is_wrapper
 from ds_ops.loading.cache_scales import SCALE_NAMES
 from ds_ops.loading.patches import helpers
+from ds_ops.torch_compat import global_forward_hooks, global_forward_pre_hooks, version_of
 
 # On a GPU, the `generate` of transformers 5.17 switches between these and back in every call. They compute the same.
 _EXPERTS_SETTING, _SWITCHED = "_experts_implementation_internal", ("grouped_mm", "batched_mm")
@@ -28,7 +28,7 @@ class Snapshot:
         # A rotary module rewrites its own attributes as it runs, and the decoder reads them afresh.
         self._rotaries = [module for module in self._modules if hasattr(module, "rope_type")]
         self._tensor_tables += [each._buffers for each in self._modules if each._buffers and each not in self._rotaries]
-        self._tables: list[Any] = [vars(model.config), _global_forward_hooks, _global_forward_pre_hooks]
+        self._tables: list[Any] = [vars(model.config), global_forward_hooks, global_forward_pre_hooks]
         self._tables += [vars(module) for module in self._modules if module not in self._rotaries]
         for module in self._modules:
             self._tables += [module._modules, module._forward_hooks, module._forward_pre_hooks]
@@ -66,5 +66,5 @@ class Snapshot:
             list(map(type, self._modules)),
             [owner.forward for owner in self._classes + self._rotaries],
             [namespace.get(name) for namespace, name in self._helpers],
-            [scale._version for scale in self._scales],
+            [version_of(scale) for scale in self._scales],
         )

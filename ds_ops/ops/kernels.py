@@ -17,6 +17,8 @@ from torch import Tensor
 from ds_ops import fallback, jit
 from ds_ops.jit import variants
 from ds_ops.options import Norm, Operands, Options, Rotation
+from ds_ops.torch_compat import current_gpu, current_stream, is_capturing
+from ds_ops.torch_compat import empty_on_current_gpu as _empty_on_current_gpu
 
 MAX_DECODE_TOKENS = 16
 DECODE_ROW_LIMIT = 2**20  # of S x H
@@ -29,9 +31,6 @@ _MaybeTensor = TypeVar("_MaybeTensor", Tensor, Tensor | None)
 _scratches: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()  # the plans own them
 _portable_only = ContextVar("portable_only", default=False)
 _few_keys = ContextVar("few_keys", default=False)
-
-# This and `_current_queue` use what torch.compile's own code does. The public calls take microseconds longer.
-_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 class _Kernel(NamedTuple):
@@ -219,17 +218,17 @@ def softmax(scores: Tensor, options: Options) -> Tensor:
 
 def empty(like: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
     """`like.new_empty(shape)` in less time, given the strides that it would have."""
-    if like.get_device() == torch._C._cuda_getDevice():
+    if like.get_device() == current_gpu():
         return _empty_on_current_gpu(shape, strides, like.dtype)
     return like.new_empty(shape)
 
 
 def _current_queue() -> tuple[int, int] | None:
     """The current GPU and its stream. None during a capture, since a graph may be replayed on any stream."""
-    if torch._C._cuda_isCurrentStreamCapturing():
+    if is_capturing():
         return None
-    device = torch._C._cuda_getDevice()
-    return device, torch._C._cuda_getCurrentRawStream(device)
+    device = current_gpu()
+    return device, current_stream(device)
 
 
 def _launch_ragged(out: Tensor, operands: Operands, batch: int, rotation: Rotation | None, options: Options) -> bool:

@@ -7,6 +7,7 @@ from torch.nn import Parameter
 from ds_ops import fallback
 from ds_ops.ops import eager, library, no_backward
 from ds_ops.options import Operands, Options, Rotation
+from ds_ops.torch_compat import dispatch_modes, is_tracing, may_transform
 
 
 def attend(
@@ -70,12 +71,7 @@ def softmax(scores: Tensor, options: Options, *, force_fallback: bool = False) -
 
 def unwatched(*tensors: Tensor | None) -> bool:
     """Whether no compiler, tracer, dispatch mode, tensor subclass or autograd needs to see the call."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    ):
+    if torch.compiler.is_compiling() or dispatch_modes() or is_tracing() or may_transform():
         return False
     records_grad = torch.is_grad_enabled()
     for tensor in tensors:

@@ -20,6 +20,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ds_ops.torch_compat import WHY_NO_POOLS, begin_pool, end_pool, release_pool
+
 _NON_BLOCKING = 1  # a stream that does not wait for the default one
 _RELAXED = 2  # a capture that forbids no call which leaves its stream alone
 _AUTO_FREE = 1  # a launch frees what the last one allocated, which only cudaMallocAsync does in a graph
@@ -59,7 +61,7 @@ class Graph:
                 _library().cuGraphExecDestroy(executable)
             if pool is not None:
                 vars(self).pop("result", None)
-                torch._C._cuda_releasePool(self._stream.device_index, pool)
+                release_pool(self._stream.device_index, pool)
                 _has_dead_pools = True
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:  # globals may go first at exit
@@ -71,7 +73,7 @@ def obstacle() -> str | None:
     """Why nothing can be captured at present."""
     if torch.cuda.get_allocator_backend() not in ("native", "cudaMallocAsync"):
         return "a pluggable allocator would not keep a graph's memory for it"
-    return None
+    return WHY_NO_POOLS
 
 
 def capture(body: Callable[[], Tensor], device: torch.device, group: Any = None, beside: Graph | None = None) -> Graph:
@@ -120,7 +122,7 @@ class _Recorder:
     def recording(self, pool: tuple[int, int], executable: c_void_p | None) -> Iterator[None]:
         """Captures this thread's launches, and if all goes well leaves their graph in `executable`."""
         device, launches = self._stream.device_index, c_void_p()
-        torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
+        begin_pool(device, pool)
         try:
             with torch.cuda.stream(self._stream):
                 try:
@@ -132,7 +134,7 @@ class _Recorder:
             if executable is not None:
                 _driver("cuGraphInstantiateWithFlags", byref(executable), launches, c_uint64(_AUTO_FREE))
         finally:
-            torch._C._cuda_endAllocateToPool(device, pool)
+            end_pool(device, pool)
             if launches:
                 _library().cuGraphDestroy(launches)
 

@@ -16,6 +16,7 @@ from ds_ops.models.batch import Batch, Source
 from ds_ops.models.decoder import Decoder
 from ds_ops.runtime import graphs
 from ds_ops.runtime.graph_store import GraphStore
+from ds_ops.torch_compat import WHY_ALWAYS_WATCHED
 
 EXACT_ROWS = 8  # a batch up to this size gets no dummy rows, since each would slow the projection kernel down
 CAPTURE_ATTEMPTS = 3
@@ -55,7 +56,7 @@ def graph_obstacle(decoder: Decoder) -> str | None:
     if decoder.shard is not None and not _uses_nccl(decoder):
         return "only NCCL's all-reduce can be captured"
     if is_watched(decoder.device):
-        return "a capture or a dispatch mode is under way"
+        return WHY_ALWAYS_WATCHED or "a capture or a dispatch mode is under way"
     return graphs.obstacle()
 
 

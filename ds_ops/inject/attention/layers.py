@@ -17,6 +17,7 @@ from ds_ops.inject.attention.masks import Band, LazyMask, cut
 from ds_ops.inject.tally import Tally
 from ds_ops.ops import DTYPES
 from ds_ops.options import HIDING_TERM, Options
+from ds_ops.torch_compat import is_exporting, is_tracing, may_autocast
 
 AttentionNames = list[tuple[Any, Any]]  # configs, each with its `attn_implementation`
 
@@ -56,8 +57,7 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """Stands in for `original`, "sdpa" or "eager". Takes [B, H, S, D] and [B, Hkv, T, D], and gives [B, S, H, D]."""
     is_compiled = torch.compiler.is_compiling()
-    # The flag itself, because under torch 2.11 `is_exporting()` is true in torch.compile too.
-    is_exported = torch.compiler._is_exporting_flag if is_compiled else torch._C._is_tracing()
+    is_exported = is_exporting() if is_compiled else is_tracing()
     if not hasattr(module, LIMITS):
         adopt(module, LayerTally())  # the layer was put in after injection
     tally = getattr(module, TALLY)
@@ -91,7 +91,7 @@ def attend(
             band.key_count == key_count
             and head_size == value_size
             and query.dtype is key.dtype is value.dtype
-            and not (is_compiled or torch._C._is_any_autocast_enabled())
+            and not (is_compiled or may_autocast())
         ):
             output = ops.attend(query, key, value, options, heads_first=True)
         else:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
+
+from ds_ops.torch_compat import make_wrapper_subclass, no_torch_function, tree_map_only
 
 # transformers composes a mask from closures, which are known by their code.
 _BOTH = masking_utils.and_masks().__code__
@@ -33,7 +34,7 @@ class LazyMask(Tensor):
 
     @staticmethod
     def __new__(cls, band: Band | None, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> "LazyMask":
-        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        mask = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         mask.band = band
         return mask
 
@@ -43,7 +44,7 @@ class LazyMask(Tensor):
             self._built, self.band = _build(self.band, self.shape, self.dtype, self.device), None
         return self._built
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -20,7 +20,7 @@ def language_model_arguments(
     model: Any, body: Any, ids: Tensor, config: Any, model_kwargs: dict[str, Any]
 ) -> dict[str, Any]:
     """What the first pass of transformers' loop would give `body`. The cache stays as it is."""
-    if any(module._compiled_call_impl is not None for module in (model, model.base_model, body)):
+    if any(getattr(module, "_compiled_call_impl", None) is not None for module in (model, model.base_model, body)):
         raise Unserved("the model was compiled in place")
     token = _awaited.set(body)
     try:

@@ -14,6 +14,7 @@ from ds_ops.loading.family import Family
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.layer import Branch, Layer
 from ds_ops.models.linear import Linear
+from ds_ops.torch_compat import copy_each
 
 Adapter = dict[str, LowRank]  # by the path of a linear layer in the model without its head
 
@@ -57,7 +58,7 @@ class OwnAdapters:
     def refresh(self) -> None:
         """Writes all copies again, since nothing tells of a write to an original through `.data`."""
         if self._copies:
-            torch._foreach_copy_(self._copies, self._originals)
+            copy_each(self._copies, self._originals)
         for copy, original, factor in self._scaled:
             torch.mul(original, factor, out=copy)
 

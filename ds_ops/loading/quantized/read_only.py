@@ -5,17 +5,24 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_any_only, tree_map_only
+
+from ds_ops.torch_compat import (
+    make_wrapper_subclass,
+    no_torch_function,
+    tree_any_only,
+    tree_map_only,
+    written_arguments,
+)
 
 
 class ReadOnly(Tensor):
     """Its values are made for each use. A write to it or to a view of it would be lost with them, and is refused."""
 
     make: Callable[[], Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function
 
     def __new__(cls, make: Callable[[], Tensor], shape: Sequence[int], **layout: Any) -> Self:
-        tensor = Tensor._make_wrapper_subclass(cls, shape, **layout)
+        tensor = make_wrapper_subclass(cls, shape, **layout)
         tensor.make = make
         return tensor
 
@@ -48,10 +55,8 @@ class ReadOnly(Tensor):
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if function is torch.ops.aten.detach.default:
             return args[0]._view(args[0], args[0].make)
-        kwargs, formals = kwargs or {}, function._schema.arguments
-        given = {formal.name: value for formal, value in zip(formals, args, strict=False)} | kwargs
-        written = [given.get(formal.name) for formal in formals if formal.alias_info and formal.alias_info.is_write]
-        if tree_any_only(cls, lambda _: True, written):
+        kwargs = kwargs or {}
+        if tree_any_only(cls, lambda _: True, written_arguments(function, args, kwargs)):
             cls._refuse_write()
         plain_args, plain_kwargs = tree_map_only(cls, lambda tensor: tensor.make(), (args, kwargs))
         result = function(*plain_args, **plain_kwargs)
