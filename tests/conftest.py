@@ -1,6 +1,7 @@
 """What all tests share: the devices, and an environment that does not depend on the caller's."""
 
 import gc
+import sys
 
 import pytest
 import torch
@@ -19,6 +20,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("ds_ops")
+
+# Where these are installed, transformers' delta nets call their kernels, which take neither a CPU nor float64, and
+# round float32. The untouched model must stay exact.
+sys.modules.update(dict.fromkeys(("fla", "causal_conv1d")))
 
 
 def pytest_collection_finish():
@@ -55,4 +60,5 @@ def device(request, monkeypatch, default_backend):
         monkeypatch.setenv("DS_OPS_BACKEND", "fallback")
         return torch.device("cpu")
     monkeypatch.setenv("DS_OPS_BACKEND", "cuda")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # transformers' delta nets have a convolution
     return torch.device("cuda", torch.cuda.current_device())

@@ -179,6 +179,7 @@ def results():
     yield latent(4, [5, 100], masked=True, heads=20, sizes=(192, 256, 512, 64))  # several groups of rows
     yield latent([1, 0, 5], [300, 9, 14], 16, spare=2, rope="split pairs")[:, :6]
     yield delta(3, [0, 5])
+    yield delta(1, [0, 5] * 70)  # a block takes several heads
     yield delta(20, [5], dtype=FP32)
     yield delta(270, [5], by_key_head=True)  # more chunks than stages
     yield delta(92, [0, 4, 4, 9], [2, 70, 0, 17], [[0, 1, 2, 1], [0, 4, 2, 3]])

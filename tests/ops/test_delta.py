@@ -128,6 +128,15 @@ def test_more_sequences_than_a_warp_has_lanes_are_accurate(target):
     )
 
 
+def test_a_block_of_a_step_takes_more_heads_than_a_warp_has_lanes(target):
+    """It looks up that many at a time. Most sequences bring nothing, so that few need a slot."""
+    sequences, every = 2400, 160
+    counts = [2 * (number % every == every - 1) for number in range(sequences)]
+    slots = [number // every if count else -1 for number, count in enumerate(counts)]
+    layer = DeltaLayer(target, sequences // every)
+    layer.check(layer.projection(1, sum(counts)), layer.runs([3] * sequences, counts, [slots] * 2))
+
+
 @pytest.mark.parametrize(("batch", "tokens"), [(64, 1), (1, 1100)])
 def test_the_heads_of_a_real_model_are_accurate(target, batch, tokens):
     if not target.prefill:

@@ -28,6 +28,8 @@ each_path = pytest.mark.parametrize("tokens", [1, 5, 70], ids=["few", "many", "p
         (16, [0, 17, 250]),
         (16, [5, 40] * 5),
         (16, [33] * 17),
+        (19, [0, 45]),  # long chains of drafts
+        (64, [7, 100]),
         (1, [450] * 42),
         (1, [290] * 60),
     ],

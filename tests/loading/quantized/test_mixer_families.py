@@ -36,11 +36,6 @@ PLAIN = r"(in_proj_(a|b|ba)|kv_b_proj|router\.proj|shared_expert_gate)$"
 OUTSIDE = r"lm_head|visual|tower|embed_(vision|audio)"
 
 
-@pytest.fixture(autouse=True)
-def exact_convolutions(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # transformers' delta nets have one
-
-
 def text_ids(batch, tokens, device):
     """Without the tokens that stand for images and audio."""
     return token_ids(batch, tokens, device).clamp(max=IMAGE - 1)
