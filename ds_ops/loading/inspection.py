@@ -145,7 +145,7 @@ def _unknown_experts(model: Any, family: Family) -> str | None:
     for experts in family.experts_of(model):
         if isinstance(experts, QuantizedExperts):
             continue
-        if (implementation := model.config._experts_implementation) not in _PLAIN_EXPERTS:
+        if (implementation := model.get_experts_implementation()[""]) not in _PLAIN_EXPERTS:
             return f"experts_implementation is {implementation!r}, which may compute anything: choose 'grouped_mm'"
         if not is_stock(experts._apply_gate):
             return f"_apply_gate, which {type(experts).__name__} calls, is not the stock one: remove the patch"

@@ -48,11 +48,7 @@ def kept_in_float32(model: Any, dtype: torch.dtype) -> set[str]:
     """The tensors of a checkpoint that `from_pretrained` does not round to `dtype`."""
     if not (patterns := float32_patterns(model, dtype)):
         return set()
-    computed = {
-        f"{path}.{name}".lstrip(".")
-        for path, module in model.named_modules(remove_duplicate=False)
-        for name in module._non_persistent_buffers_set
-    }
+    computed = {name for name, _ in model.named_non_persistent_buffers(remove_duplicate=False)}
     return {name for name in named_tensors(model).keys() - computed if any(each.search(name) for each in patterns)}
 
 

@@ -147,6 +147,14 @@ def test_a_stored_checkpoint_of_format_1_keeps_its_meaning_and_its_fields(device
     assert_matches_reference(drafter, device, 2, (torch.tensor([1, 0.25, 0.0625]), True, 1.25), 0.2)
 
 
+def test_a_config_is_read_from_a_file_of_any_name_with_its_format(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        GlideLlamaConfig.from_json_file(tmp_path / "drafter.json")
+    for stored in (FORMAT_1["config"], FORMAT_2["config"]):
+        (tmp_path / "drafter.json").write_text(json.dumps(stored))
+        assert GlideLlamaConfig.from_json_file(tmp_path / "drafter.json") == GlideLlamaConfig.from_dict(stored)
+
+
 def write_format_2(folder, tokens=FORMAT_2["draft_vocabulary"]):
     torch.manual_seed(0)
     weights = {name: 0.1 * torch.randn(shape) + (len(shape) == 1) for name, shape in FORMAT_2["weights"].items()}

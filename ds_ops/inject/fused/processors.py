@@ -33,12 +33,14 @@ def read_sampling(processors: Any, criteria: Any, config: Any, ids: Tensor, prom
         elif type(criterion) is g.MaxLengthCriteria:
             lengths.append(criterion.max_length)
     pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)  # transformers' own test
-    if not lengths or (pads and config._pad_token_tensor is None):
+    # Without a pad token, transformers pads with the first end token.
+    pad = config.eos_token_id if config.pad_token_id is None else config.pad_token_id
+    if not lengths or (pads and pad is None):
         raise Unserved("there is no maximum length, or no pad token")
 
     fields: dict[str, Any] = {
         "samples": bool(config.do_sample),
-        "pad_token": int(config._pad_token_tensor) if pads else 0,
+        "pad_token": int(torch.as_tensor(pad).flatten()[0]) if pads else 0,
     }
     later_steps, least = list(_SCORE_STEPS), 0
     for processor in processors:

@@ -77,7 +77,8 @@ class GlideLlamaConfig(LlamaConfig):
 
     @classmethod
     def from_json_file(cls, json_file: str | os.PathLike[str]) -> Self:
-        return cls.from_dict(cls._dict_from_json_file(json_file))
+        path = os.path.realpath(json_file, strict=True)  # or a missing file would be looked for on the Hub
+        return cls.from_dict(cls.get_config_dict(path)[0])
 
 
 def stored_version(stored: dict[str, Any]) -> int | None:
