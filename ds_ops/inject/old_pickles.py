@@ -1,4 +1,4 @@
-"""Keeps the names under which release 0.1.0 pickled an injected model, so that such a file still loads."""
+"""Keeps the names under which earlier releases pickled an injected model, so that such a file still loads."""
 
 import sys
 
@@ -7,6 +7,7 @@ from ds_ops.inject.attention import interface, layers, limits
 from ds_ops.inject.fused import drafting, forward, generate, own_loop
 from ds_ops.inject.whisper import methods, steps
 from ds_ops.loading import family
+from ds_ops.loading.families import experts
 
 MOVED_MODULES = {
     "ds_ops.inject.attention_limits": limits,
@@ -25,3 +26,5 @@ def register() -> None:
     # These two modules have become packages.
     vars(attention).update(LayerTally=layers.LayerTally)
     vars(whisper).update(_generate=methods._generate, _encode=methods._encode)
+    routings = experts.renormalized, experts.renormalized_by_choice, experts.in_groups
+    vars(experts).update({f"_{each.__name__}": each for each in routings})

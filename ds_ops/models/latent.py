@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ds_ops import ops
@@ -10,6 +11,8 @@ from ds_ops.mixer_options import Latent
 from ds_ops.models.batch import Batch
 from ds_ops.models.linear import Linear
 from ds_ops.options import Norm, Options
+
+_ALIGNMENT = 8  # the kernels read that many channels at a time
 
 
 class LatentAttention(NamedTuple):
@@ -44,6 +47,8 @@ class LatentAttention(NamedTuple):
         q, *stored = projected.split_with_sizes((projected.shape[2] - sum(sizes), *sizes), 2)
         if self.query_projection is not None:
             q = self.query_projection(q, self.query_norm)
+        if (projected.shape[2] - sum(sizes)) % _ALIGNMENT:
+            stored = [each.clone(memory_format=torch.contiguous_format) for each in stored]
         latents, rotary_keys = (each[:, :, None] for each in stored)
         rotation = batch.rotations[None]._replace(positions=batch.positions, interleaved=self.interleaved)
         call = LatentCall(self.latent, batch.long_chunks)

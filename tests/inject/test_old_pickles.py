@@ -22,6 +22,7 @@ NAMES = {
     "inject.fused.": "inject.",
     "inject.whisper.methods\n": "inject.whisper\n",
     "inject.whisper.steps\n": "inject.whisper_steps\n",
+    "loading.families.experts\n": "loading.families.experts\n_",
     "loading.family\n": "models.family\n",
 }
 
@@ -42,7 +43,7 @@ def as_first_released(model):
     return saved
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "phimoe", "whisper"])
+@pytest.mark.parametrize("family", ["gemma3_text", "phimoe", "mixtral", "qwen2_moe", "glm4_moe", "whisper"])
 def test_an_old_pickle_of_an_engine_gives_the_untouched_tokens(family):
     engine, untouched = whispers(CPU) if family == "whisper" else twins_of(family, CPU)
     inputs = clips(CPU) if family == "whisper" else {"input_ids": token_ids(2, 5, CPU), "max_new_tokens": 8}

@@ -76,7 +76,8 @@ def _answer_the_rest(
     with redirect_stdout(sys.stderr):  # DeepSpeed logs to the stdout that it is imported with
         from ds_ops.commands.batch.answers import answer_the_rest
         from ds_ops.inject.named_model import failures_explained
-    with failures_explained("lower --cache-tokens, or take a smaller model or a --dtype of half precision"):
+    cure = "lower --cache-tokens or --cache-states, or take a smaller model or a --dtype of half precision"
+    with failures_explained(cure):
         answer_the_rest(arguments, defaults, prompts, output)
 
 

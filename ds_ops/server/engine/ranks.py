@@ -82,7 +82,9 @@ def _load(options: Options) -> tuple[Any, Batcher]:
         if options.drafter is None
         else f"Loading {options.drafter}, and making the KV pool ..."
     )
-    settings = {name: getattr(options, name) for name in ("cache_tokens", "cache_states", "max_running", "adapters", *KEYWORDS)}
+    settings = {
+        name: getattr(options, name) for name in ("cache_tokens", "cache_states", "max_running", "adapters", *KEYWORDS)
+    }
     return engine, Batcher(engine, tokenizer, **settings)
 
 
@@ -97,7 +99,7 @@ def _follow_openai(model: Any, tokenizer: Any) -> None:
 
 def _failures_explained() -> AbstractContextManager[None]:
     return named_model.failures_explained(
-        "lower --cache-tokens, or take a smaller model or a --dtype of half precision"
+        "lower --cache-tokens or --cache-states, or take a smaller model or a --dtype of half precision"
     )
 
 
