@@ -1,4 +1,4 @@
-"""A model that release 0.1.0 injected and pickled still loads, and runs on ds_ops."""
+"""A model that an earlier release injected and pickled still loads, and runs on ds_ops."""
 
 import dataclasses
 import pickle
@@ -22,7 +22,8 @@ NAMES = {
     "inject.fused.": "inject.",
     "inject.whisper.methods\n": "inject.whisper\n",
     "inject.whisper.steps\n": "inject.whisper_steps\n",
-    "loading.families.experts\n": "loading.families.experts\n_",
+    "loading.families.experts\nin_groups": "loading.families.experts\n_in_groups",
+    "loading.families.experts\nrenormalized": "loading.families.experts\n_renormalized",
     "loading.family\n": "models.family\n",
 }
 
