@@ -11,8 +11,9 @@ import transformers
 
 from ds_ops import inject
 from ds_ops.batching.text.prompts import PromptReader
+from ds_ops.commands.source import Source, add_adapter, checked_source
 from ds_ops.inject import generate_arguments
-from ds_ops.inject.named_model import causal_model, causal_model_dtype, check_drafter, drafter_model, injected
+from ds_ops.inject.named_model import causal_model, drafter_model, injected
 from ds_ops.loading import pretrained
 from ds_ops.loading.quantized.description import stated
 from ds_ops.models.embedding import check_token_ids
@@ -22,21 +23,37 @@ _TIMED_ROUNDS = 2
 
 
 def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any]) -> None:
-    dtype = causal_model_dtype(arguments.model, arguments.dtype)
-    if arguments.drafter is not None:
-        check_drafter(arguments.drafter)
-    tokenizer = pretrained.tokenizer(arguments.model)
+    source = checked_source(arguments)
+    tokenizer = source.tokenizer()
     inputs = _encode(tokenizer, prompt, as_chat=not arguments.no_chat_template)
     if not inputs["input_ids"].numel():
         raise ValueError("the tokenizer finds no token in the prompt: give --prompt other text")
-    model = causal_model(arguments.model, dtype, arguments.weights, arguments.cache)
+    model = causal_model(source.model, source.dtype, arguments.weights, arguments.cache)
     check_token_ids(inputs["input_ids"], len(model.get_input_embeddings().weight))  # the attention tier does not
-    drafter = None if arguments.drafter is None else drafter_model(arguments.drafter, dtype)
-    untouched = _untouched(model, arguments.model, dtype) if arguments.compare else None
-
-    engine = injected(model, dtype)
+    untouched = _untouched(model, source) if arguments.compare else None
+    engine, drafting = start(model, source, arguments)
 
     request = {**inputs.to(engine.device), **sampling, "max_new_tokens": arguments.max_new_tokens, "max_length": None}
+    tokens = engine.generate(**request, **drafting, streamer=Printer(tokenizer))
+    note_if_cut(tokens.shape[1] - inputs["input_ids"].shape[1], arguments.max_new_tokens)
+    if arguments.report:
+        say(f"\n{inject.report(engine)}")
+    if untouched is not None:
+        _compare(engine, untouched.to(engine.device), request, drafting)
+
+
+class Printer(transformers.TextStreamer):
+    """Writes an answer to stdout as it comes."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def start(model: Any, source: Source, arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
+    """The seeded engine, and the arguments with which its `generate` speculates."""
+    drafter = None if arguments.drafter is None else drafter_model(arguments.drafter, source.dtype)
+    engine = injected(model, source.dtype)
+    add_adapter(engine.module, source)
     if isinstance(drafter, torch.nn.Module):  # not a name, so that transformers' loop can take it too
         drafter = drafter.to(engine.device)
     drafting = {} if drafter is None else {"assistant_model": drafter}
@@ -44,24 +61,22 @@ def answer(arguments: argparse.Namespace, prompt: str, sampling: dict[str, Any])
         torch.manual_seed(arguments.seed)
         if drafting and generate_arguments.stated("num_assistant_tokens", {}, drafter, model) is None:
             drafting["num_assistant_tokens"] = DRAFTS  # rounding follows it, so it must not follow the clock
-    streamer = transformers.TextStreamer(
-        tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False
-    )
-    tokens = engine.generate(**request, **drafting, streamer=streamer)
-    if tokens.shape[1] - inputs["input_ids"].shape[1] == arguments.max_new_tokens:
-        _say(f"[stopped at {arguments.max_new_tokens} tokens: --max-new-tokens allows more]")
-    if arguments.report:
-        _say(f"\n{inject.report(engine)}")
-    if untouched is not None:
-        _compare(engine, untouched.to(engine.device), request, drafting)
+    return engine, drafting
 
 
-def _untouched(model: Any, name: str, dtype: torch.dtype) -> Any:
+def note_if_cut(tokens: int, limit: int) -> None:
+    if tokens == limit:
+        say(f"[stopped at {limit} tokens: --max-new-tokens allows more]")
+
+
+def _untouched(model: Any, source: Source) -> Any:
     """A copy of a quantised model would run on ds_ops' layers, so transformers loads the checkpoint itself."""
     try:
-        return pretrained.model(name, dtype) if stated(model.config) else copy.deepcopy(model)
+        untouched = pretrained.model(source.model, source.dtype) if stated(model.config) else copy.deepcopy(model)
     except ValueError as error:
         raise ValueError(f"transformers alone cannot load this model: leave out --compare\n{error}") from error
+    add_adapter(untouched, source)
+    return untouched
 
 
 def _encode(tokenizer: Any, prompt: str, as_chat: bool) -> Any:
@@ -80,20 +95,20 @@ def _encode(tokenizer: Any, prompt: str, as_chat: bool) -> Any:
 
 def _compare(engine: Any, untouched: Any, request: dict[str, Any], drafting: dict[str, Any]) -> None:
     tokens = request["max_new_tokens"]
-    _say(f"\n{tokens} tokens in {untouched.dtype} on {engine.device}, the best of {_TIMED_ROUNDS} runs each:")
+    say(f"\n{tokens} tokens in {untouched.dtype} on {engine.device}, the best of {_TIMED_ROUNDS} runs each:")
     untouched.generate(**request)  # its warm-up; the answer was the engine's
     # In turns, so that a busy moment of the machine does not fall on one of them.
     rounds = [(_speed(engine, request | drafting), _speed(untouched, request)) for _ in range(_TIMED_ROUNDS)]
     ours, theirs = map(max, zip(*rounds, strict=True))
-    _say(f"  ds_ops:    {ours:7.1f} tokens a second ({ours / theirs:.2f}x)")
-    _say(f"  untouched: {theirs:7.1f} tokens a second")
+    say(f"  ds_ops:    {ours:7.1f} tokens a second ({ours / theirs:.2f}x)")
+    say(f"  untouched: {theirs:7.1f} tokens a second")
 
 
 def _speed(model: Any, request: dict[str, Any]) -> float:
-    tokens, start = request["max_new_tokens"], time.perf_counter()
+    tokens, began = request["max_new_tokens"], time.perf_counter()
     model.generate(**request, min_new_tokens=tokens).cpu()  # the copy waits for a GPU
-    return tokens / (time.perf_counter() - start)
+    return tokens / (time.perf_counter() - began)
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     print(text, file=sys.stderr)
