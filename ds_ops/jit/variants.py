@@ -202,9 +202,14 @@ def adapter_variants(dtype: str) -> list[Variant]:
     return [] if dtype == "float32" else [Variant("adapt", dtype)]
 
 
+def speculation_variants(dtype: str) -> list[Variant]:
+    """What `generate` needs beyond `model_variants` to draft and check a chain of tokens."""
+    return [Variant("offer", dtype), Variant("tree", "float32")]
+
+
 def prebuilt_variants(arch: tuple[int, int], dtype: str, head_size: int, features: Collection[str]) -> list[Variant]:
     """What `python -m ds_ops build` compiles: a plain model's variants, and those for each of some `FEATURES`."""
-    variants = [*model_variants(arch, dtype, head_size), Variant("offer", dtype), Variant("tree", "float32")]
+    variants = [*model_variants(arch, dtype, head_size), *speculation_variants(dtype)]
     plain = [variant for variant in variants if variant.head_size]
     if "softcap" in features:
         variants += [variant._replace(softcap=True) for variant in plain]

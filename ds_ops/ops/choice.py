@@ -2,7 +2,9 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Literal, NamedTuple, TypeVar
 
 import torch
@@ -14,7 +16,10 @@ from ds_ops.ops import kernels
 
 MAX_HEAD_SIZE = WIDE_HEAD_SIZE
 
+Need = Callable[[tuple[int, int]], list[jit.Variant]]  # gives the variants for a compute capability
+
 _Result = TypeVar("_Result")
+_noted_needs: ContextVar[list[Need] | None] = ContextVar("noted_needs", default=None)
 _logger = logging.getLogger("ds_ops")
 _warned: set[str] = set()
 _missing: dict[tuple[torch.device, int | None, str], None] = {}  # an ordered set of device, head size and cause
@@ -125,9 +130,25 @@ def prepare_quantized(
     _prepare(device, None, needed)
 
 
-def _prepare(device: torch.device | str, head_size: int | None, needed: object, fp8_cache: bool = False) -> None:
-    device = _indexed(device)
-    run(kernels.prepare, lambda *_: None, device, head_size, device, needed, fp8_cache=fp8_cache)
+@contextmanager
+def noting_needs() -> Iterator[list[Need]]:
+    """Makes the functions above list what they would compile on a GPU, for a build ahead of time."""
+    needs: list[Need] = []
+    token = _noted_needs.set(needs)
+    try:
+        yield needs
+    finally:
+        _noted_needs.reset(token)
+
+
+def _prepare(device: torch.device | str, head_size: int | None, needed: Need, fp8_cache: bool = False) -> None:
+    if (needs := _noted_needs.get()) is None:
+        device = _indexed(device)
+        run(kernels.prepare, lambda *_: None, device, head_size, device, needed, fp8_cache=fp8_cache)
+    elif obstacle := _head_obstacle(head_size, fp8_cache):
+        warn_once(obstacle)
+    else:
+        needs.append(needed)
 
 
 def run(
@@ -177,6 +198,10 @@ def _hardware_obstacle(device: torch.device, head_size: int | None, fp8_cache: b
     major, minor = torch.cuda.get_device_capability(device)
     if major < 8:
         return f"{device} has compute capability {major}.{minor}, and the kernels need 8.0 or later"
+    return _head_obstacle(head_size, fp8_cache)
+
+
+def _head_obstacle(head_size: int | None, fp8_cache: bool) -> str | None:
     if head_size is not None and (head_size % 8 or head_size > MAX_HEAD_SIZE):
         return f"the head size is {head_size}, and the kernels take multiples of 8 up to {MAX_HEAD_SIZE}"
     if fp8_cache and head_size and (head_size % 16 or head_size > NARROW_HEAD_SIZE):  # they copy 16 bytes at a time

@@ -7,15 +7,24 @@ from unittest.mock import Mock
 import peft
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from ds_ops import Batcher, GlideLlamaConfig, GlideLlamaForCausalLM, Rotary, Sampling, attention_with_cache, jit, ops
+from ds_ops.commands import parser
+from ds_ops.commands.model_needs import model_needs
 from ds_ops.fallback import quantized
+from ds_ops.inject import named_model
 from ds_ops.jit.variants import HOPPER, prebuilt_variants
 from ds_ops.loading.families.experts import WITH_EXPERTS
 from ds_ops.ops import choice, choice_kernels, delta, experts, kernels, latent, layer_kernels, quantized_kernels
 from ds_ops.options import Norm, Projection
+from tests.loading.eagle_checkpoints import write_eagle
+from tests.loading.quantized.checkpoints import save_quantized
+from tests.loading.quantized.test_cache import save_calibrated
+from tests.loading.quantized.test_experts import CUT_BLOCKS, save_experts
+from tests.models import vision_language
 from tests.models.adapters import lora, saved
-from tests.models.twins import FAMILIES, VOCABULARY, inject, left_padded, random_model
+from tests.models.twins import EVERY_FAMILY, FAMILIES, VOCABULARY, inject, left_padded, random_model
 from tests.ops.delta import DeltaLayer
 from tests.ops.harness import Target
 from tests.ops.latent import LatentCall
@@ -137,12 +146,15 @@ def test_the_kernel_of_adapters_is_a_feature_and_is_compiled_ahead_where_there_a
     assert kernel in asked and kernel in prebuilt_variants(HOPPER, "bfloat16", 64, ["adapters"])
 
 
-def test_a_glide_drafter_needs_no_further_kernel(asked, monkeypatch):
-    monkeypatch.setattr(kernels, "_arch", lambda _: HOPPER)
+def random_glide():
     sizes = {"hidden_size": 64, "intermediate_size": 48, "num_attention_heads": 1, "vocab_size": VOCABULARY}
     target = {"large_hidden_size": 96, "large_num_attention_heads": 4, "large_head_dim": 64}
-    drafter = GlideLlamaForCausalLM(GlideLlamaConfig(num_hidden_layers=2, **sizes, **target)).eval()
-    engine = inject(random_model("llama"), CPU, torch.bfloat16)
+    return GlideLlamaForCausalLM(GlideLlamaConfig(num_hidden_layers=2, **sizes, **target)).eval()
+
+
+def test_a_glide_drafter_needs_no_further_kernel(asked, monkeypatch):
+    monkeypatch.setattr(kernels, "_arch", lambda _: HOPPER)
+    drafter, engine = random_glide(), inject(random_model("llama"), CPU, torch.bfloat16)
     asked.clear()
     for lengths in ([1], [20], [3, 20]):
         engine.generate(**left_padded(lengths, CPU), assistant_model=drafter, max_new_tokens=3)
@@ -217,3 +229,102 @@ def test_the_latent_feature_has_the_kernels_of_latent_attention(asked, monkeypat
     for tokens in (1, [20]):
         ops.attend_latent(*call(tokens, block_size=16).arguments())
     assert asked <= set(prebuilt_variants(arch, "bfloat16", 192, ["latent", "paged"]))
+
+
+@pytest.fixture
+def build_and_use(asked, monkeypatch, tmp_path):
+    """Gives what `build --for` wants for the model in `tmp_path`, and what generating and serving then ask for."""
+
+    def run(*flags, arch=HOPPER, is_served=True):
+        monkeypatch.setattr(kernels, "_arch", lambda _: arch)
+        name, dtype = str(tmp_path), torch.bfloat16
+        given = parser().parse_args(["build", "--for", name, *map(str, flags)])
+        built = {variant for need in model_needs(given, None) for variant in need(arch)}
+        assert not asked
+
+        model = named_model.causal_model(name, dtype, given.weights, given.cache, keep_module_on_host=True)
+        engine = inject(model, CPU, dtype)
+        counts = {key: vars(given)[key] for key in ("num_assistant_tokens", "prompt_lookup_num_tokens")}
+        drafting = {key: value for key, value in {"assistant_model": given.drafter, **counts}.items() if value}
+        engine.generate(**left_padded([20], CPU), **drafting, max_new_tokens=4)
+        if is_served:
+            adapters = dict(each.split("=") for each in given.adapter or ())
+            with Batcher(engine, cache_tokens=256, drafter=given.drafter, adapters=adapters, **counts) as batcher:
+                batcher.generate([[1], [2] * 20], Sampling(max_new_tokens=4 if drafting else 2, presence_penalty=1))
+        return built, set(asked)
+
+    return run
+
+
+@pytest.mark.parametrize("family", EVERY_FAMILY)
+def test_a_build_for_a_family_has_just_what_it_generates_and_is_served_with(build_and_use, tmp_path, family):
+    random_model(family).save_pretrained(tmp_path)
+    built, used = build_and_use()
+    assert built == used
+
+
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5", "gemma4"])
+def test_a_build_for_a_vision_language_model_has_just_what_its_text_needs(build_and_use, tmp_path, kind):
+    vision_language.random_model(kind).save_pretrained(tmp_path)
+    built, used = build_and_use()
+    assert built == used
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "flags", "arch"),
+    [
+        ("gemma4_text", {"global_head_dim": 512}, "", HOPPER),
+        ("gemma4_text", {"global_head_dim": 512}, "--prompt-lookup-num-tokens 8", AMPERE),
+        ("llama", {}, "--weights int4 --cache fp8 --prompt-lookup-num-tokens 12", HOPPER),
+        ("gpt2", {}, "--weights fp8", HOPPER),
+        ("qwen3_moe", CUT_BLOCKS, "--weights int4", AMPERE),
+        ("qwen3_next", {}, "--weights int8 --prompt-lookup-num-tokens 3", AMPERE),
+        ("deepseek_v3", {}, "--weights fp8 --prompt-lookup-num-tokens 3", HOPPER),
+    ],
+    ids=str,
+)
+def test_a_build_for_a_model_follows_its_heads_and_flags(build_and_use, tmp_path, family, options, flags, arch):
+    random_model(family, **options).save_pretrained(tmp_path)
+    built, used = build_and_use(*flags.split(), arch=arch)
+    assert used <= built
+    assert {variant.kernel for variant in built - used} <= {"offer", "tree"}  # a lookup may find no draft
+    assert any(variant.head_size == 512 for variant in built) == (family in ("gemma4_text", "deepseek_v3"))
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        *(
+            pytest.param(functools.partial(save_quantized, kind=kind), id=kind)
+            for kind in ("fp8 blocks", "compressed int4 zeros", "awq", "gptq order", "gptq channel")
+        ),
+        pytest.param(functools.partial(save_experts, kind="compressed int4", **CUT_BLOCKS), id="int4 experts"),
+        pytest.param(functools.partial(save_experts, kind="mxfp4", family="gpt_oss"), id="mxfp4"),
+        pytest.param(save_calibrated, id="cache scales"),
+    ],
+)
+def test_a_build_for_a_quantised_checkpoint_follows_its_config(build_and_use, tmp_path, save):
+    save(tmp_path)
+    built, used = build_and_use()
+    assert used <= built <= used | {jit.Variant("mix", "bfloat16")}  # a config does not tell if any experts are plain
+
+
+@pytest.mark.parametrize("kind", ["small", "eagle", "glide"])
+def test_a_build_for_a_model_has_the_kernels_of_its_drafter_and_adapters(build_and_use, tmp_path, kind):
+    model, drafter = random_model("llama"), tmp_path / "drafter"
+    model.save_pretrained(tmp_path)
+    if kind == "eagle":
+        write_eagle(drafter, model)
+    else:
+        (random_glide() if kind == "glide" else random_model("llama", head_dim=32)).save_pretrained(drafter)
+    adapter = f"own={saved(model, tmp_path / 'adapter')}"
+    built, used = build_and_use("--drafter", drafter, "--num-assistant-tokens", 9, "--adapter", adapter)
+    assert used <= built
+
+
+def test_a_build_for_a_model_of_the_attention_tier_has_only_attention(build_and_use, tmp_path, capsys):
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = AutoConfig.for_model("stablelm", vocab_size=VOCABULARY, num_hidden_layers=1, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    built, used = build_and_use(is_served=False)
+    assert built == used and "cannot be served" in capsys.readouterr().err

@@ -12,7 +12,6 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from ds_ops import ops
 from ds_ops.batching import sizing
 from ds_ops.batching.intake import Intake
 from ds_ops.batching.job import Job
@@ -37,6 +36,7 @@ from ds_ops.inject.fused.generate import check_model
 from ds_ops.inject.tiers import fused_forward, transformers_models, why_no_fused_forward
 from ds_ops.loading.families.vision_language import InnerFamily
 from ds_ops.loading.family import part
+from ds_ops.loading.kernels import prepare_batching_kernels
 from ds_ops.loading.reader import Unserved
 from ds_ops.loading.weights import read_head
 from ds_ops.models.decoder import Decoder
@@ -116,9 +116,9 @@ class Batcher:
         if forward.group is not None:
             [pages] = least_on_any_rank(forward.group, decoder.device, pages)
         drafts = drafting.most if drafting else 0
-        _prepare_kernels(decoder, drafts, bool(choice.names.numbers))
+        prepare_batching_kernels(decoder, drafts, bool(choice.names.numbers))
         if own_drafter is not None:
-            _prepare_kernels(own_drafter.decoder, drafts if own_drafter.eagle else 1)
+            prepare_batching_kernels(own_drafter.decoder, drafts if own_drafter.eagle else 1)
         pass_limits = PassLimits(max_running, step_tokens * IDLE_FACTOR, step_tokens, context, restart_length, drafts)
         try:
             read = partial(read_model, model, forward)
@@ -258,19 +258,6 @@ def _read_drafter(reader: DrafterReader, given: Any, model: Any, target: Decoder
     if len({layer[:2] for layer in drafter.decoder.keeps.layers}) > 1:
         raise Unserved("its layers differ in their heads")
     return drafter
-
-
-def _prepare_kernels(decoder: Decoder, drafts: int, has_adapters: bool = False) -> None:
-    """To the decode kernel, a sequence with drafts is one with more query heads. Its tiles are powers of two."""
-    keeps = decoder.keeps
-    prepare = partial(ops.prepare_batching, decoder.device, decoder.dtype, adapters=has_adapters)
-    if keeps.rotary_size is not None:
-        prepare(keeps.layers[0].head_size, 1, softcap=False, alibi=False, fp8_cache=False, latent=True)
-    for (kv_heads, head_size), mixer in {each.keeps[:2]: each for each in decoder.attentions}.items():
-        features = {"softcap": mixer.softcap is not None, "alibi": mixer.alibi_slopes is not None}
-        rows = [mixer.heads // kv_heads * tokens for tokens in range(drafts + 1, 0, -1)]
-        for group in {(count - 1).bit_length(): count for count in rows}.values():
-            prepare(head_size, group, fp8_cache=keeps.scales is not None, **features)
 
 
 def _digest(jobs: list[Job]) -> list[bytes]:
