@@ -1,4 +1,4 @@
-"""The process of `python -m ds_ops`. Its commands are in `ds_ops.commands`."""
+"""The process of `python -m ds_ops` and of `ds-ops`. Its commands are in `ds_ops.commands`."""
 
 import logging
 import signal
@@ -15,13 +15,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     return commands.run(argv)
 
 
-if __name__ == "__main__":
+def start() -> int:
+    """`main` for a process of its own."""
     # A script gets the process as Python made it: its signals and its logging untouched, and torch not yet imported.
     if script_argv := script.arguments_of(sys.argv[1:]):
-        sys.exit(script.run(script_argv))
+        return script.run(script_argv)
     # Ctrl-C ends it at once, with no traceback. The cache survives that, and train-drafter has a handler of its own.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("ds_ops").setLevel(logging.INFO)  # a build names each kernel that it compiles
-    sys.exit(main())
+    return main()
+
+
+if __name__ == "__main__":
+    sys.exit(start())

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -28,8 +29,8 @@ DS_OPS = [sys.executable, "-c", _HEEDING_CTRL_C]
         ("build --arch 7.5", "'7.5' is not a compute capability of 8.0 or later"),
         ("build --arch 8.0,sm_90", "'sm_90' is not a compute capability"),
         ("build --dtype int8", "'int8' is none of float16, bfloat16, float32"),
-        ("build --head-size 60", "'60' is not a multiple of 8 from 8 to 256"),
-        ("build --head-size 264", "'264' is not a multiple of 8 from 8 to 256"),
+        ("build --head-size 60", "'60' is not a multiple of 8 from 8 to 512"),
+        ("build --head-size 520", "'520' is not a multiple of 8 from 8 to 512"),
         ("build --head-size 64,", "'' is not a multiple of 8"),
         ("build --features window", "'window' is none of softcap, alibi, tree, paged"),
         ("run", "required: SCRIPT\n"),
@@ -58,6 +59,13 @@ def test_each_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([*command.split(), "--help"])
     assert capsys.readouterr().out.startswith(f"usage: python -m ds_ops {command}")
+
+
+def test_the_version_is_that_of_the_installed_package(monkeypatch, capsys):
+    monkeypatch.setattr(metadata, "version", {"ds_ops": "1.2.3"}.get)
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == "ds_ops 1.2.3\n"
 
 
 # For each command: its required arguments, and its released options, with a value after any that takes one.

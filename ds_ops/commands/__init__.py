@@ -24,7 +24,9 @@ _COMMANDS: dict[str, ModuleType] = {
 
 
 def parser() -> argparse.ArgumentParser:
-    whole = argparse.ArgumentParser(prog="python -m ds_ops", description="CUDA kernels for DeepSpeed inference.")
+    name = "ds-ops" if os.path.basename(sys.argv[0]) == "ds-ops" else "python -m ds_ops"
+    whole = argparse.ArgumentParser(prog=name, description="CUDA kernels for DeepSpeed inference.")
+    whole.add_argument("--version", action="version", version=report.release("ds_ops"))
     whole.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher puts it before the command
     commands = whole.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(_: argparse.Namespace) -> int:
     _show("ds_ops", lambda: f"in {Path(ds_ops.__file__).parent}, on Python {platform.python_version()}")
-    has_packages = _show("packages", lambda: ", ".join(map(_release, ("ds_ops", "deepspeed", "transformers"))))
+    has_packages = _show("packages", lambda: ", ".join(map(release, ("ds_ops", "deepspeed", "transformers"))))
     _show("torch", lambda: f"{torch.__version__}, for {f'CUDA {torch.version.cuda}' if torch.version.cuda else 'CPUs'}")
     # These need not fail the report: a CPU does without them, and a filled cache without the compilers.
     _show("nvcc", lambda: _describe(toolchain.nvcc()))
@@ -60,7 +60,7 @@ def _show_gpu(index: int) -> bool:
     return _show("device", lambda: _describe_gpu(device)) and _show("path", lambda: _gpu_path(device))
 
 
-def _release(package: str) -> str:
+def release(package: str) -> str:
     with suppress(metadata.PackageNotFoundError):
         return f"{package} {metadata.version(package)}"
     if package == "ds_ops":
