@@ -1,6 +1,7 @@
 """CUDA attention and KV-cache kernels behind DeepSpeed's kernel injection."""
 
 import importlib
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -80,8 +81,15 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-# `python -m ds_ops` imports this first, when argv[0] is "-m". Its --help should not wait for a compiler.
-if not (sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv) :][:1] in (["ds_ops"], ["-mds_ops"])):
+def _is_command() -> bool:
+    """`python -m ds_ops` imports this package while argv[0] is still "-m"."""
+    if sys.argv[:1] == ["-m"]:
+        return sys.orig_argv[-len(sys.argv) :][:1] in (["ds_ops"], ["-mds_ops"])
+    return bool(sys.argv) and os.path.basename(sys.argv[0]) == "ds-ops"
+
+
+# A command's --help should not wait for a compiler, and the script that it runs must start before torch is imported.
+if not _is_command():
     from ds_ops import jit
 
     jit.preload()

@@ -63,6 +63,10 @@ def test_an_install_from_a_git_url_has_a_command_that_serves_outside_the_checkou
         "-m", "pip", "install", *OFFLINE, "--no-compile", "--target", site, f"git+{project.as_uri()}", folder=tmp_path
     )
 
+    (tmp_path / "script.py").write_text("import sys; print('torch' in sys.modules)")
+    run = python(site / "bin" / "ds-ops", "run", "script.py", folder=tmp_path, PYTHONPATH=path_with(site))
+    assert run.stdout == "False\n"
+
     untouched = save_checkpoint(tmp_path / "model")
     command = [sys.executable, site / "bin" / "ds-ops", "serve", "model", "--port=0", "--dtype=float32"]
     command += ["--cache-tokens=64"]
