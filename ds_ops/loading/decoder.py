@@ -125,7 +125,7 @@ class _LayerReader:
         family = self._family
         place = "stream_norm" if self._get(family.normed_residual) else "input_norm"
         paths = {place if self._get(family.norm_first) else "sum_norm": norm, "output_norm": output_norm}
-        norms = {name: read_norm(self._get(path), family) for name, path in paths.items()}
+        norms: dict[str, Any] = {name: read_norm(self._get(path), family) for name, path in paths.items()}
         return Branch(input, read_linear(output, is_output=True), **norms, scale=self._get(family.branch_scale))
 
     def _mlp(self) -> Branch:
