@@ -15,6 +15,7 @@ from ds_ops.jit import builder, environment, recipes, store, toolchain
 from ds_ops.jit.errors import Unavailable
 from ds_ops.jit.variants import Variant
 
+_EXCHANGE_API = "__dlpack_c_exchange_api__"
 _loading = threading.Lock()
 _failed_requests: dict[str, str] = {}
 
@@ -88,6 +89,11 @@ def _import(library: Path) -> ModuleType:
         module = importlib.util.module_from_spec(ModuleSpec(recipes.BINDING, loader, origin=str(library)))
         loader.exec_module(module)
     except ImportError as error:
+        if _EXCHANGE_API in str(error):
+            raise Unavailable(
+                f"torch {torch.__version__} has no Tensor.{_EXCHANGE_API}, through which the extension reads tensors: "
+                "install another release of torch, or a later ds_ops"
+            ) from error
         raise Unavailable(
             f"the extension does not load ({error}): delete {library.parent} to have it rebuilt, "
             "or set DS_OPS_CACHE to a folder from which programs may run"

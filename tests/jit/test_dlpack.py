@@ -33,7 +33,7 @@ print(*(ds_ops.attention(value, value, value).mean().item() for _ in range(2)))
 @pytest.mark.parametrize(
     ("loss", "cause"),
     [
-        ("del torch.Tensor.__dlpack_c_exchange_api__", "the extension does not load"),
+        ("del torch.Tensor.__dlpack_c_exchange_api__", "install another release of torch"),
         ("torch.__file__ = os.path.abspath('no headers/__init__.py')", "ATen/dlpack.h"),
     ],
     ids=["no exchange API", "no header"],
