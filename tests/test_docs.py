@@ -30,7 +30,7 @@ def anchors(page):
 @pytest.mark.slow
 def test_each_python_example_runs_by_itself_on_the_cpu():
     examples = []
-    for name in ("README.md", "docs/api.md", "docs/batching.md", "docs/quantisation.md"):
+    for name in ("README.md", "docs/guides.md", "docs/api.md", "docs/batching.md", "docs/quantisation.md"):
         text = (CHECKOUT / name).read_text().replace(DOCUMENTED_MODEL, CHECKPOINT)
         blocks = list(re.finditer(r"(?ms)^```python\n(.*?)^```$", text))
         assert blocks, f"{name} has no example"
