@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 PAGE_SIZE = 16
 NO_PAGE = -1
-_MOST_GROUPS = 12  # roughly: each group costs the host a table of pages for every sequence
+# Roughly. Each group costs the host a table of pages for every sequence, and Gemma 4 31B fills its pages only with 11.
+_MOST_GROUPS = 12
 
 
 def pages_for(tokens: int) -> int:

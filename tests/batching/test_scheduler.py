@@ -284,5 +284,13 @@ def test_a_step_does_not_look_at_the_requests_that_wait_behind_the_first():
 def test_layers_of_one_window_fill_a_few_groups_and_no_two_share_a_place(windows):
     size, of_groups, places = LayerGroups.of(windows)
     assert [of_groups[group] for group, _ in places] == windows
-    assert len(set(places)) == len(windows) and all(place < size for _, place in places) and len(of_groups) <= 10
+    assert len(set(places)) == len(windows) and all(place < size for _, place in places)
+    assert len(of_groups) <= 12 + len(set(windows)) - 1  # the last group of each window may be part empty
     assert len(set(windows)) > 1 or len(of_groups) == 1
+
+
+def test_the_layers_of_gemma_4_31b_leave_no_place_of_a_page_empty():
+    windows = [1024] * 5 + [None]
+    at_a_place = [1] * 5 + [2]  # a global layer keeps half the bytes of a sliding one
+    size, of_groups, _ = LayerGroups.of(windows * 10, at_a_place * 10, at_a_place * 10)
+    assert size * len(of_groups) == 50 + 10 // 2
