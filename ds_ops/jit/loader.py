@@ -89,7 +89,7 @@ def _import(library: Path) -> ModuleType:
         module = importlib.util.module_from_spec(ModuleSpec(recipes.BINDING, loader, origin=str(library)))
         loader.exec_module(module)
     except ImportError as error:
-        if _EXCHANGE_API in str(error):
+        if not hasattr(torch.Tensor, _EXCHANGE_API):
             raise Unavailable(
                 f"torch {torch.__version__} has no Tensor.{_EXCHANGE_API}, through which the extension reads tensors: "
                 "install another release of torch, or a later ds_ops"

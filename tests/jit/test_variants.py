@@ -33,6 +33,8 @@ from tests.ops.quantized import random_codes
 CPU = torch.device("cpu")
 AMPERE = (8, 0)
 FEATURES = {"gemma2": ["softcap"], "bloom": ["alibi"], **{family: ["experts"] for family in WITH_EXPERTS}}
+WITHOUT_TREES = {"qwen3_5_text": ["delta"], "deepseek_v3": ["latent", "experts"]}
+FEATURES |= WITHOUT_TREES
 
 
 @pytest.fixture
@@ -95,7 +97,10 @@ def test_a_build_has_every_kernel_that_a_family_generates_with(asked, monkeypatc
     generate(**alone, assistant_model=drafter, num_assistant_tokens=2)
     for lengths in ([3, 20], [2, 5]):
         generate(**{name: rows.flip(1) for name, rows in left_padded(lengths, CPU).items()})
-    assert asked <= set(prebuilt_variants(arch, dtype, 64, features))
+    head_size = getattr(model.config, "qk_head_dim", 64)  # latent attention expands a prompt's keys to that size
+    assert asked <= set(prebuilt_variants(arch, dtype, head_size, features))
+    if family in WITHOUT_TREES:
+        return
 
     for inputs in (alone, padded):
         generate(**inputs, assistant_model=drafter, num_assistant_tokens=2, cape=True)
