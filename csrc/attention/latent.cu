@@ -21,10 +21,6 @@ constexpr int kUnfoldedTokens = 32, kLanePieces = kLatentRank / kPiece / kWarp;
 
 using Piece = RowPiece<true>;
 
-__device__ inline float warp_sum(float value) {
-  return across_warp(value, [](float a, float b) { return a + b; });
-}
-
 __device__ inline Element* vector_of(const Params& p, const Vectors& vectors, int token, int head) {
   return HeadVectors(vectors, token / p.queries, head)[token % p.queries];
 }

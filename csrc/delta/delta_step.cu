@@ -26,10 +26,6 @@ __device__ inline float4 plus_times(float4 sum, float4 a, float b) {
   return {fmaf(a.x, b, sum.x), fmaf(a.y, b, sum.y), fmaf(a.z, b, sum.z), fmaf(a.w, b, sum.w)};
 }
 
-__device__ inline float warp_sum(float value) {
-  return across_warp(value, [](float a, float b) { return a + b; });
-}
-
 // A float32 model takes whole prompts this way. So that its roundings do not add up, each goes into the next change.
 __device__ inline void move_on(float& value, float& lost, float kept, float forgotten, float added) {
   if constexpr (kIsFloat32) {

@@ -60,7 +60,7 @@ class Picker {
     }
     if (routing_.renormalizes) total = lane() < routing_.top_k ? share : 0;
     if (routing_.renormalizes || !routing_.is_sigmoid) {
-      share /= across_warp(total, [](float a, float b) { return a + b; }) + 1e-20f;
+      share /= warp_sum(total) + 1e-20f;
     }
     if (routing_.expert_scales) share *= float(static_cast<const Element*>(routing_.expert_scales)[expert]);
     return {expert, share * routing_.scale};

@@ -12,11 +12,10 @@ constexpr int kMostThreads = 1024;  // each takes one piece of the row
 using Piece = RowPiece<true>;
 
 __device__ inline float block_sum(float value, float (&of_warps)[kWarp]) {
-  const auto plus = [](float a, float b) { return a + b; };
-  value = across_warp(value, plus);
+  value = warp_sum(value);
   if (lane() == 0) of_warps[threadIdx.x / kWarp] = value;
   __syncthreads();
-  return across_warp(lane() < blockDim.x / kWarp ? of_warps[lane()] : 0, plus);
+  return warp_sum(lane() < blockDim.x / kWarp ? of_warps[lane()] : 0);
 }
 
 __global__ void __launch_bounds__(kMostThreads) score(const __grid_constant__ ScoreParams p) {

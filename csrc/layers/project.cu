@@ -68,7 +68,7 @@ __device__ void apply_norm_weight(const Crew<true>& crew, const Norm& norm, Elem
     finish_norm(norm, 0, 1, piece, start, width);
     piece.store(row, start, width);
   });
-  squares = across_warp(squares, [](float a, float b) { return a + b; });
+  squares = warp_sum(squares);
   if (lane() == 0) warp_squares()[threadIdx.x / kWarp] = squares;
 }
 

@@ -90,7 +90,7 @@ struct Crew {
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) total += kWhole || start + i < width ? term(piece.values[i]) : 0;
     });
-    total = across_warp(total, [](float a, float b) { return a + b; });
+    total = warp_sum(total);
     if (lane() == 0) of_warps[threadIdx.x / kWarp] = total;
     __syncthreads();
     total = 0;

@@ -15,6 +15,10 @@ __device__ T across_warp(T value, Join join) {
   return value;
 }
 
+__device__ inline float warp_sum(float value) {
+  return across_warp(value, [](float a, float b) { return a + b; });
+}
+
 // The sum of this lane's value and those of the lanes before it.
 template <typename T>
 __device__ T running_sum(T value) {
