@@ -80,8 +80,7 @@ def pool_size(
         rows = max(limits.max_running, ROUND_TOKENS if has_rounds else 0)
         working = _working_bytes(decoder, vocabulary, limits, rows) + _drafting_bytes(drafter, vocabulary, limits)
         if has_rounds and (states := decoder.keeps.states):
-            width = decoder.layers[states.layers[0]].mixer_branch.input.outputs
-            working += 2 * ROUND_TOKENS * len(states.layers) * width * decoder.dtype.itemsize
+            working += 2 * ROUND_TOKENS * len(states.layers) * decoder.net_width * decoder.dtype.itemsize
         room = max(free * _GPU_SHARE - working, free * _CPU_SHARE)
     else:
         room = min(free * _CPU_SHARE, max(_USUAL_CPU_BYTES, one_sequence * page))

@@ -119,7 +119,7 @@ def _skeleton(name: str, config: Any, dtype: torch.dtype) -> Any:
     auto_class = transformers.AutoModelForImageTextToText if has_towers else transformers.AutoModelForCausalLM
     model: Any
     with pretrained.explained("configuration", name) as place, _META:
-        if hasattr(config, "large_hidden_size"):  # as in `pretrained.drafter`
+        if pretrained.is_glide(config):
             model = GlideLlamaForCausalLM(GlideLlamaConfig.from_pretrained(place)).to(dtype)
         else:
             model = auto_class.from_config(config, dtype=dtype, trust_remote_code=False)

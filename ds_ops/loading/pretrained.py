@@ -75,9 +75,12 @@ def tokenizer(name: str) -> Any:
     return loaded
 
 
+def is_glide(config: Any) -> bool:
+    return hasattr(config, "large_hidden_size")  # ColossalAI's drafter calls itself a Llama
+
+
 def drafter(name: str, dtype: torch.dtype) -> Any:
-    is_glide = hasattr(config(name), "large_hidden_size")  # ColossalAI's calls itself a Llama
-    return model(name, dtype, GlideLlamaForCausalLM if is_glide else None)
+    return model(name, dtype, GlideLlamaForCausalLM if is_glide(config(name)) else None)
 
 
 def files_of_weights(name: str) -> list[Path]:

@@ -62,6 +62,12 @@ class Decoder:
         return [attention for layer in self.layers if (attention := layer.mixer.attention) is not None]
 
     @property
+    def net_width(self) -> int:
+        """Of what a token brings to each delta net."""
+        assert self.keeps.states is not None
+        return self.layers[self.keeps.states.layers[0]].mixer_branch.input.outputs
+
+    @property
     def adapters(self) -> list[Adapters]:
         """Those of each projection that has any."""
         linears = (each for layer in self.layers for each in (*layer.mixer_branch.linears, *layer.mlp.linears))
@@ -101,9 +107,7 @@ class Decoder:
         """The `drafted` of a batch with tokens of this shape. None for a decoder that needs none."""
         if self.keeps.states is None:
             return None
-        nets = self.keeps.states.layers
-        width = self.layers[nets[0]].mixer_branch.input.outputs
-        return torch.empty(len(nets), *tokens, width, dtype=self.dtype, device=self.device)
+        return torch.empty(len(self.keeps.states.layers), *tokens, self.net_width, dtype=self.dtype, device=self.device)
 
     def accept(self, batch: Batch, store: Store, counts: Tensor) -> None:
         """Comes after a batch with `drafted`: moves the recurrent states past each sequence's first `counts` tokens."""
