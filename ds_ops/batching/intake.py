@@ -46,7 +46,7 @@ class Intake:
             raise ValueError(f"prompts is a {type(prompts).__name__}: pass a list of prompts")
         prompts = list(prompts)
         is_each = isinstance(sampling, list | tuple)
-        samplings: list[Any] = list(sampling) if isinstance(sampling, list | tuple) else [sampling] * len(prompts)
+        samplings: Any = sampling if is_each else [sampling] * len(prompts)
         if len(samplings) != len(prompts):
             raise ValueError(f"there are {len(prompts)} prompts and {len(samplings)} settings: give one, or one each")
         shared = None if is_each or not prompts else self.settings(samplings[0])

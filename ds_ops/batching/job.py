@@ -5,7 +5,7 @@ from array import array
 
 import torch
 
-from ds_ops.batching.request import FinishReason, Output, TopLogprobs
+from ds_ops.batching.request import FinishReason, Output, Score
 from ds_ops.batching.sequence import Sequence
 from ds_ops.batching.settings import Settings
 from ds_ops.batching.text.grammar import Grammar
@@ -43,7 +43,7 @@ class Job(Sequence):
     def is_streamed(self) -> bool:
         return self.output.is_streamed
 
-    def take(self, token: int, logprobs: tuple[float, TopLogprobs] | None) -> None:
+    def take(self, token: int, logprobs: Score | None) -> None:
         """Passes its next token on, and ends the output if that is the last."""
         stream, grammar, text = self._text, self.grammar, ""
         end: FinishReason | None = None

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from ds_ops.batching.request import TopLogprobs
+from ds_ops.batching.request import Score
 from ds_ops.runtime.paged.scores import LogProbabilities
 
-Scored = tuple[float, TopLogprobs]  # a token's log-probability, and the likeliest tokens in its place
 _Row = tuple[float, list[int], list[float]]
 
 
@@ -14,6 +13,7 @@ def rows_of(parts: list[LogProbabilities]) -> Iterator[_Row]:
         yield from zip(own[:, 0].tolist(), top_tokens.tolist(), top.tolist(), strict=True)
 
 
-def cut(row: _Row, top: int | None) -> Scored:
+def score_of(row: _Row, top: int | None) -> Score:
+    """With the `top` likeliest tokens. A row has as many as any request of its pass has asked for."""
     own, tokens, logprobs = row
     return own, dict(zip(tokens[: top or 0], logprobs, strict=False))

@@ -13,7 +13,8 @@ import torch
 
 from ds_ops.batching import inputs
 from ds_ops.batching.job import Job
-from ds_ops.batching.logprobs import Scored, cut, rows_of
+from ds_ops.batching.logprobs import rows_of, score_of
+from ds_ops.batching.request import Score
 from ds_ops.batching.scheduler import Plan, Scheduler
 from ds_ops.batching.speculation.rounds import Rounds
 from ds_ops.batching.text.grammar import Grammars
@@ -39,10 +40,10 @@ class Loop:
     def __init__(
         self, scheduler: Scheduler[Job], worker: Worker, grammars: Grammars | None, rounds: Rounds | None
     ) -> None:
-        self.scheduler, self.rounds = scheduler, rounds
-        self.after_step: Callable[[], None] | None = None  # called in the loop's thread, with the step's tokens out
+        self.scheduler = scheduler
+        self.after_step: Callable[[], None] = lambda: None  # called in the loop's thread, with the step's tokens out
         self.weights_may_change = True  # only who owns the model can rule that out, and spare the checks
-        self._worker, self._grammars = worker, grammars
+        self._worker, self._grammars, self._rounds = worker, grammars, rounds
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.RLock()  # so that nothing enters the inbox of a loop that has ended
         self._open: dict[Job, None] = {}
@@ -61,9 +62,10 @@ class Loop:
             self._open.update(dict.fromkeys(jobs))
             self._inbox.put(partial(self._admit, jobs))
 
-    def withdraw(self, job: Job) -> None:
-        """Frees the pages of a job whose output has ended."""
-        self._inbox.put(partial(self._drop, job))
+    def cancel(self, job: Job) -> None:
+        """Ends its output at once, unless that has ended, and frees its pages after the step that is under way."""
+        if job.output.finish("cancelled"):
+            self._inbox.put(partial(self._drop, job))
 
     def between_steps(self, action: Callable[[], None]) -> None:
         with self._lock:
@@ -118,7 +120,7 @@ class Loop:
             self._worker.close()
 
     def _step(self) -> None:
-        scheduler, worker, rounds = self.scheduler, self._worker, self.rounds
+        scheduler, worker, rounds = self.scheduler, self._worker, self._rounds
         if not scheduler.has_work and self._flight is None:
             self._inbox.get()()
         for _ in range(self._inbox.qsize()):
@@ -137,22 +139,19 @@ class Loop:
             self._flight = _Flight(plan, worker.choose(inputs.draw(plan.drawing, worker.vocabulary, self._grammars)))
         if rounds is not None:
             rounds.note_plain_step()
-        if self.after_step is not None:
-            self.after_step()
+        self.after_step()
 
     def _run_round(self, rounds: Rounds, plan: Plan[Job], drafts: int) -> None:
         """Drafts follow from a sequence's last token, so a round cannot run ahead."""
         if self._flight is not None:
             self._land()
-            if self.after_step is not None:
-                self.after_step()
+            self.after_step()
         if jobs := [job for job in plan.sequences if job.output.is_open]:
             rounds.run(jobs, drafts, plan.is_long, self._deliver)
         for job in plan.sequences:
             if not job.output.is_open:
                 self._drop(job)
-        if self.after_step is not None:
-            self.after_step()
+        self.after_step()
 
     def _admit(self, jobs: list[Job]) -> None:
         self._was_idle |= not self.scheduler.has_work
@@ -175,19 +174,19 @@ class Loop:
         outcome.wait()
         scored = rows_of(outcome.prompt_logprobs)
         for job, positions, _ in plan.scoring:
-            own = [cut(row, job.settings.prompt_logprobs) for row in islice(scored, len(positions))]
+            own = [score_of(row, job.settings.prompt_logprobs) for row in islice(scored, len(positions))]
             job.output.add_prompt_logprobs(own)
         if outcome.tokens is None or outcome.scores is None:
             return
         scored = rows_of(outcome.logprobs)
         for job, token, score in zip(plan.drawing, outcome.tokens.tolist(), outcome.scores.tolist(), strict=True):
-            logprobs = None if job.settings.logprobs is None else cut(next(scored), job.settings.logprobs)
+            logprobs = None if job.settings.logprobs is None else score_of(next(scored), job.settings.logprobs)
             if job.output.is_open:
                 self._deliver(job, token if math.isfinite(score) else -1, logprobs)
             if not job.output.is_open:  # also one that was just cancelled, since it now lacks this token
                 self._drop(job)
 
-    def _deliver(self, job: Job, token: int, logprobs: Scored | None) -> None:
+    def _deliver(self, job: Job, token: int, logprobs: Score | None) -> None:
         try:
             if token < 0:
                 raise RuntimeError(_NO_TOKEN_POSSIBLE)

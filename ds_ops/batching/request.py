@@ -11,6 +11,7 @@ from typing import Literal
 
 FinishReason = Literal["stop", "length", "cancelled"]
 TopLogprobs = dict[int, float]  # by token, the likeliest first
+Score = tuple[float, TopLogprobs]  # a token's log-probability, and the likeliest tokens in its place
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,14 @@ class Output:
         self._prompt_top: list[TopLogprobs | None] | None = [None] if prompt_logprobs else None
         self.is_open, self.is_streamed = True, False
 
-    def add_prompt_logprobs(self, logprobs: list[tuple[float, TopLogprobs]]) -> None:
+    def add_prompt_logprobs(self, logprobs: list[Score]) -> None:
         with self._lock:
             if self.is_open and self._prompt_logprobs is not None:
                 self._prompt_logprobs += [own for own, _ in logprobs]
                 if self._prompt_top is not None:
                     self._prompt_top += [top for _, top in logprobs]
 
-    def add(self, token: int, text: str, logprobs: tuple[float, TopLogprobs] | None, end: FinishReason | None) -> None:
+    def add(self, token: int, text: str, logprobs: Score | None, end: FinishReason | None) -> None:
         with self._lock:
             if not self.is_open:
                 return
@@ -129,8 +130,8 @@ class Output:
 class Request:
     """Each iteration, with `for` or `async for`, gives all pieces from the first. Any thread may use it."""
 
-    def __init__(self, output: Output, withdraw: Callable[[], None]) -> None:
-        self._output, self._withdraw = output, withdraw
+    def __init__(self, output: Output, cancel: Callable[[], None]) -> None:
+        self._output, self._cancel = output, cancel
 
     def result(self, timeout: float | None = None) -> Result:
         """Waits for the end. Raises what the request failed with, or TimeoutError after that many seconds."""
@@ -138,8 +139,7 @@ class Request:
 
     def cancel(self) -> None:
         """Ends it with the tokens that it has, unless it has ended."""
-        if self._output.finish("cancelled"):
-            self._withdraw()
+        self._cancel()
 
     def __iter__(self) -> Iterator[Piece]:
         self._output.is_streamed = True

@@ -9,7 +9,7 @@ import torch
 
 import ds_ops
 from ds_ops.batching import inputs
-from ds_ops.batching.speculation.pace import Pace
+from ds_ops.batching.speculation.pace import LoopPacer
 
 
 def akin(model, noise=0.08, seed=0):
@@ -34,7 +34,7 @@ def glide_for(target, layers=1, **options):
 def paced(*counts):
     """Each step drafts one of these counts, at random and whatever the clock says. With 0 a drafter falls behind."""
     draw = random.Random(0)
-    return mock.patch.object(Pace, "choose", lambda *_: draw.choice(counts))
+    return mock.patch.object(LoopPacer, "choose", lambda *_: draw.choice(counts))
 
 
 @contextmanager

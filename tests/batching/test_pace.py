@@ -13,7 +13,7 @@ def speed_up(monkeypatch, acceptance, sizes, capture=0.06):
     """Against plain steps of the batch `sizes`, if each draft adds 8% to a step and each new shape needs a capture."""
     clock, draw, shapes, gained = [0.0], random.Random(0), set(), 0.0
     monkeypatch.setattr(pace, "perf_counter", lambda: clock[0])
-    own = pace.Pace(7)
+    own = pace.LoopPacer(7)
     for size in sizes:
         load = pace.load_of(size, 0)
         if not (drafts := own.choose(load)):

@@ -70,10 +70,8 @@ class DrafterEntries:
         return first_page_seen(self._window, sequence.stored)
 
     def _first_missed(self, sequence: Sequence, end: int) -> int:
-        start, table = (
-            max(sequence.drafter_stored, self._first_page(sequence) * PAGE_SIZE),
-            sequence.tables[self._group],
-        )
+        table = sequence.tables[self._group]
+        start = max(sequence.drafter_stored, self._first_page(sequence) * PAGE_SIZE)
         while start < end and table[start // PAGE_SIZE] in self._filled:
             start += PAGE_SIZE - start % PAGE_SIZE
         return start

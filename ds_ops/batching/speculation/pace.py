@@ -19,9 +19,11 @@ def load_of(sequences: int, keys: int) -> Hashable:
     return round(2 * math.log2(sequences)), (keys // _CONTEXT_UNIT).bit_length()
 
 
-class Pace:
-    """A pacer knows only rounds in a steady state. Here a try may also cost a capture and the drafter's catching up,
-    and again at each new load. So while few drafts are accepted, a round that loses time is followed by a rest.
+class LoopPacer:
+    """Asks a `Pacer` how many tokens the loop's next round should draft, and tells it what the steps have taken.
+
+    That one knows only rounds in a steady state. Here a try may also cost a capture and the drafter's catching up, and
+    again at each new load. So while few drafts are accepted, a round that loses time is followed by a rest.
     """
 
     def __init__(self, most: int) -> None:

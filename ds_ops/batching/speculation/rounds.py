@@ -11,11 +11,12 @@ import numpy as np
 
 from ds_ops.batching import inputs
 from ds_ops.batching.job import Job
-from ds_ops.batching.logprobs import Scored, cut, rows_of
+from ds_ops.batching.logprobs import rows_of, score_of
+from ds_ops.batching.request import Score
 from ds_ops.batching.scheduler import Plan, Scheduler
 from ds_ops.batching.speculation.entries import DrafterEntries
 from ds_ops.batching.speculation.lookup import continuation
-from ds_ops.batching.speculation.pace import Pace, load_of
+from ds_ops.batching.speculation.pace import LoopPacer, load_of
 from ds_ops.batching.speculation.settings import DraftCounts, Drafting
 from ds_ops.batching.text.grammar import Grammars
 from ds_ops.batching.worker import Worker
@@ -23,7 +24,7 @@ from ds_ops.runtime.paged.drafting import DraftInputs
 from ds_ops.runtime.paged.passes import ROUND_TOKENS
 from ds_ops.runtime.paged.runner import Outcome
 
-Deliver = Callable[[Job, int, Scored | None], None]
+Deliver = Callable[[Job, int, Score | None], None]
 
 
 class Rounds:
@@ -39,7 +40,7 @@ class Rounds:
     ) -> None:
         """Without a drafter's `entries`, the drafts come from prompt lookup."""
         self.counts = DraftCounts()
-        self._most, self._pace = drafting.most, Pace(drafting.most) if drafting.is_paced else None
+        self._most, self._pacer = drafting.most, LoopPacer(drafting.most) if drafting.is_paced else None
         self._entries, self._scheduler, self._worker, self._grammars = entries, scheduler, worker, grammars
         self._most_tokens = min(ROUND_TOKENS, scheduler.limits.step_tokens)
         self._load: Hashable = None  # of the step that is under way
@@ -59,12 +60,12 @@ class Rounds:
                 return 0
         if (room := self._most_tokens // plan.tokens - 1) < 1:
             return 0
-        drafts = min(self._most if self._pace is None else self._pace.choose(self._load), room)
+        drafts = min(self._most if self._pacer is None else self._pacer.choose(self._load), room)
         return drafts if drafts and self._scheduler.make_round(plan, drafts) else 0
 
     def note_plain_step(self) -> None:
-        if self._pace is not None:
-            self._pace.note_step(self._steady_load())
+        if self._pacer is not None:
+            self._pacer.note_step(self._steady_load())
 
     def run(self, jobs: list[Job], drafts: int, is_long: bool, deliver: Deliver) -> None:
         """The jobs must have all their tokens. It waits for the device, and hands out what the round has given."""
@@ -80,8 +81,8 @@ class Rounds:
         worker.accept(np.array([job.stored for job in jobs]) - before)
         gains = len(drafted) - drafted.count(0), sum(drafted), sum(accepted)
         self.counts = DraftCounts(*map(sum, zip(self.counts, gains, strict=True)))
-        if self._pace is not None:
-            self._pace.note_round(self._steady_load(), drafts, accepted, perf_counter() - start)
+        if self._pacer is not None:
+            self._pacer.note_round(self._steady_load(), drafts, accepted, perf_counter() - start)
 
     def _steady_load(self) -> Hashable:
         return self._load if self._worker.graph_misses == self._misses else None
@@ -119,7 +120,7 @@ class Rounds:
                     # NaN in a later draft reaches this row as 0 x NaN. Only a plain step can blame the request.
                     self._broken.add(job)
                     break
-                deliver(job, token, cut(rows[place], top) if rows else None)
+                deliver(job, token, score_of(rows[place], top) if rows else None)
                 if token != draft:
                     break
                 kept += 1

@@ -3,8 +3,9 @@
 import logging
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import as_completed
+from contextlib import contextmanager
 from functools import partial
 from hashlib import sha256
 from numbers import Integral
@@ -74,9 +75,9 @@ class Batcher:
         pay, up to `prompt_lookup_num_tokens`. `adapters` names folders of PEFT's LoRA adapters, for requests to pick.
         A model with delta nets also has room for `cache_states` recurrent states, of which each request needs one.
         """
-        _check_counts(cache_tokens=1 if cache_tokens is None else cache_tokens)
-        _check_counts(max_running=max_running, step_tokens=step_tokens)
-        _check_counts(LEAST_SLOTS, cache_states=LEAST_SLOTS if cache_states is None else cache_states)
+        cache_tokens = None if cache_tokens is None else _count("cache_tokens", cache_tokens)
+        max_running, step_tokens = _count("max_running", max_running), _count("step_tokens", step_tokens)
+        cache_states = None if cache_states is None else _count("cache_states", cache_states, LEAST_SLOTS)
         drafting = read_drafting(drafter is not None, num_assistant_tokens, prompt_lookup_num_tokens)
         if drafting and step_tokens < (least := 2 if drafting.is_paced else drafting.most + 1):
             raise ValueError(f"step_tokens is {step_tokens}, and a round of one request needs {least}: raise it")
@@ -85,32 +86,24 @@ class Batcher:
         if not isinstance(adapters, Mapping | None):
             raise ValueError(f"adapters is a {type(adapters).__name__}: give a dict of names and folders")
         model, forward = _fused_model(engine)
-        try:
-            with forward.served_by_all_ranks():
-                decoder, head = read_model(model, forward)
-        except Unserved as unserved:
-            raise ValueError(_not_fused(model, str(unserved))) from None
+        with _refused_on_all_ranks(forward, partial(_not_fused, model)):
+            decoder, head = read_model(model, forward)
         if cache_states is not None and decoder.keeps.states is None:
             raise ValueError(f"cache_states is set, and {decoder.name} has no recurrent states: leave it out")
         read_drafter = partial(_read_drafter, DrafterReader(), drafter, model)
-        try:
-            with forward.served_by_all_ranks():
-                own_drafter = read_drafter(decoder)
-        except Unserved as unserved:
-            raise ValueError(f"a Batcher cannot run this drafter, because {unserved}: give another, or none") from None
-        try:
-            with forward.served_by_all_ranks():
-                choice = AdapterChoice(adapters or {}, model, forward.family, decoder)
-        except Unserved as unserved:
-            raise ValueError(str(unserved)) from None
+        with _refused_on_all_ranks(forward, _unfit_drafter):
+            own_drafter = read_drafter(decoder)
+        with _refused_on_all_ranks(forward):
+            choice = AdapterChoice(adapters or {}, model, forward.family, decoder)
         if lacking := lacking_settings(model.generation_config):
             _logger.warning("a Batcher does not apply these of the generation config: %s", ", ".join(lacking))
 
         context, restart_length = sizing.context_of(decoder, part(model.config, forward.family.restart_length))
-        limits = Limits(int(max_running), int(step_tokens), sizing.costly_length(decoder), restart_length)
+        limits = Limits(max_running, step_tokens, sizing.costly_length(decoder), restart_length)
         windows = decoder.keeps.groups().windows
-        given = (None if count is None else int(count) for count in (cache_tokens, cache_states))
-        pages, slots = sizing.pool_size(decoder, head.vocabulary, limits, context, own_drafter, bool(drafting), *given)
+        pages, slots = sizing.pool_size(
+            decoder, head.vocabulary, limits, context, own_drafter, bool(drafting), cache_tokens, cache_states
+        )
         if cache_states is None and slots == LEAST_SLOTS < min(max_running, pages):
             _logger.warning("a Batcher has memory for %d recurrent states only: lower cache_tokens", slots)
         if forward.group is not None:
@@ -159,7 +152,7 @@ class Batcher:
             raise RuntimeError("only the first rank takes requests: submit there, or call generate on all ranks")
         job = self._intake.job(prompt, self._intake.settings(sampling))
         self._loop.add([job])
-        return Request(job.output, partial(self._withdraw, job))
+        return Request(job.output, partial(self._cancel, job))
 
     def generate(self, prompts: Iterable[Any], sampling: Sampling | Sequence[Sampling] | None = None) -> list[Result]:
         """The prompts' results, in their order. `sampling` is one for all, or one for each."""
@@ -177,8 +170,7 @@ class Batcher:
             raise
         finally:
             for job in jobs:
-                if job.output.finish("cancelled"):
-                    self._withdraw(job)
+                self._loop.cancel(job)
             if self._has_ranks:
                 self._loop.between_steps(partial(self._worker.share, (digest, outcome)))
 
@@ -192,10 +184,10 @@ class Batcher:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _withdraw(self, job: Job) -> None:
+    def _cancel(self, job: Job) -> None:
         """A request holds this method, and so keeps its batcher alive."""
         assert self._loop is not None
-        self._loop.withdraw(job)
+        self._loop.cancel(job)
 
     def _results(self, jobs: list[Job]) -> list[Result]:
         numbers = {job.output.future: number for number, job in enumerate(jobs)}
@@ -215,10 +207,20 @@ class Batcher:
         return outcome
 
 
-def _check_counts(least: int = 1, /, **counts: Any) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, Integral) or isinstance(count, bool) or not least <= int(count) < 2**31:
-            raise ValueError(f"{name} is {count!r}: give a whole number from {least} to 2^31 - 1")
+def _count(name: str, count: Any, least: int = 1) -> int:
+    if not isinstance(count, Integral) or isinstance(count, bool) or not least <= int(count) < 2**31:
+        raise ValueError(f"{name} is {count!r}: give a whole number from {least} to 2^31 - 1")
+    return int(count)
+
+
+@contextmanager
+def _refused_on_all_ranks(forward: FusedForward, message: Callable[[str], str] = str) -> Iterator[None]:
+    """`Unserved` on any rank becomes a ValueError on each, with the `message` for its reason."""
+    try:
+        with forward.served_by_all_ranks():
+            yield
+    except Unserved as unserved:
+        raise ValueError(message(str(unserved))) from None
 
 
 def _fused_model(engine: Any) -> tuple[Any, FusedForward]:
@@ -241,6 +243,10 @@ def _fused_model(engine: Any) -> tuple[Any, FusedForward]:
 
 def _not_fused(model: Any, reason: str) -> str:
     return f"a Batcher cannot run this {type(model).__name__}, because {reason}: change that, or use generate"
+
+
+def _unfit_drafter(reason: str) -> str:
+    return f"a Batcher cannot run this drafter, because {reason}: give another, or none"
 
 
 def read_model(model: Any, forward: FusedForward) -> tuple[Decoder, Head]:

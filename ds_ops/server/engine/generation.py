@@ -4,7 +4,8 @@ import asyncio
 import time
 from typing import NamedTuple
 
-from ds_ops.server.engine.messages import Beginning, Order, Score
+from ds_ops.batching.request import Score
+from ds_ops.server.engine.messages import Beginning, Order
 from ds_ops.server.errors import ApiError
 
 

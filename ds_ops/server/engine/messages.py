@@ -6,11 +6,10 @@ from array import array
 from asyncio import StreamReader
 from typing import Any, NamedTuple
 
-from ds_ops.batching.request import TopLogprobs
+from ds_ops.batching.request import Score
 from ds_ops.batching.sampling import Sampling
 from ds_ops.batching.speculation.settings import DraftCounts
 
-Score = tuple[float, TopLogprobs]  # a token's log-probability, and the likeliest tokens in its place
 _LENGTH_BYTES = 4
 
 

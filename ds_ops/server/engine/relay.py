@@ -11,10 +11,10 @@ from hashlib import sha256
 from queue import SimpleQueue
 
 from ds_ops.batching.job import Job
-from ds_ops.batching.request import FinishReason, Output
+from ds_ops.batching.request import FinishReason, Output, Score
 from ds_ops.inject.batching.batcher import Batcher
 from ds_ops.server.engine import messages
-from ds_ops.server.engine.messages import Beginning, Cancel, Load, Order, Ready, Score, Step, Submit, Verdict
+from ds_ops.server.engine.messages import Beginning, Cancel, Load, Order, Ready, Step, Submit, Verdict
 
 _COMPILING_THREADS = 2
 
@@ -97,8 +97,8 @@ class Relay:
 
     def _cancel(self, sequences: list[int]) -> None:
         for number in sequences:
-            if (job := self.jobs.get(number)) and job.output.finish("cancelled"):
-                self._loop.withdraw(job)
+            if job := self.jobs.get(number):
+                self._loop.cancel(job)
 
     def _send_step(self) -> None:
         step, scheduler, queued = self.step, self._loop.scheduler, self._queued

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Container, Sequence
 from typing import Any
 
-from ds_ops.server.engine.messages import Score
+from ds_ops.batching.request import Score
 from ds_ops.server.protocol.model import Model
 
 _LEAST = -9999.0  # OpenAI's, since JSON has no infinity
