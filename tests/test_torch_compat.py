@@ -15,7 +15,7 @@ from torch.nn.modules import module as modules
 
 import ds_ops
 from ds_ops import ops, torch_compat
-from ds_ops.ops import kernels, routing
+from ds_ops.ops import attention_kernels, routing
 from ds_ops.runtime import graphs, step
 from tests.models.twins import token_ids
 from tests.runtime.test_loop import assert_same_tokens, twins
@@ -93,7 +93,8 @@ def test_the_public_ways_of_a_gpu_ask_for_the_current_device_and_stream(monkeypa
 def test_the_public_ways_of_a_gpu_agree_with_the_shortcuts(public: Any) -> None:
     with torch.cuda.stream(torch.cuda.Stream()):
         device = public.current_gpu()
-        assert (device, public.current_stream(device)) == kernels._current_queue() and not public.is_capturing()
+        assert (device, public.current_stream(device)) == attention_kernels._current_queue()
+        assert not public.is_capturing()
         ours, theirs = (each.empty_on_current_gpu((2, 3), (4, 1), torch.half) for each in (public, torch_compat))
     assert all(getattr(ours, name) == getattr(theirs, name) for name in ("shape", "dtype", "device"))
     assert ours.stride() == theirs.stride()

@@ -24,7 +24,7 @@ constexpr int kMergeWidth = kSlices > 1 ? 6 : 16;
 
 // A short call's time goes to chains of instructions, and an integer division is a long one. For a small dividend the
 // half keeps the float quotient further from a whole number than its error.
-constexpr int kSmallDividends = 1 << 20;  // DECODE_ROW_LIMIT in ds_ops/ops/kernels.py
+constexpr int kSmallDividends = 1 << 20;  // DECODE_ROW_LIMIT in ds_ops/ops/attention_kernels.py
 
 __device__ inline int small_quotient(int dividend, int divisor) {
   return __float2int_rz((dividend + 0.5f) * ptx::reciprocal(divisor));

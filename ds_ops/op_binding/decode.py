@@ -15,8 +15,8 @@ from ds_ops import jit, ops
 from ds_ops.cache import InferenceContext
 from ds_ops.cache.workspace import Layout
 from ds_ops.op_binding import arguments
+from ds_ops.ops.attention_kernels import FusedDecode
 from ds_ops.ops.checks import TOKEN_LIMIT
-from ds_ops.ops.kernels import FusedDecode
 from ds_ops.ops.routing import unwatched
 from ds_ops.options import Options, Rotation
 

@@ -1,6 +1,7 @@
 """Stateless attention ops: check, then kernel or fallback."""
 
 from ds_ops.ops.adapters import adapters_of, project_adapted
+from ds_ops.ops.attention_kernels import MAX_DECODE_TOKENS, attend_placed, place_of, with_few_keys
 from ds_ops.ops.checks import DTYPES, MASK_DTYPES
 from ds_ops.ops.choice import (
     MAX_HEAD_SIZE,
@@ -16,7 +17,6 @@ from ds_ops.ops.delta import delta_obstacle, mix_delta
 from ds_ops.ops.eager import fused_decode
 from ds_ops.ops.experts import experts_obstacle, mix_experts, score_experts
 from ds_ops.ops.functional import attention, attention_with_cache
-from ds_ops.ops.kernels import MAX_DECODE_TOKENS, attend_placed, place_of, with_few_keys
 from ds_ops.ops.latent import attend_latent, is_long_chunk, latent_obstacle
 from ds_ops.ops.layers import choose, embed, gate, move, normalize, normalize_heads, project, project_with_norm
 from ds_ops.ops.masks import as_mask

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from ds_ops.ops import routing
-from ds_ops.ops.checks import check_is_tensor, check_positive, check_rank, refuse_packed_mask
+from ds_ops.ops.attention_checks import refuse_packed_mask
+from ds_ops.ops.checks import check_is_tensor, check_positive, check_rank
 from ds_ops.ops.masks import broadcast_mask
 from ds_ops.ops.rotary import Rotary, rotation_on
 from ds_ops.options import FP8, CacheScales, Operands, Options

@@ -13,7 +13,8 @@ from ds_ops.fallback import latent as fallback
 from ds_ops.jit.variants import LATENT_RANK, padded_head_size
 from ds_ops.mixer_options import Latent, LongChunk
 from ds_ops.ops import choice
-from ds_ops.ops.kernels import MAX_DECODE_TOKENS, launches, load
+from ds_ops.ops.attention_kernels import MAX_DECODE_TOKENS
+from ds_ops.ops.kernels import launches, load
 from ds_ops.ops.layers import run_on
 from ds_ops.ops.routing import attend
 from ds_ops.options import Operands, Options, Rotation

@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from ds_ops import fallback
-from ds_ops.ops import checks, choice, choice_kernels, kernels, layer_kernels, quantized_kernels
+from ds_ops.ops import attention_kernels, checks, choice, choice_kernels, layer_kernels, quantized_kernels
 from ds_ops.ops.routing import unwatched
 from ds_ops.options import FP8, Norm, Progress, Projection
 
@@ -31,7 +31,7 @@ def normalize(x: Tensor, norm: Norm, *, add_to: Tensor | None = None, sum_scale:
 
 def normalize_heads(q: Tensor, q_norm: Norm, k: Tensor, k_norm: Norm) -> tuple[Tensor, Tensor]:
     """The norms of Q [B, S, H, D] and K [B, S, Hkv, D], in one launch."""
-    return run_on(kernels.normalize_heads, fallback.normalize_heads, q, q_norm, k, k_norm)
+    return run_on(attention_kernels.normalize_heads, fallback.normalize_heads, q, q_norm, k, k_norm)
 
 
 def project(x: Tensor, projection: Projection, *, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:

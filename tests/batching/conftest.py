@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ds_ops.ops import checks
+from ds_ops.ops import cache_checks
 from ds_ops.runtime import graphs, step
 
 
@@ -28,7 +28,6 @@ def replays(device, monkeypatch):
     if device.type != "cuda":
         monkeypatch.setattr(step, "graph_rows", lambda sequences, _: graph_rows(sequences, torch.device("cuda")))
         monkeypatch.setattr(step, "graph_obstacle", lambda _: None)
-        monkeypatch.setattr(
-            checks, "check_cached", lambda *_: None
-        )  # on a CPU it can see the dummies, and refuses them
+        # On a CPU the check can see the dummies, and refuses them.
+        monkeypatch.setattr(cache_checks, "check_cached", lambda *_: None)
     return shapes

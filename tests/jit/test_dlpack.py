@@ -19,12 +19,12 @@ ATTENDING = """
 import os, torch
 os.environ["DS_OPS_BACKEND"] = "fallback"
 import ds_ops
-from ds_ops.ops import choice, kernels
+from ds_ops.ops import attention_kernels, choice
 value = torch.full((1, 1, 1, 64), 3.0)
 ds_ops.attention(value, value, value)
 del os.environ["DS_OPS_BACKEND"]
 choice._hardware_obstacle = lambda *_: None
-kernels.attend = lambda *_: ds_ops.jit.extension()
+attention_kernels.attend = lambda *_: ds_ops.jit.extension()
 {loss}
 print(*(ds_ops.attention(value, value, value).mean().item() for _ in range(2)))
 """

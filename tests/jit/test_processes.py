@@ -25,9 +25,9 @@ import os
 os.environ["DS_OPS_BACKEND"] = "fallback"
 import ds_ops, sysconfig
 sysconfig.get_config_vars()
-from ds_ops.ops import choice, kernels
+from ds_ops.ops import attention_kernels, choice
 choice._hardware_obstacle = lambda *_: None
-kernels.attend = lambda *_: ds_ops.jit.extension()
+attention_kernels.attend = lambda *_: ds_ops.jit.extension()
 value = torch.full((1, 1, 1, 64), 3.0)
 ds_ops.attention(value, value, value)
 del os.environ["DS_OPS_BACKEND"]

@@ -16,7 +16,17 @@ from ds_ops.fallback import quantized
 from ds_ops.inject import named_model
 from ds_ops.jit.variants import HOPPER, prebuilt_variants
 from ds_ops.loading.families.experts import WITH_EXPERTS
-from ds_ops.ops import choice, choice_kernels, delta, experts, kernels, latent, layer_kernels, quantized_kernels
+from ds_ops.ops import (
+    attention_kernels,
+    choice,
+    choice_kernels,
+    delta,
+    experts,
+    kernels,
+    latent,
+    layer_kernels,
+    quantized_kernels,
+)
 from ds_ops.options import Norm, Projection
 from tests.loading.eagle_checkpoints import write_eagle
 from tests.loading.quantized.checkpoints import save_quantized
@@ -35,6 +45,11 @@ AMPERE = (8, 0)
 FEATURES = {"gemma2": ["softcap"], "bloom": ["alibi"], **{family: ["experts"] for family in WITH_EXPERTS}}
 WITHOUT_TREES = {"qwen3_5_text": ["delta"], "deepseek_v3": ["latent", "experts"]}
 FEATURES |= WITHOUT_TREES
+
+
+def pretend_arch(monkeypatch, arch):
+    for module in (kernels, attention_kernels):
+        monkeypatch.setattr(module, "arch_of", lambda _: arch)
 
 
 @pytest.fixture
@@ -69,7 +84,7 @@ def asked(monkeypatch):
 
     for module in (quantized_kernels, choice_kernels, experts, delta, latent):
         monkeypatch.setattr(module, "load", load_without_a_gpu)
-    for module in (kernels, layer_kernels):
+    for module in (attention_kernels, layer_kernels):
         monkeypatch.setattr(module, "load", load_without_a_gpu)
         monkeypatch.setattr(module, "empty", lambda like, shape, _: like.new_empty(shape))
     return variants
@@ -86,7 +101,7 @@ def asked(monkeypatch):
     ids=str,
 )
 def test_a_build_has_every_kernel_that_a_family_generates_with(asked, monkeypatch, family, dtype, arch):
-    monkeypatch.setattr(kernels, "_arch", lambda _: arch)
+    pretend_arch(monkeypatch, arch)
     model, features = random_model(family), FEATURES.get(family, [])
     drafter = copy.deepcopy(model)
     generate = functools.partial(inject(model, CPU, getattr(torch, dtype)).generate, max_new_tokens=2)
@@ -116,7 +131,7 @@ def test_a_build_has_every_kernel_that_a_family_generates_with(asked, monkeypatc
 def test_a_batcher_compiles_at_its_start_all_that_it_needs_and_a_build_has_that(
     asked, monkeypatch, family, dtype, arch
 ):
-    monkeypatch.setattr(kernels, "_arch", lambda _: arch)
+    pretend_arch(monkeypatch, arch)
     with Batcher(inject(random_model(family), CPU, getattr(torch, dtype)), cache_tokens=128) as batcher:
         at_start = set(asked)
         batcher.generate([[1], [2] * 40], Sampling(max_new_tokens=3, presence_penalty=1))
@@ -125,7 +140,7 @@ def test_a_batcher_compiles_at_its_start_all_that_it_needs_and_a_build_has_that(
 
 @pytest.mark.parametrize("arch", [AMPERE, HOPPER], ids=str)
 def test_a_large_batch_on_an_fp8_cache_gets_teams_on_hopper_and_they_are_compiled_ahead(asked, monkeypatch, arch):
-    monkeypatch.setattr(kernels, "_arch", lambda _: arch)
+    pretend_arch(monkeypatch, arch)
     ops.prepare_batching(CPU, torch.bfloat16, 64, 4, softcap=False, alibi=False, fp8_cache=True)
     prepared, pages = set(asked), torch.zeros(2, 64, 8, 16, 64).to(torch.float8_e4m3fn)
     for batch in (63, 64):
@@ -141,7 +156,7 @@ def test_a_large_batch_on_an_fp8_cache_gets_teams_on_hopper_and_they_are_compile
 
 
 def test_the_kernel_of_adapters_is_a_feature_and_is_compiled_ahead_where_there_are_any(asked, monkeypatch, tmp_path):
-    monkeypatch.setattr(kernels, "_arch", lambda _: HOPPER)
+    pretend_arch(monkeypatch, HOPPER)
     kernel, folder = jit.Variant("adapt", "bfloat16"), saved(random_model("llama"), tmp_path)
     engine = inject(random_model("llama"), CPU, torch.bfloat16)
     assert kernel not in asked and kernel not in prebuilt_variants(HOPPER, "bfloat16", 64, [])
@@ -158,7 +173,7 @@ def random_glide():
 
 
 def test_a_glide_drafter_needs_no_further_kernel(asked, monkeypatch):
-    monkeypatch.setattr(kernels, "_arch", lambda _: HOPPER)
+    pretend_arch(monkeypatch, HOPPER)
     drafter, engine = random_glide(), inject(random_model("llama"), CPU, torch.bfloat16)
     asked.clear()
     for lengths in ([1], [20], [3, 20]):
@@ -169,7 +184,7 @@ def test_a_glide_drafter_needs_no_further_kernel(asked, monkeypatch):
 @pytest.mark.parametrize("arch", [AMPERE, HOPPER], ids=str)
 @pytest.mark.parametrize("head_size", [64, 200, 320])
 def test_the_paged_feature_has_the_kernels_of_a_paged_cache(asked, monkeypatch, arch, head_size):
-    monkeypatch.setattr(kernels, "_arch", lambda _: arch)
+    pretend_arch(monkeypatch, arch)
     pages = torch.zeros(2, 2, 1, 16, head_size, dtype=torch.bfloat16)
     state = {"cache_lengths": torch.zeros(1, dtype=torch.int32), "block_table": torch.tensor([[1, 0]]).int()}
     for tokens in (1, 16, 20):
@@ -183,7 +198,7 @@ def test_the_paged_feature_has_the_kernels_of_a_paged_cache(asked, monkeypatch, 
     ("dtype", "head_size"), [("bfloat16", 64), ("bfloat16", 200), ("bfloat16", 512), ("float32", 64)]
 )
 def test_the_ragged_feature_has_the_kernels_of_a_ragged_batch(asked, monkeypatch, arch, dtype, head_size):
-    monkeypatch.setattr(kernels, "_arch", lambda _: arch)
+    pretend_arch(monkeypatch, arch)
     zeros = functools.partial(torch.zeros, dtype=getattr(torch, dtype))
     state = {"cache_lengths": torch.tensor([3, 0]).int(), "cu_seqlens_q": torch.tensor([0, 1, 21]).int()}
     for features, table in ((["ragged"], None), (["ragged", "paged"], torch.tensor([[1], [0]]).int())):
@@ -200,7 +215,7 @@ def test_the_ragged_feature_has_the_kernels_of_a_ragged_batch(asked, monkeypatch
 def test_a_format_of_weights_is_a_feature_and_is_compiled_before_its_first_call(
     asked, monkeypatch, arch, dtype, scheme
 ):
-    monkeypatch.setattr(kernels, "_arch", lambda _: arch)
+    pretend_arch(monkeypatch, arch)
     weight = quantized.pack(random_codes(scheme, 256, 256)._replace(rounds_tokens=True))
     ops.prepare_quantized(CPU, getattr(torch, dtype), [(weight.format, weight.group)])
     prepared = asked | set(prebuilt_variants(arch, dtype, 64, []))
@@ -214,7 +229,7 @@ def test_a_format_of_weights_is_a_feature_and_is_compiled_before_its_first_call(
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_the_delta_feature_has_the_kernels_of_a_delta_net(asked, monkeypatch, dtype):
-    monkeypatch.setattr(kernels, "_arch", lambda _: HOPPER)
+    pretend_arch(monkeypatch, HOPPER)
     layer = DeltaLayer(Target(CPU, None), 1, dtype=getattr(torch, dtype))
     for tokens in (1, 20):
         ops.mix_delta(layer.projection(1, tokens), layer.net, layer.states, layer.runs(0))
@@ -224,7 +239,7 @@ def test_the_delta_feature_has_the_kernels_of_a_delta_net(asked, monkeypatch, dt
 
 @pytest.mark.parametrize("arch", [AMPERE, HOPPER], ids=str)
 def test_the_latent_feature_has_the_kernels_of_latent_attention(asked, monkeypatch, arch):
-    monkeypatch.setattr(kernels, "_arch", lambda _: arch)
+    pretend_arch(monkeypatch, arch)
     call = functools.partial(LatentCall, Target(CPU, None), lengths=[5], heads=1)
     for tokens in (1, 20):
         for mask in (None, torch.ones(1, 1, 1, 25, dtype=torch.bool)):
@@ -241,7 +256,7 @@ def build_and_use(asked, monkeypatch, tmp_path):
     """Gives what `build --for` wants for the model in `tmp_path`, and what generating and serving then ask for."""
 
     def run(*flags, arch=HOPPER, is_served=True):
-        monkeypatch.setattr(kernels, "_arch", lambda _: arch)
+        pretend_arch(monkeypatch, arch)
         name, dtype = str(tmp_path), torch.bfloat16
         given = parser().parse_args(["build", "--for", name, *map(str, flags)])
         built = {variant for need in model_needs(given, None) for variant in need(arch)}

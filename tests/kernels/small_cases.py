@@ -8,7 +8,7 @@ import ds_ops
 from ds_ops import ops
 from ds_ops.expert_options import GatedPart, Routing
 from ds_ops.fallback import quantized
-from ds_ops.ops import kernels, quantized_kernels
+from ds_ops.ops import attention_kernels, kernels, quantized_kernels
 from ds_ops.options import Choice, Norm, Operands, Options, Projection
 from ds_ops.runtime.speculation.tree import Outline
 from tests.ops.delta import DeltaLayer
@@ -204,7 +204,7 @@ def results():
     yield tree(41)
     yield moved_in_place(target.randn(2, 2, 2, 2, 9, 64), target.ints([1, 3]), [[0, 2, 6], [0, 1, 1]])
     yield ops.rotate(target.randn(2, 5, 3, 64), target.randn(1, 5, 12, dtype=FP32))
-    with kernels.portable_only():
+    with attention_kernels.portable_only():
         yield paged(150, [30, 0], 16)
         yield step(150, [0, 40], masked=True)
         yield packed()

@@ -17,7 +17,7 @@ import ds_ops
 from ds_ops import Batcher, Sampling
 from ds_ops.inject.fused import own_loop
 from ds_ops.models.compat import CACHE_NAME
-from ds_ops.ops import kernels, latent
+from ds_ops.ops import attention_kernels, kernels, latent
 from ds_ops.runtime import graphs
 from tests.batching.conftest import replays  # noqa: F401
 from tests.batching.drafters import assert_some_are_accepted, paced
@@ -61,7 +61,7 @@ class Trio:
         self.engine = inject(copy.deepcopy(self.halved), device, dtype, max_out_tokens=8)
         self.of_steps, self.of_prompts = KERNELS[family]
         self._captured, self._on_gpu = Counter(), device.type == "cuda"
-        monkeypatch.setattr(kernels, "_kernel", self._counting_wide_heads(kernels._kernel))
+        monkeypatch.setattr(attention_kernels, "_kernel", self._counting_wide_heads(attention_kernels._kernel))
         monkeypatch.setattr(graphs, "capture", self._counting_captured(graphs.capture))
         self._before = kernels.launches.copy()
 

@@ -9,7 +9,7 @@ import torch
 
 from ds_ops import fallback, jit, ops
 from ds_ops.op_binding import decode
-from ds_ops.ops import choice, kernels
+from ds_ops.ops import attention_kernels, choice, kernels
 from ds_ops.options import Operands
 from tests.op_binding.bad_calls import NAMES, assert_refused
 from tests.op_binding.rig import LAYERS, Rig
@@ -42,10 +42,10 @@ def rig(device, monkeypatch):
         monkeypatch.setenv("DS_OPS_BACKEND", "auto")
         monkeypatch.setattr(jit, "extension", Mock())
         monkeypatch.setattr(choice, "_hardware_obstacle", lambda *_: None)
-        monkeypatch.setattr(kernels, "attend_cached", fallback.attend_cached)
-        monkeypatch.setattr(kernels, "load", lambda name, *_: kernels._Kernel(name, PretendBinding(), 0))
-        monkeypatch.setattr(kernels, "_current_queue", lambda: (-1, 0))
-        monkeypatch.setattr(kernels, "_empty_on_current_gpu", torch._C._dynamo.guards._empty_strided_cpu)
+        monkeypatch.setattr(attention_kernels, "attend_cached", fallback.attend_cached)
+        monkeypatch.setattr(attention_kernels, "load", lambda name, *_: kernels.Kernel(name, PretendBinding(), 0))
+        monkeypatch.setattr(attention_kernels, "_current_queue", lambda: (-1, 0))
+        monkeypatch.setattr(attention_kernels, "empty_on_current_gpu", torch._C._dynamo.guards._empty_strided_cpu)
         monkeypatch.setattr("tests.op_binding.rig.on_the_kernels", nullcontext)
     rig = Rig(device, dtype=torch.bfloat16, rotary_dim=64)
     rig.prompt(2, 5)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ds_ops import jit
-from ds_ops.ops import kernels
+from ds_ops.ops import attention_kernels
 from tests.ops.harness import Target
 
 NAMES = ["cpu", "cuda", "cuda_portable", "cuda_fallback"] if torch.cuda.is_available() else ["cpu"]
@@ -24,6 +24,6 @@ def target(request, monkeypatch, default_backend):
 
     on_hopper = name == "cuda" and jit.capability() == (9, 0)
     prefill = "prefill_hopper" if on_hopper else "prefill_portable"
-    with kernels.portable_only() if name == "cuda_portable" else nullcontext():
+    with attention_kernels.portable_only() if name == "cuda_portable" else nullcontext():
         yield Target(torch.device("cuda", torch.cuda.current_device()), prefill if on_kernels else None)
     torch.cuda.synchronize()  # so that a fault is charged to the test that caused it

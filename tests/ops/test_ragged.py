@@ -9,7 +9,7 @@ import torch
 import ds_ops
 from ds_ops import ops
 from ds_ops.fallback import ragged
-from ds_ops.ops import checks
+from ds_ops.ops import cache_checks
 from ds_ops.options import Operands, Options
 from tests.ops.harness import BF16, FP16, FP32, frequencies, same_bits
 from tests.ops.ragged import RaggedBatch
@@ -145,7 +145,9 @@ def test_a_bad_bound_or_length_is_refused_on_a_cpu_and_else_spoils_its_sequences
     if target.device.type == "cpu":
         with pytest.raises(ValueError, match="cu_seqlens_q" if name == "bounds" else rf"cache_lengths\[{index}\]"):
             batch.attend()
-        monkeypatch.setattr(checks, "check_cached", lambda *_: None)  # as on a GPU, where the host sees no value
+        monkeypatch.setattr(
+            cache_checks, "check_cached", lambda *_: None
+        )  # as on a GPU, whose values the host cannot see
     batch.assert_right(batch.attend(rotary=ROTARY), broken, rotary=ROTARY)
 
 

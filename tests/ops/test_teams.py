@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import ds_ops
 from ds_ops import jit
-from ds_ops.ops import kernels
+from ds_ops.ops import attention_kernels, kernels
 from ds_ops.options import FP8
 from tests.ops.fp8_cache import Fp8Call
 from tests.ops.harness import BF16, FP16, Target, same_bits
@@ -29,8 +29,8 @@ def teams(monkeypatch, default_backend):
         return load(*arguments, **options)
 
     monkeypatch.setenv("DS_OPS_BACKEND", "cuda")
-    monkeypatch.setattr(kernels, "MIN_TEAM_ITEMS", 1)
-    monkeypatch.setattr(kernels, "load", noting)
+    monkeypatch.setattr(attention_kernels, "MIN_TEAM_ITEMS", 1)
+    monkeypatch.setattr(attention_kernels, "load", noting)
     torch.manual_seed(0)
     yield Target(torch.device("cuda"), "prefill_hopper")
     torch.cuda.synchronize()
