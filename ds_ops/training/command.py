@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import signal
 import sys
 from dataclasses import fields
@@ -60,8 +61,6 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(
             "out of memory: lower --batch-size, --sequence-length or --hidden-size, with a new --out"
         ) from error
-    except OSError as error:
-        raise ValueError(error) from error
     return 0
 
 
@@ -76,7 +75,7 @@ def _train(settings: Settings, arguments: argparse.Namespace) -> None:
     had_bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.disable_progress_bar()  # one for each save would tear ours
     try:
-        glimpses = {arguments.out: not arguments.no_glimpse}
+        glimpses = {os.path.expanduser(arguments.out): not arguments.no_glimpse}
         (result,) = train(settings, glimpses, device=arguments.device, save_every=arguments.save_every)
     finally:
         if had_bars:

@@ -52,6 +52,8 @@ def _parse(line: str, place: str) -> str | Chat:
         record = json.loads(line.rstrip(), strict=False)
     except json.JSONDecodeError as error:
         raise ValueError(f"{place}: bad JSON at column {error.colno} ({error.msg}); a line is {_FORMS}") from None
+    except RecursionError:
+        raise ValueError(f"{place}: the JSON is nested too deeply; a line is {_FORMS}") from None
     if isinstance(record, dict) and record.get("messages") is not None:
         if not isinstance(record["messages"], list):
             raise ValueError(f'{place}: "messages" must be a list; a line is {_FORMS}')

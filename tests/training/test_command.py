@@ -489,3 +489,16 @@ def test_a_target_that_ds_ops_has_quantised_trains_a_drafter(command, tmp_path, 
     assert main(["quantize", "chat", "--weights", "int4", "--out", str(tmp_path / "small")]) == 0
     assert command(f"--target {tmp_path / 'small'}") == 0
     assert all(tensor.isfinite().all() for tensor in weights(out).values())
+
+
+def test_a_tilde_that_the_shell_has_left_in_out_means_the_home_folder(command, files, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert command(out="~/drafter") == 0
+    assert (tmp_path / "drafter" / "model.safetensors").exists() and not (files / "~").exists()
+
+
+def test_a_closed_pipe_is_not_taken_for_a_mistake(command, monkeypatch):
+    monkeypatch.setattr("ds_ops.training.run.train", mock.Mock(side_effect=BrokenPipeError))
+    with open(os.devnull, "w") as stdout:
+        monkeypatch.setattr("sys.stdout", stdout)
+        assert command() == 128 + signal.SIGPIPE

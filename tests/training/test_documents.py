@@ -65,3 +65,8 @@ def test_a_file_without_usable_text_is_refused(tmp_path, content, message):
 def test_a_json_array_is_refused_with_the_cure(tmp_path, name, content):
     with pytest.raises(ValueError, match="is one JSON array: give each record a line"):
         read(tmp_path, name, content)
+
+
+def test_a_line_that_is_nested_too_deeply_is_named_by_its_number(tmp_path):
+    with pytest.raises(ValueError, match=r"data\.jsonl, line 2: the JSON is nested too deeply"):
+        read(tmp_path, "data.jsonl", '{"text": "a"}\n{"text": ' + "[" * 100_000)
