@@ -42,7 +42,7 @@ __all__ = [
 ]
 
 # Each name is imported at its first use, because deepspeed and transformers take seconds to import.
-_SUBPACKAGES = {
+_MODULES = {
     "Batcher": "inject.batching.batcher",
     "GlideInput": "models.glide",
     "GlideLlamaConfig": "models.glide",
@@ -67,9 +67,9 @@ _SUBPACKAGES = {
 
 
 def _import(name: str) -> Any:
-    if name not in _SUBPACKAGES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_SUBPACKAGES[name]}"), name)
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
     return value
 
 
@@ -81,11 +81,15 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
+def _is_console_script() -> bool:
+    return bool(sys.argv) and os.path.basename(sys.argv[0]) == "ds-ops"
+
+
 def _is_command() -> bool:
     """`python -m ds_ops` imports this package while argv[0] is still "-m"."""
     if sys.argv[:1] == ["-m"]:
         return sys.orig_argv[-len(sys.argv) :][:1] in (["ds_ops"], ["-mds_ops"])
-    return bool(sys.argv) and os.path.basename(sys.argv[0]) == "ds-ops"
+    return _is_console_script()
 
 
 # A command's --help should not wait for a compiler, and the script that it runs must start before torch is imported.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any
 
 
@@ -28,3 +29,8 @@ class Sampling:
     json_schema: Mapping[str, Any] | str | None = None
     regex: str | None = None
     adapter: str | None = None  # None for the model as it is, with any adapter that is active in it
+
+
+def derived_seed(seed: int, index: int) -> int:
+    """For one of several requests that were given one seed. A sum would make one seed's requests those of the next."""
+    return int.from_bytes(sha256(f"{seed} {index}".encode()).digest()[:8])

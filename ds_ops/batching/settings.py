@@ -71,6 +71,11 @@ def end_tokens_of(config: Any, vocabulary: int) -> list[int]:
     return [token for token in tokens if 0 <= token < vocabulary]
 
 
+def chat_end_tokens(config: Any, tokenizer: Any, vocabulary: int) -> list[int] | None:
+    """An `eos_token_id` with the tokenizer's too, since a generation config may lack the token that closes a turn."""
+    return sorted({*end_tokens_of(config, vocabulary), tokenizer.eos_token_id} - {None}) or None
+
+
 def read_settings(
     sampling: Sampling | None, config: Any, vocabulary: int, adapters: AdapterNames = _NO_ADAPTERS
 ) -> Settings:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from ds_ops import jit
+from ds_ops import _is_console_script, jit
 from ds_ops.commands import batch, build, generate, quantize, report, run_script, serve
 from ds_ops.training import command as train_drafter
 
@@ -24,7 +24,7 @@ _COMMANDS: dict[str, ModuleType] = {
 
 
 def parser() -> argparse.ArgumentParser:
-    name = "ds-ops" if os.path.basename(sys.argv[0]) == "ds-ops" else "python -m ds_ops"
+    name = "ds-ops" if _is_console_script() else "python -m ds_ops"
     whole = argparse.ArgumentParser(prog=name, description="CUDA kernels for DeepSpeed inference.")
     whole.add_argument("--version", action="version", version=report.release("ds_ops"))
     whole.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher puts it before the command

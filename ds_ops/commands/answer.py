@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import sys
 import time
 from typing import Any
 
@@ -11,6 +10,7 @@ import transformers
 
 from ds_ops import inject
 from ds_ops.batching.text.prompts import PromptReader
+from ds_ops.commands.console import say
 from ds_ops.commands.source import Source, add_adapter, checked_source
 from ds_ops.inject import generate_arguments
 from ds_ops.inject.named_model import causal_model, drafter_model, injected
@@ -108,7 +108,3 @@ def _speed(model: Any, request: dict[str, Any]) -> float:
     tokens, began = request["max_new_tokens"], time.perf_counter()
     model.generate(**request, min_new_tokens=tokens).cpu()  # the copy waits for a GPU
     return tokens / (time.perf_counter() - began)
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr)

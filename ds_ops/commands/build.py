@@ -2,16 +2,16 @@
 
 import argparse
 import re
-import sys
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
 from functools import partial
 from typing import Any
 
 import torch
 
 from ds_ops import jit, ops
+from ds_ops.batching.speculation.settings import KEYWORDS
 from ds_ops.commands import options
+from ds_ops.commands.console import importing_deepspeed
 from ds_ops.jit import store, toolchain
 from ds_ops.jit.variants import DTYPES, FEATURES, HOPPER, prebuilt_variants
 from ds_ops.ops.choice import Need
@@ -19,7 +19,7 @@ from ds_ops.ops.choice import Need
 ABOUT = "compile the extension and the kernels that generation needs into the build cache; needs nvcc, but no GPU"
 
 _ARCHES_WITHOUT_GPU = [(8, 0), HOPPER]
-_FOR_A_MODEL = "weights", "cache", "adapter", "drafter", "num_assistant_tokens", "prompt_lookup_num_tokens"
+_FOR_A_MODEL = "weights", "cache", "adapter", *KEYWORDS
 
 
 class _Default(str):
@@ -81,7 +81,7 @@ def _general_needs(arguments: argparse.Namespace) -> list[Need]:
 def _model_needs(arguments: argparse.Namespace) -> list[Need]:
     if arguments.features or isinstance(arguments.head_size, _Chosen):
         raise ValueError("--for finds the head sizes and features itself: leave out --head-size and --features")
-    with redirect_stdout(sys.stderr):  # DeepSpeed logs to the stdout that it is imported with
+    with importing_deepspeed():
         from ds_ops.commands.model_needs import model_needs
 
     dtypes = arguments.dtype if isinstance(arguments.dtype, _Chosen) else [None]

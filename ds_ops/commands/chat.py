@@ -11,10 +11,11 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from ds_ops import inject
-from ds_ops.batching.settings import end_tokens_of
+from ds_ops.batching.settings import chat_end_tokens
 from ds_ops.batching.text.prompts import PromptReader
 from ds_ops.batching.text.stream import check_tokenizer
-from ds_ops.commands.answer import Printer, note_if_cut, say, start
+from ds_ops.commands.answer import Printer, note_if_cut, start
+from ds_ops.commands.console import say
 from ds_ops.commands.source import checked_source
 from ds_ops.inject.fused.generate import last_call
 from ds_ops.inject.named_model import causal_model
@@ -43,10 +44,8 @@ class Conversation:
     def __init__(self, engine: Any, tokenizer: Any, settings: dict[str, Any], max_new_tokens: int) -> None:
         """`settings` go to the engine's `generate`."""
         vocabulary = len(engine.module.get_input_embeddings().weight)
-        # A generation config may lack the token that closes a turn.
-        ends = sorted({*end_tokens_of(engine.module.generation_config, vocabulary), tokenizer.eos_token_id} - {None})
         self._settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "max_length": None, **settings}
-        self._settings["eos_token_id"] = ends or None
+        self._settings["eos_token_id"] = chat_end_tokens(engine.module.generation_config, tokenizer, vocabulary)
         self._engine, self._tokenizer, self._read = engine, tokenizer, PromptReader(tokenizer, vocabulary)
         self._messages: list[dict[str, str]] = []
         self._cache: DynamicCache | None = None

@@ -5,10 +5,11 @@ import io
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from typing import Any
 
 from ds_ops.commands import options
+from ds_ops.commands.console import importing_deepspeed, say
 
 ABOUT = "inject a causal language model through DeepSpeed, and stream its answer to a prompt, or chat with it"
 
@@ -40,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         other = "--compare" if arguments.compare else "--no-chat-template"
         raise ValueError(f"{other} is for a single prompt: leave out either it or --chat")
     prompt = None if arguments.chat else _checked(_read_stdin() if arguments.prompt == "-" else arguments.prompt)
-    with redirect_stdout(sys.stderr):  # DeepSpeed logs to the stdout that it is imported with
+    with importing_deepspeed():
         from ds_ops.commands.answer import answer
         from ds_ops.commands.chat import chat
         from ds_ops.inject.named_model import failures_explained
@@ -66,7 +67,7 @@ def _messages(prompt: str) -> Iterator[str]:
         yield _checked(prompt)
     is_typed = sys.stdin.isatty()
     if is_typed:
-        print("Ctrl-C ends an answer, and Ctrl-D ends the chat.", file=sys.stderr)
+        say("Ctrl-C ends an answer, and Ctrl-D ends the chat.")
     elif isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape", newline=None)
     with suppress(EOFError):

@@ -6,7 +6,6 @@ needs are noted. So there is no second list to keep up to date.
 
 import argparse
 import math
-import sys
 from typing import Any
 
 import torch
@@ -14,7 +13,8 @@ import transformers
 
 from ds_ops import ops
 from ds_ops.batching.adapters import read_adapter_flags
-from ds_ops.batching.speculation.settings import FLAGS, read_drafting
+from ds_ops.batching.speculation.settings import read_drafting_flags
+from ds_ops.commands.console import say
 from ds_ops.fallback import quantized
 from ds_ops.inject.attention import interface
 from ds_ops.inject.attention.callers import callers, stated_head_size
@@ -47,9 +47,7 @@ _Matrices = set[tuple[Scheme, int]]  # quantised ones, each by its scheme and it
 
 def model_needs(arguments: argparse.Namespace, asked_dtype: str | None) -> list[Need]:
     """Those of `generate` and of `serve` on a GPU, with these flags."""
-    name, drafter = arguments.model, arguments.drafter
-    counts = arguments.num_assistant_tokens, arguments.prompt_lookup_num_tokens
-    drafting = read_drafting(drafter is not None, *counts, FLAGS)
+    name, drafter, drafting = arguments.model, arguments.drafter, read_drafting_flags(arguments)
     drafts, has_adapters = drafting.most if drafting else 0, bool(read_adapter_flags(arguments.adapter))
     on_gpu = dtype_name(pretrained.usual_dtype(pretrained.config(name), on_gpu=True))
     dtype = causal_model_dtype(name, asked_dtype or on_gpu)
@@ -97,7 +95,7 @@ def _prepare_model(
 def _prepare_attention_tier(name: str, model: Any, dtype: torch.dtype, not_fused: str | None) -> None:
     if obstacle := interface.obstacle(model):
         raise ValueError(f"ds_ops cannot inject {name}. Fused tier: {not_fused}. Attention tier: {obstacle}")
-    print(f"{name} gets only ds_ops' attention, and cannot be served, because {not_fused}", file=sys.stderr)
+    say(f"{name} gets only ds_ops' attention, and cannot be served, because {not_fused}")
     for head_size in filter(None, map(stated_head_size, callers(model))):
         ops.prepare(_META, dtype, head_size, is_fused=False)
 

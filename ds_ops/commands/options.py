@@ -9,8 +9,6 @@ from ds_ops.jit.variants import DTYPES
 from ds_ops.options import CacheFormat, WeightFormat
 from ds_ops.runtime.defaults import USUAL_DRAFTS
 
-CACHE_STATES = "the recurrent states that a model with delta nets has room for (default: by the free memory)"
-
 
 def number(kind: Callable[[str], float], is_allowed: Callable[[float], bool], what: str) -> Callable[[str], float]:
     def parse(text: str) -> float:
@@ -49,6 +47,13 @@ def add_format_options(parser: argparse.ArgumentParser) -> None:
 def add_weights_option(parser: argparse.ArgumentParser, required: bool = False) -> None:
     about = "round a plain checkpoint's linear layers to this format as they load"
     parser.add_argument("--weights", choices=get_args(WeightFormat), required=required, help=about)
+
+
+def add_pool_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--cache-tokens", type=count, metavar="N", help="the KV pool's size (default: by the free memory)")
+    about = "the recurrent states that a model with delta nets has room for (default: by the free memory)"
+    add("--cache-states", type=count, metavar="N", help=about)
 
 
 def add_adapter_option(parser: argparse.ArgumentParser, use: str) -> None:

@@ -2,13 +2,13 @@
 
 import argparse
 import os
-import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ds_ops.commands import options
+from ds_ops.commands.console import importing_deepspeed
 from ds_ops.jit.variants import DTYPES
 from ds_ops.training import signals
 
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("--out is empty: give a new or empty folder")
     out = Path(arguments.out).expanduser()
     _check_empty(out)
-    with redirect_stdout(sys.stderr):  # DeepSpeed logs to the stdout that it is imported with
+    with importing_deepspeed():
         from ds_ops.inject import named_model
     try:
         with (

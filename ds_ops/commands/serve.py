@@ -3,12 +3,11 @@
 import argparse
 import math
 import os
-import sys
-from contextlib import redirect_stdout
 from dataclasses import fields
 from importlib.util import find_spec
 
 from ds_ops.commands import options
+from ds_ops.commands.console import importing_deepspeed, say
 from ds_ops.server import listener as listening
 from ds_ops.server.engine.process import EngineProcess
 from ds_ops.server.options import KEY_VARIABLE, Options
@@ -36,8 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_format_options(parser)
     options.add_adapter_option(parser, "served as the model NAME")
     options.add_speculation_options(parser)
-    add("--cache-tokens", "N", "the KV pool's size (default: by the free memory)", type=options.count)
-    add("--cache-states", "N", options.CACHE_STATES, type=options.count)
+    options.add_pool_options(parser)
     add("--max-running", "N", "the sequences in one step", type=options.count, default=Options.max_running)
     add("--max-queue", "N", "further open sequences; more get a 429", type=size, default=Options.max_queue)
     add("--client-timeout", "SECONDS", "how long a client may stall", type=seconds, default=Options.client_timeout)
@@ -50,15 +48,15 @@ def run(arguments: argparse.Namespace) -> int:
     if missing := [name for name in _PACKAGES if find_spec(name) is None]:
         raise ValueError(f'the server needs {", ".join(missing)}: run `pip install ".[serve]"` in ds_ops\' folder')
     if os.environ.get("RANK", "0") != "0":
-        with redirect_stdout(sys.stderr):  # DeepSpeed logs to the stdout that it is imported with
+        with importing_deepspeed():
             from ds_ops.server.engine import ranks
         ranks.follow(settings)
         return 0
     with listening.bind(arguments.host, arguments.port, settings.client_timeout) as listener:
         if not listening.is_local(listener) and settings.api_key is None:
             cure = f"set {KEY_VARIABLE} or --api-key"
-            print(f"warning: anyone who can reach {arguments.host} can use this server: {cure}", file=sys.stderr)
-        print("Starting the engine ...", file=sys.stderr)
+            say(f"warning: anyone who can reach {arguments.host} can use this server: {cure}")
+        say("Starting the engine ...")
         with EngineProcess(settings) as engine:
             from ds_ops.loading import pretrained
             from ds_ops.server import lifetime

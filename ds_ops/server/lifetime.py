@@ -33,7 +33,7 @@ def serve(
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 are fewer than the queue
     listening.listen(listener)
     model = Model(options.name, tokenizer, ready, options.adapters)
-    link = Link(ready, options.max_running + options.max_queue)
+    link = Link(ready, options.capacity)
     server = _Server(options, model, link, grace)
     gc.collect()
     gc.freeze()  # a full collection would walk all that the imports have made, and pause every stream

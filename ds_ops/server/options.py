@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import get_args
 
 from ds_ops.batching.adapters import read_adapter_flags
-from ds_ops.batching.speculation.settings import FLAGS, read_drafting
+from ds_ops.batching.speculation.settings import read_drafting_flags
 from ds_ops.jit.variants import DTYPES
 from ds_ops.options import CacheFormat, WeightFormat
 
@@ -33,7 +33,7 @@ class Options:
     cache_states: int | None = None
 
     def __post_init__(self) -> None:
-        read_drafting(self.drafter is not None, self.num_assistant_tokens, self.prompt_lookup_num_tokens, FLAGS)
+        read_drafting_flags(self)
         key = self.api_key
         if key is not None and not (isinstance(key, str) and key and all("!" <= each <= "~" for each in key)):
             raise ValueError(f"the API key is empty or not printable ASCII: correct --api-key or {KEY_VARIABLE}")
@@ -56,6 +56,11 @@ class Options:
     def adapters(self) -> dict[str, str]:
         """Their folders, by what requests call them."""
         return read_adapter_flags(self.adapter)
+
+    @property
+    def capacity(self) -> int:
+        """The sequences that may be open at once."""
+        return self.max_running + self.max_queue
 
     @property
     def name(self) -> str:

@@ -42,7 +42,7 @@ class Replica:
         from ds_ops.server.protocol.model import Model
 
         ready = self._engine.ready()
-        link = Link(ready, options.max_running + options.max_queue)
+        link = Link(ready, options.capacity)
         model = Model(options.name, pretrained.tokenizer(options.model), ready, options.adapters)
         return make_app(options, model, link), link
 
@@ -57,5 +57,5 @@ def build(arguments: dict[str, Any]) -> Any:
     except TypeError as error:
         raise ValueError(f"the args do not fit ({error}): give model, and any of serve's options") from None
     # One more than the replica holds would get a 429. Ray's default of 5 would leave its batches nearly empty.
-    deployment = serve.deployment(Replica, name="Replica", max_ongoing_requests=options.max_running + options.max_queue)
+    deployment = serve.deployment(Replica, name="Replica", max_ongoing_requests=options.capacity)
     return deployment.bind(arguments)

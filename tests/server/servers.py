@@ -149,7 +149,7 @@ def in_threads(model, tokenizer, device, cache_tokens=2**15, **settings):
     threads = [threading.Thread(target=run_engine), threading.Thread(target=lambda: asyncio.run(run_http()))]
     threads[0].start()
     ready = messages.receive(ours)
-    link = Link(ready, options.max_running + options.max_queue)
+    link = Link(ready, options.capacity)
     app = make_app(options, Model(NAME, tokenizer, ready), link)
     http_server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, timeout_graceful_shutdown=1))
     listening = listener.bind("127.0.0.1", 0, options.client_timeout)

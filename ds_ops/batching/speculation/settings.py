@@ -7,7 +7,6 @@ from ds_ops.runtime.defaults import USUAL_DRAFTS
 
 MOST_DRAFTS = 63  # with the last token, the largest tree that attention takes
 KEYWORDS = "drafter", "num_assistant_tokens", "prompt_lookup_num_tokens"
-FLAGS = tuple(f"--{name.replace('_', '-')}" for name in KEYWORDS)
 
 
 class Drafting(NamedTuple):
@@ -21,6 +20,12 @@ class DraftCounts(NamedTuple):
     rounds: int = 0  # in which a request had a draft
     drafted: int = 0
     accepted: int = 0
+
+
+def read_drafting_flags(given: Any) -> Drafting | None:
+    """From a command's arguments, or a server's options. An error names the flags."""
+    flags = tuple(f"--{name.replace('_', '-')}" for name in KEYWORDS)
+    return read_drafting(given.drafter is not None, given.num_assistant_tokens, given.prompt_lookup_num_tokens, flags)
 
 
 def read_drafting(has_drafter: bool, fixed: Any, lookup: Any, names: tuple[str, ...] = KEYWORDS) -> Drafting | None:

@@ -2,17 +2,15 @@
 
 import argparse
 import os
-import signal
-import sys
-from contextlib import redirect_stdout
 from typing import Any
 
 from ds_ops.batching.adapters import read_adapter_flags
-from ds_ops.batching.speculation.settings import FLAGS, read_drafting
+from ds_ops.batching.speculation.settings import read_drafting_flags
 from ds_ops.commands import options
 from ds_ops.commands.batch.checksums import RunChecksums
 from ds_ops.commands.batch.input_file import FORMATS, InputFile, open_input
 from ds_ops.commands.batch.output_file import OutputFile, open_output
+from ds_ops.commands.console import importing_deepspeed, report_interruption, say
 
 ABOUT = "answer a file of prompts with continuous batching; the same command resumes a run that was interrupted"
 
@@ -28,8 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", required=True, metavar="FILE", help="gets a JSON line for each prompt: new, or of a run to resume")
     add("--format", choices=FORMATS, help="default: jsonl if the input is named so or has a line that begins with {")
     options.add_answer_options(parser)
-    add("--cache-tokens", type=options.count, metavar="N", help="the KV pool's size (default: by the free memory)")
-    add("--cache-states", type=options.count, metavar="N", help=options.CACHE_STATES)
+    options.add_pool_options(parser)
     options.add_adapter_option(parser, 'for the lines that have "adapter": NAME')
     options.add_sampling_options(parser)
     options.add_speculation_options(parser)
@@ -37,9 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     defaults = options.given_sampling(arguments) | {"max_new_tokens": arguments.max_new_tokens}
-    read_drafting(
-        arguments.drafter is not None, arguments.num_assistant_tokens, arguments.prompt_lookup_num_tokens, FLAGS
-    )
+    read_drafting_flags(arguments)
     if all(map(os.path.exists, files := (arguments.input, arguments.output))) and os.path.samefile(*files):
         raise ValueError(f"--output {arguments.output} is the input itself: give another file")
     settings = defaults | {name: vars(arguments)[name] for name in ("seed", "dtype", "no_chat_template")}
@@ -54,12 +49,11 @@ def run(arguments: argparse.Namespace) -> int:
         ):
             output.resume(prompts)
             if output.records == len(prompts):
-                _say(f"{arguments.output} is complete: it has all {len(prompts):,} results.")
+                say(f"{arguments.output} is complete: it has all {len(prompts):,} results.")
             else:
                 _answer_the_rest(arguments, defaults, prompts, output)
     except KeyboardInterrupt as stopped:
-        _say("Interrupted. The same command goes on from here.")
-        return 128 + getattr(stopped, "number", signal.SIGINT)
+        return report_interruption(stopped)
     if output.failures:
         raise ValueError(
             f"{output.failures:,} of {len(prompts):,} prompts failed, and each has an error record in "
@@ -72,14 +66,10 @@ def _answer_the_rest(
     arguments: argparse.Namespace, defaults: dict[str, Any], prompts: InputFile, output: OutputFile
 ) -> None:
     if output.records:
-        _say(f"Resuming: {arguments.output} has {output.records:,} of {len(prompts):,} results.")
-    with redirect_stdout(sys.stderr):  # DeepSpeed logs to the stdout that it is imported with
+        say(f"Resuming: {arguments.output} has {output.records:,} of {len(prompts):,} results.")
+    with importing_deepspeed():
         from ds_ops.commands.batch.answers import answer_the_rest
         from ds_ops.inject.named_model import failures_explained
     cure = "lower --cache-tokens or --cache-states, or take a smaller model or a --dtype of half precision"
     with failures_explained(cure):
         answer_the_rest(arguments, defaults, prompts, output)
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr)

@@ -1,7 +1,6 @@
 """Loads the model, and runs the prompts that the output lacks through a Batcher."""
 
 import argparse
-import hashlib
 import sys
 import time
 from collections import deque
@@ -13,12 +12,13 @@ from tqdm import tqdm
 
 from ds_ops.batching.adapters import read_adapter_flags
 from ds_ops.batching.request import Request, Result
-from ds_ops.batching.sampling import Sampling
+from ds_ops.batching.sampling import Sampling, derived_seed
 from ds_ops.batching.speculation.settings import KEYWORDS
 from ds_ops.commands.batch import records
 from ds_ops.commands.batch.input_file import InputFile
 from ds_ops.commands.batch.output_file import OutputFile
 from ds_ops.commands.batch.prompt import Prompt
+from ds_ops.commands.console import say
 from ds_ops.inject.batching.adapters import check_folders
 from ds_ops.inject.batching.batcher import Batcher
 from ds_ops.inject.named_model import causal_model, causal_model_dtype, check_drafter, injected
@@ -51,7 +51,8 @@ def answer_the_rest(
         for index, prompt in islice(enumerate(prompts), written, None):
             is_chat = text_is_chat and isinstance(prompt.content, str)
             content = [{"role": "user", "content": prompt.content}] if is_chat else prompt.content
-            settings: dict[str, Any] = defaults | {"seed": _seed_of(index, arguments.seed)} | prompt.settings
+            seed = None if arguments.seed is None else derived_seed(arguments.seed, index)  # so equal prompts differ
+            settings: dict[str, Any] = defaults | {"seed": seed} | prompt.settings
             yield _Submission(prompt, content, Sampling(**settings))
 
     settings = {name: vars(arguments)[name] for name in ("cache_tokens", "cache_states", *KEYWORDS)}
@@ -60,12 +61,7 @@ def answer_the_rest(
             _check(batcher, each, prompts)
         _write(_outcomes(batcher, submissions()), output, len(prompts))
         if (counts := batcher.draft_counts).drafted:
-            print(f"The model accepted {counts.accepted:,} of {counts.drafted:,} drafted tokens.", file=sys.stderr)
-
-
-def _seed_of(index: int, run_seed: int | None) -> int | None:
-    """Each prompt has its own, so that equal ones differ. A sum would make one run's seeds the next one's."""
-    return None if run_seed is None else int.from_bytes(hashlib.sha256(f"{run_seed} {index}".encode()).digest()[:8])
+            say(f"The model accepted {counts.accepted:,} of {counts.drafted:,} drafted tokens.")
 
 
 def _check(batcher: Batcher, submissions: Iterable[_Submission], prompts: InputFile) -> None:
@@ -122,10 +118,9 @@ def _write(outcomes: Iterable[tuple[Prompt, Result | RuntimeError]], output: Out
                 output.write(prompt, records.failure_fields(outcome))
             bar.update()
     seconds = time.perf_counter() - start
-    print(
+    say(
         f"Wrote {total - earlier:,} of {total:,} results in {seconds:,.1f} s: {prompt_tokens:,} prompt tokens and "
-        f"{new_tokens:,} new tokens, at {new_tokens / seconds:,.1f} new tokens a second.",
-        file=sys.stderr,
+        f"{new_tokens:,} new tokens, at {new_tokens / seconds:,.1f} new tokens a second."
     )
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from ds_ops import inject
 from ds_ops.batching.sampling import Sampling
-from ds_ops.batching.settings import end_tokens_of
+from ds_ops.batching.settings import chat_end_tokens
 from ds_ops.batching.speculation.settings import KEYWORDS
 from ds_ops.inject import named_model
 from ds_ops.inject.batching.adapters import check_folders
@@ -92,9 +92,7 @@ def _follow_openai(model: Any, tokenizer: Any) -> None:
     """Clients expect sampling by default, and an end at the token that closes a chat's turn."""
     config = model.generation_config
     config.do_sample = True
-    if tokenizer.eos_token_id is not None:
-        vocabulary = model.config.get_text_config().vocab_size
-        config.eos_token_id = sorted({*end_tokens_of(config, vocabulary), tokenizer.eos_token_id})
+    config.eos_token_id = chat_end_tokens(config, tokenizer, model.config.get_text_config().vocab_size)
 
 
 def _failures_explained() -> AbstractContextManager[None]:

@@ -7,11 +7,11 @@ import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from hashlib import sha256
 from queue import SimpleQueue
 
 from ds_ops.batching.job import Job
 from ds_ops.batching.request import FinishReason, Output, Score
+from ds_ops.batching.sampling import derived_seed
 from ds_ops.inject.batching.batcher import Batcher
 from ds_ops.server.engine import messages
 from ds_ops.server.engine.messages import Beginning, Cancel, Load, Order, Ready, Step, Submit, Verdict
@@ -147,5 +147,5 @@ class _RelayedOutput(Output):
 
 
 def _seed_of(choice: int, seed: int | None) -> int | None:
-    """The first choice is the same for any `n`. A sum would make one seed's choices those of the next."""
-    return seed if seed is None or not choice else int.from_bytes(sha256(f"{seed} {choice}".encode()).digest()[:8])
+    """The first choice is the same for any `n`."""
+    return seed if seed is None or not choice else derived_seed(seed, choice)
