@@ -1,4 +1,4 @@
-"""The commands of `python -m ds_ops`. Each is a module with `ABOUT`, `add_arguments` and `run`."""
+"""The commands of `python -m ds_ops`. Each is a module or a package with `ABOUT`, `add_arguments` and `run`."""
 
 import argparse
 import os
@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from ds_ops import _is_console_script, jit
-from ds_ops.commands import batch, build, generate, quantize, report, run_script, serve
-from ds_ops.training import command as train_drafter
+from ds_ops.commands import batch, build, generate, quantize, report, run_script, serve, train_drafter
 
 _COMMANDS: dict[str, ModuleType] = {
     "report": report,

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import ds_ops
 from ds_ops.__main__ import main
-from ds_ops.commands import chat, source
+from ds_ops.commands.generate import chat, source
 from tests.commands.checkpoints import answer_of, save_checkpoint, save_tokenizer
 from tests.models.adapters import saved, with_adapter
 from tests.models.twins import VOCABULARY, random_model

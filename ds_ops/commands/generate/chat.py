@@ -14,9 +14,9 @@ from ds_ops import inject
 from ds_ops.batching.settings import chat_end_tokens
 from ds_ops.batching.text.prompts import PromptReader
 from ds_ops.batching.text.stream import check_tokenizer
-from ds_ops.commands.answer import Printer, note_if_cut, start
 from ds_ops.commands.console import say
-from ds_ops.commands.source import checked_source
+from ds_ops.commands.generate.answer import Printer, note_if_cut, start
+from ds_ops.commands.generate.source import checked_source
 from ds_ops.inject.fused.generate import last_call
 from ds_ops.inject.named_model import causal_model
 from ds_ops.models.compat import CACHE_NAME

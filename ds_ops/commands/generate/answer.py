@@ -11,7 +11,7 @@ import transformers
 from ds_ops import inject
 from ds_ops.batching.text.prompts import PromptReader
 from ds_ops.commands.console import say
-from ds_ops.commands.source import Source, add_adapter, checked_source
+from ds_ops.commands.generate.source import Source, add_adapter, checked_source
 from ds_ops.inject import generate_arguments
 from ds_ops.inject.named_model import causal_model, drafter_model, injected
 from ds_ops.loading import pretrained

@@ -3,12 +3,11 @@
 import argparse
 import logging
 import os
-import signal
-import sys
 from dataclasses import fields
 
 import torch
 
+from ds_ops.commands.console import report_interruption
 from ds_ops.runtime.defaults import DRAFTS
 from ds_ops.training import signals
 from ds_ops.training.hyperparameters import DEFAULT_MINUTES, SAVE_EVERY, Settings
@@ -52,8 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         with signals.handled_by(signals.stop):
             _train(settings, arguments)
     except KeyboardInterrupt as stopped:
-        print("Interrupted. The same command goes on from here.", file=sys.stderr)
-        return 128 + getattr(stopped, "number", signal.SIGINT)
+        return report_interruption(stopped)
     except (RuntimeError, MemoryError) as error:
         # torch has no class for a CPU's lack of memory.
         if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):

@@ -42,8 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(f"{other} is for a single prompt: leave out either it or --chat")
     prompt = None if arguments.chat else _checked(_read_stdin() if arguments.prompt == "-" else arguments.prompt)
     with importing_deepspeed():
-        from ds_ops.commands.answer import answer
-        from ds_ops.commands.chat import chat
+        from ds_ops.commands.generate.answer import answer
+        from ds_ops.commands.generate.chat import chat
         from ds_ops.inject.named_model import failures_explained
     with failures_explained("take a smaller model, a --dtype of half precision, or fewer tokens"):
         if prompt is None:
