@@ -15,15 +15,14 @@ from ds_ops.loading.eagle.checkpoint import checkpoint_of, is_speculator, open_c
 from ds_ops.loading.eagle.drafter import read_eagle
 from ds_ops.loading.families import GLIDE_DRAFTER, family_of
 from ds_ops.loading.family import part
-from ds_ops.loading.glimpse import last_heads, with_split_glimpse
+from ds_ops.loading.glimpse import check_glimpse, with_split_glimpse
 from ds_ops.loading.inspection import stock_parts
 from ds_ops.loading.reader import ModelReader, Unserved, check_surroundings
 from ds_ops.loading.snapshot import Snapshot
 from ds_ops.loading.weights import read_head, read_linear, read_shard
 from ds_ops.models.decoder import Decoder
-from ds_ops.models.drafter import Drafter
-from ds_ops.models.glide import GlideLlamaForCausalLM, check_draft_vocabulary, check_fit
-from ds_ops.models.glide.config import describe_glimpse
+from ds_ops.models.drafter import Drafter, check_fit
+from ds_ops.models.glide import GlideLlamaForCausalLM, check_draft_vocabulary, describe_glimpse
 from ds_ops.models.linear import Head
 from ds_ops.torch_compat import version_of
 
@@ -142,11 +141,10 @@ def _load(assistant: Any, target_model: Any, target: Decoder) -> Drafter:
 
 
 def _check_fit(model: Any, target_model: Any, target: Decoder) -> None:
-    vocabulary = target_model.config.get_text_config().vocab_size
-    # Only a glimpse reads the target's last layer, which may be of any kind for another drafter.
-    has_glimpse = isinstance(model, GlideLlamaForCausalLM) and describe_glimpse(model.config)
-    heads = last_heads(target) if has_glimpse else {"heads": 0, "kv_heads": 0, "head_size": 0}
-    check_fit(model.config.get_text_config(), vocabulary=vocabulary, **heads)
+    vocabularies = (each.config.get_text_config().vocab_size for each in (model, target_model))
+    check_fit("the drafter", "a vocabulary of {} tokens", *vocabularies)
+    if isinstance(model, GlideLlamaForCausalLM) and (glimpse := describe_glimpse(model.config)):
+        check_glimpse(glimpse, target)
 
 
 def _check_ranks(model: Any, target: Decoder) -> None:

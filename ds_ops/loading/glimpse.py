@@ -1,4 +1,4 @@
-"""Fits a GLIDE drafter's glimpse to a target that is split over ranks, each of which has only its own KV heads."""
+"""Fits a GLIDE drafter's glimpse to its target: checks the heads, and gives each rank its share of them."""
 
 from dataclasses import replace
 
@@ -6,23 +6,28 @@ from torch import Tensor
 
 from ds_ops.loading.reader import Unserved
 from ds_ops.models.decoder import Decoder
+from ds_ops.models.drafter import check_fit
+from ds_ops.models.glide import Glimpse
 from ds_ops.models.layer import Layer
 from ds_ops.models.linear import Linear, Shard
 from ds_ops.models.mixers import SelfAttention
 
 
-def last_heads(target: Decoder) -> dict[str, int]:
-    """The heads, KV heads and head size of the target's last layer, over all ranks."""
+def check_glimpse(glimpse: Glimpse, target: Decoder) -> None:
+    """Refuses a glimpse that has other heads than the target's last layer, counted over all ranks."""
     mixer, shard = target.layers[-1].mixer, target.layers[-1].mixer_branch.output.shard
     if not isinstance(mixer, SelfAttention):
         raise ValueError(
             f"a GLIDE drafter reads plain keys and values, which the last layer of {target.name} does not have: "
             "use an EAGLE drafter or prompt lookup"
         )
-    kv_heads, head_size, _ = mixer.keeps
+    own_kv_heads, head_size, _ = mixer.keeps
     heads = mixer.heads if shard is None else sum(shard.widths) // head_size
     # A rank's share may be smaller than another's, but it is of whole groups of heads.
-    return {"heads": heads, "kv_heads": heads * kv_heads // mixer.heads, "head_size": head_size}
+    kv_heads = heads * own_kv_heads // mixer.heads
+    check_fit("the drafter", "{} attention heads", glimpse.heads, heads)
+    check_fit("the drafter", "{} KV heads", glimpse.kv_heads or kv_heads, kv_heads)
+    check_fit("the drafter", "a head size of {}", glimpse.head_size, head_size)
 
 
 def with_split_glimpse(drafter: Decoder, target: Decoder) -> Decoder:

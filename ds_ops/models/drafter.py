@@ -29,3 +29,12 @@ class Drafter(NamedTuple):
     def identity(self) -> Hashable:
         """All that a graph has recorded of it."""
         return self.decoder, self.head.identity(), None if self.vocabulary is None else self.vocabulary.data_ptr()
+
+
+def check_fit(drafter: str, phrase: str, wanted: object, found: object) -> None:
+    """Refuses a drafter that was made for another target. `phrase` names a size, as in "{} KV heads"."""
+    if wanted != found:
+        raise ValueError(
+            f"{drafter} is for a target with {phrase.format(wanted)}, and this one has {phrase.format(found)}: "
+            "use a drafter that was trained for it (python -m ds_ops train-drafter)"
+        )

@@ -121,6 +121,22 @@ def test_a_name_is_refused_where_transformers_loop_runs(device, folders, kind, f
         engine.generate(token_ids(1, 4, device), assistant_model=str(folders / kind), max_new_tokens=2, **options)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"vocab_size": 98}, "97 tokens, .* 98 tokens"),
+        ({"num_attention_heads": 8}, "4 attention heads, .* 8 attention heads"),
+        ({"num_key_value_heads": 1}, "2 KV heads, .* 1 KV heads"),
+        ({"head_dim": 128}, "head size of 64, .* head size of 128"),
+    ],
+)
+def test_a_drafter_that_does_not_fit_is_refused_with_both_values(change, message):
+    cpu, drafter = torch.device("cpu"), glide_for()
+    reading(inject(random_model("llama"), cpu))(drafter)
+    with pytest.raises(ValueError, match=message):
+        reading(inject(random_model("llama", **change), cpu))(drafter)
+
+
 @pytest.mark.parametrize(("given", "message"), [(5, "the drafter is of type int"), ("./absent", "is no folder")])
 def test_what_is_no_drafter_is_refused(device, given, message):
     with pytest.raises(ValueError, match=message):

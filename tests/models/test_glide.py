@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from ds_ops import GlideInput, GlideLlamaConfig, GlideLlamaForCausalLM
 from ds_ops.models.compat import CACHE_NAME
-from ds_ops.models.glide import check_fit, describe_glimpse
+from ds_ops.models.glide import describe_glimpse
 from tests.models.twins import VOCABULARY, assert_same_logits, token_ids
 
 FORMAT_1 = json.loads((Path(__file__).parent / "drafter_format_1.json").read_text())
@@ -251,23 +251,6 @@ def test_a_cast_leaves_the_frequencies_exact(tmp_path):
         assert drafter.lm_head.weight.element_size() == 2
         assert torch.equal(drafter.model.rotary_emb.inv_freq, exact.rotary_emb.inv_freq)
         assert torch.equal(drafter.model.glimpse.rotary.inv_freq, exact.glimpse.rotary.inv_freq)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"vocabulary": 98}, "97 tokens, .* 98 tokens"),
-        ({"heads": 8}, "4 attention heads, .* 8 attention heads"),
-        ({"kv_heads": 1}, "2 KV heads, .* 1 KV heads"),
-        ({"head_size": 128}, "head size of 64, .* head size of 128"),
-    ],
-)
-def test_a_drafter_that_does_not_fit_is_refused_with_both_values(change, message):
-    config = GlideLlamaConfig(**LLAMA, **TARGET, large_num_key_value_heads=2)
-    target = {"vocabulary": VOCABULARY, "heads": 4, "kv_heads": 2, "head_size": 64}
-    check_fit(config, **target)
-    with pytest.raises(ValueError, match=message):
-        check_fit(config, **target | change)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from ds_ops.loading.eagle.checkpoint import EagleCheckpoint
 from ds_ops.loading.rope import ModuleRope
 from ds_ops.loading.weights import read_activation
 from ds_ops.models.decoder import Decoder
-from ds_ops.models.drafter import Drafter
+from ds_ops.models.drafter import Drafter, check_fit
 from ds_ops.models.eagle import EagleDecoder
 from ds_ops.models.embedding import Embedding
 from ds_ops.models.layer import Branch, Layer
@@ -36,7 +36,7 @@ class _Builder:
 
     def drafter(self) -> Drafter:
         config, target = self._config, self._target
-        self._check_fit("a vocabulary of {} tokens", config.vocabulary, self._target_head.vocabulary)
+        check_fit(self._name, "a vocabulary of {} tokens", config.vocabulary, self._target_head.vocabulary)
         taps = self._taps()
         merger, tap_norm, merger_norm = self._merger(len(taps))
         token_input, first = self._first_layer()
@@ -75,14 +75,14 @@ class _Builder:
         layers = len(self._target.layers)
         taps = self._config.taps or (2, layers // 2, layers - 3)
         if (needed := max(taps) if self._config.taps else 3) > layers:
-            self._check_fit("{} layers", f"at least {needed}", layers)
+            check_fit(self._name, "{} layers", f"at least {needed}", layers)
         return taps
 
     def _merger(self, taps: int) -> tuple[Linear, Norm | None, Norm | None]:
         """`fc`, the norm of each tapped state, and the norm of them all."""
         config, stored = self._config, self._unread.get("fc.weight")
         width = config.target_width or (stored.shape[-1] // taps if stored is not None else config.width)
-        self._check_fit("a hidden size of {}", width, self._target.layers[0].mixer_branch.output.outputs)
+        check_fit(self._name, "a hidden size of {}", width, self._target.layers[0].mixer_branch.output.outputs)
         weight, bias = self._matrix("fc", config.width, taps * width)
         merger_norm = self._norm("input_norm", taps * width) if config.norm_before_fc else None
         if not config.fc_norm:
@@ -142,7 +142,7 @@ class _Builder:
         """Drafters are trained on the target's bare table, without the scale that Gemma gives it."""
         config, theirs = self._config, self._target.embedding.table
         if "embed_tokens.weight" not in self._unread:
-            self._check_fit("an embedding of width {}", config.width, theirs.shape[1])
+            check_fit(self._name, "an embedding of width {}", config.width, theirs.shape[1])
             return theirs
         own = self._placed(self._take("embed_tokens.weight", config.vocabulary, config.width))
         return theirs if torch.equal(own, theirs) else own  # most are copies, and larger than the rest together
@@ -159,7 +159,9 @@ class _Builder:
             head = Head(self._linear([(weight, bias)]), None)
         else:
             shard = theirs.linear.shard
-            self._check_fit("a head of width {}", config.width, sum(shard.widths) if shard else theirs.linear.inputs)
+            check_fit(
+                self._name, "a head of width {}", config.width, sum(shard.widths) if shard else theirs.linear.inputs
+            )
             head = theirs._replace(softcap=None)
             if tokens is not None:
                 tokens = tokens.sort().values
@@ -235,10 +237,3 @@ class _Builder:
     def _placed(self, tensor: Tensor) -> Tensor:
         """A copy, so that the file may change or go."""
         return tensor.to(self._target.device, self._target.dtype, copy=True, memory_format=torch.contiguous_format)
-
-    def _check_fit(self, phrase: str, wanted: object, found: object) -> None:
-        if wanted != found:
-            raise ValueError(
-                f"{self._name} is for a target with {phrase.format(wanted)}, and this one has {phrase.format(found)}: "
-                "use a drafter that was trained for it"
-            )

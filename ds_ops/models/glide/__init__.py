@@ -2,7 +2,7 @@
 
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
-from ds_ops.models.glide.config import GlideLlamaConfig, Glimpse, check_fit, describe_glimpse
+from ds_ops.models.glide.config import GlideLlamaConfig, Glimpse, describe_glimpse
 from ds_ops.models.glide.model import GlideInput, GlideLlamaForCausalLM, GlideLlamaModel, check_draft_vocabulary
 
 __all__ = [
@@ -12,7 +12,6 @@ __all__ = [
     "GlideLlamaModel",
     "Glimpse",
     "check_draft_vocabulary",
-    "check_fit",
     "describe_glimpse",
 ]
 

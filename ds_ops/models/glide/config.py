@@ -111,23 +111,6 @@ def describe_glimpse(config: GlideLlamaConfig) -> Glimpse | None:
     return _resolve(config) if config.glimpse else None
 
 
-def check_fit(config: LlamaConfig, *, vocabulary: int, heads: int, kv_heads: int, head_size: int) -> None:
-    """Refuses a drafter for a target with this vocabulary, and these heads in its last layer."""
-    sizes = [("a vocabulary of {} tokens", config.vocab_size, vocabulary)]
-    if isinstance(config, GlideLlamaConfig) and (glimpse := describe_glimpse(config)):
-        sizes += [
-            ("{} attention heads", glimpse.heads, heads),
-            ("{} KV heads", glimpse.kv_heads or kv_heads, kv_heads),
-            ("a head size of {}", glimpse.head_size, head_size),
-        ]
-    for phrase, wanted, found in sizes:
-        if wanted != found:
-            raise ValueError(
-                f"the drafter is for a target with {phrase.format(wanted)}, and this one has {phrase.format(found)}: "
-                "use a drafter that was trained for it (python -m ds_ops train-drafter)"
-            )
-
-
 def _check_small_head(config: GlideLlamaConfig, rows: int) -> None:
     if not 1 <= rows <= config.vocab_size:
         raise ValueError(f"draft_vocab_size must be from 1 to vocab_size, {config.vocab_size}, not {rows}")
