@@ -15,14 +15,14 @@ from ds_ops.models.mixers import SelfAttention
 
 def check_glimpse(glimpse: Glimpse, target: Decoder) -> None:
     """Refuses a glimpse that has other heads than the target's last layer, counted over all ranks."""
-    mixer, shard = target.layers[-1].mixer, target.layers[-1].mixer_branch.output.shard
+    mixer, output = target.layers[-1].mixer, target.layers[-1].mixer_branch.output
     if not isinstance(mixer, SelfAttention):
         raise ValueError(
             f"a GLIDE drafter reads plain keys and values, which the last layer of {target.name} does not have: "
             "use an EAGLE drafter or prompt lookup"
         )
     own_kv_heads, head_size, _ = mixer.keeps
-    heads = mixer.heads if shard is None else sum(shard.widths) // head_size
+    heads = output.whole_inputs // head_size
     # A rank's share may be smaller than another's, but it is of whole groups of heads.
     kv_heads = heads * own_kv_heads // mixer.heads
     check_fit("the drafter", "{} attention heads", glimpse.heads, heads)

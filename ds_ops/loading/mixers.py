@@ -122,11 +122,10 @@ def _latent_attention(layer: int, module: Any, family: Family) -> LatentAttentio
 
 def _own_heads(output: Linear, head_size: int) -> slice:
     """Those that this rank has."""
-    inputs = slice(0, output.inputs) if output.shard is None else output.shard.inputs
-    return slice(inputs.start // head_size, inputs.stop // head_size)
+    return slice(output.own_inputs.start // head_size, output.own_inputs.stop // head_size)
 
 
 def _own_slopes(output: Linear, head_size: int) -> Tensor:
     """ALiBi's, for the heads that this rank has."""
-    width = output.inputs if output.shard is None else sum(output.shard.widths)
-    return alibi.slopes(width // head_size, output.projection.weights[0].device)[:, _own_heads(output, head_size)]
+    slopes = alibi.slopes(output.whole_inputs // head_size, output.projection.weights[0].device)
+    return slopes[:, _own_heads(output, head_size)]

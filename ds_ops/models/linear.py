@@ -38,6 +38,16 @@ class Linear(NamedTuple):
         return self.projection.weights[0].shape[1]
 
     @property
+    def whole_inputs(self) -> int:
+        """Those of all ranks together."""
+        return self.inputs if self.shard is None else sum(self.shard.widths)
+
+    @property
+    def own_inputs(self) -> slice:
+        """Which of those this rank has."""
+        return slice(0, self.inputs) if self.shard is None else self.shard.inputs
+
+    @property
     def outputs(self) -> int:
         return sum(weight.shape[0] for weight in self.projection.weights) >> self.projection.gated
 

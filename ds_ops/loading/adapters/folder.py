@@ -150,8 +150,7 @@ def _branch_shares(
     branch: Branch, sections: list[int], input_paths: list[str], output_paths: list[str]
 ) -> Iterator[tuple[str, _Share]]:
     """The input projection's outputs are `sections`, such as Q, K and V. Ranks split each like the output's inputs."""
-    width, shard = branch.inner_width, branch.output.shard
-    own, whole = (slice(0, width), width) if shard is None else (shard.inputs, sum(shard.widths))
+    width, own, whole = branch.inner_width, branch.output.own_inputs, branch.output.whole_inputs
     for number, path in enumerate(input_paths):
         rows, outputs = [], 0
         for size in sections if len(input_paths) == 1 else [sections[number]]:

@@ -158,16 +158,13 @@ class _Builder:
                 weight, bias = weight[order], None if bias is None else bias[order]
             head = Head(self._linear([(weight, bias)]), None)
         else:
-            shard = theirs.linear.shard
-            check_fit(
-                self._name, "a head of width {}", config.width, sum(shard.widths) if shard else theirs.linear.inputs
-            )
+            check_fit(self._name, "a head of width {}", config.width, theirs.linear.whole_inputs)
             head = theirs._replace(softcap=None)
             if tokens is not None:
                 tokens = tokens.sort().values
                 rows, [bias] = tokens.to(self._target.device), theirs.linear.projection.biases
                 linear = self._linear([(theirs.weight[rows], None if bias is None else bias[rows])])
-                head = Head(linear._replace(shard=shard), None)
+                head = Head(linear._replace(shard=theirs.linear.shard), None)
         if tokens is None or len(tokens) == config.vocabulary:
             return head, None
         return head, tokens.to(self._target.device, torch.int32)
