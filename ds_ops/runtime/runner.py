@@ -29,21 +29,6 @@ class Summary(NamedTuple):
     state_lengths: set[int]  # the tokens that the sequences' recurrent states have seen, if the request keeps those
 
 
-class _EmbeddedStep(HiddenStep):
-    """For a caller that embeds the tokens itself, as a vision-language model does."""
-
-    def __init__(self, decoder: Decoder, shape: Shape, batch: Batch) -> None:
-        super().__init__(decoder, shape, batch)
-        self.tokens = batch.tokens.new_zeros(shape.rows, *batch.tokens.shape[1:])
-        if (given := batch.layer_embeddings) is not None:
-            self.layer_embeddings = given.new_zeros(shape.rows, *given.shape[1:])
-
-    def start(self, batch: Batch, store: Store) -> None:
-        super().start(batch, store)
-        if self.layer_embeddings is not None and batch.layer_embeddings is not None:
-            self.layer_embeddings[: self.sequences] = batch.layer_embeddings
-
-
 class Runner:
     def __init__(self, decoder: Decoder, first_slots: int) -> None:
         """A new workspace may have `first_slots`, over all its sequences, before they are needed."""
@@ -61,9 +46,9 @@ class Runner:
         is_step = batch.lengths and batch.tokens.shape[1] == 1 and batch.key_bias is None and batch.images is None
         if not is_step or steps.is_watched(self.decoder.device):
             return prefill(self.decoder, batch, store)
-        kind = HiddenStep if batch.tokens.dim() == 2 else _EmbeddedStep
-        shape = self._shape(kind, batch, batch.total_length, batch.source and batch.source.lengths)
-        with self._graphs.borrow(shape, partial(kind, self.decoder, shape, batch)) as step:
+        purpose = batch.tokens.dim(), batch.source and batch.source.lengths
+        shape = self._shape(HiddenStep, batch, batch.total_length, purpose)
+        with self._graphs.borrow(shape, partial(HiddenStep, self.decoder, shape, batch)) as step:
             step.start(batch, store)
             return step.run()[: step.sequences].clone()
 

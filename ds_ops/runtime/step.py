@@ -222,16 +222,21 @@ class HiddenStep(Step):
     """The decoder alone, for a caller that has its own head and loop."""
 
     large_tokens = 1024  # it holds no logits, and its caller may run other steps between any two tokens
-    layer_embeddings: Tensor | None = None
 
     def __init__(self, decoder: Decoder, shape: Shape, batch: Batch) -> None:
         super().__init__(decoder, shape, batch)
+        if batch.tokens.dim() == 3:  # the caller embeds the tokens itself, as a vision-language model does
+            self.tokens = batch.tokens.new_zeros(shape.rows, *batch.tokens.shape[1:])
+        given = batch.layer_embeddings
+        self._layer_embeddings = None if given is None else given.new_zeros(shape.rows, *given.shape[1:])
         self._source_store = GraphStore(decoder.keeps)
         self._source_lengths = batch.source and torch.full_like(self.lengths, int(batch.source.lengths))
 
     def start(self, batch: Batch, store: Store) -> None:
         super().start(batch, store)
         self.tokens[: self.sequences] = batch.tokens
+        if self._layer_embeddings is not None and batch.layer_embeddings is not None:
+            self._layer_embeddings[: self.sequences] = batch.layer_embeddings
         if batch.source is not None:
             self._source_store.point_to(batch.source.store, int(batch.source.lengths))
 
@@ -242,7 +247,7 @@ class HiddenStep(Step):
     def forward(self) -> Tensor:
         lengths = self._source_lengths
         source = None if lengths is None else Source(self._source_store, self.stored_lengths(lengths))
-        return self.decoder(self.batch(source)._replace(layer_embeddings=self.layer_embeddings), self.store)
+        return self.decoder(self.batch(source)._replace(layer_embeddings=self._layer_embeddings), self.store)
 
 
 def _uses_nccl(decoder: Decoder) -> bool:
