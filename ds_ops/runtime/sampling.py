@@ -33,6 +33,28 @@ def new_progress(rows: int, vocabulary: int, device: torch.device) -> Progress:
     )
 
 
+def new_scratch(rows: int, vocabulary: int, device: torch.device) -> Progress:
+    """For `on_scratch`. All rows have one stream, so a row's noise follows from its seed and its length alone."""
+    scratch = new_progress(rows, vocabulary, device)
+    return scratch._replace(streams=torch.zeros_like(scratch.lengths))
+
+
+def on_scratch(scratch: Progress, choices: Tensor, tokens: Tensor, lengths: Tensor) -> Progress:
+    """For choices that need nothing kept between them: none has a penalty or a least length, and no token ends."""
+    assert scratch.streams is not None
+    rows = len(tokens)
+    return Progress(
+        choice=choices,
+        tokens=tokens,
+        positions=scratch.positions[:rows],
+        lengths=lengths,
+        finished=scratch.finished[:rows],
+        marks=scratch.marks[:rows],
+        log=scratch.log[:, :rows],
+        streams=scratch.streams[:rows],
+    )
+
+
 def start(progress: Progress, sampling: Sampling, sequences: int) -> None:
     """Begins new sequences in the first rows. The other rows count as ended."""
     choice, seen, device = sampling.choice, sampling.seen, progress.marks.device

@@ -18,12 +18,12 @@ from ds_ops.cache.store import PagedStore
 from ds_ops.models.batch import LAST_TOKEN, Batch, Source
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.drafter import Drafter
-from ds_ops.options import Choice, Progress
+from ds_ops.options import Choice
 from ds_ops.runtime import step as steps
 from ds_ops.runtime.paged.passes import ROUND_TOKENS, PassInputs, PassLimits
 from ds_ops.runtime.paged.shape_graphs import ShapeGraphs
 from ds_ops.runtime.paged.transfer import staged, upload
-from ds_ops.runtime.sampling import new_progress
+from ds_ops.runtime.sampling import new_scratch, on_scratch
 
 _FIELDS = len(Choice._fields)
 
@@ -119,8 +119,7 @@ class PagedDrafter:
         padded = 2 * ROUND_TOKENS  # a round's tokens with those of its dummy rows
         self._inputs = torch.zeros(5 * padded + rows * _FIELDS, dtype=torch.int64, device=device)
         self._pages = torch.empty(rows, pages_for(limits.length + limits.drafts), dtype=torch.int32, device=device)
-        self._scratch = new_progress(rows, vocabulary, device)
-        self._streams = torch.zeros_like(self._scratch.lengths)
+        self._scratch = new_scratch(rows, vocabulary, device)
         self._rotations = drafter.decoder.rotations(torch.tensor([[0, 1]], device=device))
         self.graphs = ShapeGraphs(target, drafter.decoder)
 
@@ -176,13 +175,12 @@ class PagedDrafter:
         tokens, slots, positions, later, choices, (*lengths, glimpsed, drawn) = shape.views(self._inputs, torch)
         drafter, rows, pages = self._drafter, shape.rows, self._pages[: shape.rows, : shape.width]
         drafts = tokens.new_empty(shape.drafts, rows, 1)
-        _, _, moved, _, finished, marks, log, _ = self._scratch
-        scratch = moved[:rows], drawn, finished[:rows], marks[:rows], log[:, :rows], self._streams[:rows]
         states = self._states_at(slots) if drafter.eagle else None
         for draft, own_positions, own_lengths in zip(drafts, (positions, *later), lengths, strict=True):
             batch = self._batch(tokens, own_positions, own_lengths, pages, glimpsed)
             hidden = drafter.decoder(batch._replace(logit_rows=LAST_TOKEN, states=states), self._memory.store)
-            ops.choose(drafter.logits(hidden)[:, 0], Progress(choices, draft, *scratch), drafter.vocabulary)
+            progress = on_scratch(self._scratch, choices, draft, drawn)
+            ops.choose(drafter.logits(hidden)[:, 0], progress, drafter.vocabulary)
             tokens, states = draft, hidden if drafter.eagle else None
         return drafts
 

@@ -16,7 +16,7 @@ from ds_ops.runtime.paged.drafting import DraftInputs, DraftMemory, Entries, Pag
 from ds_ops.runtime.paged.passes import PagedPass, PassInputs, PassLimits
 from ds_ops.runtime.paged.scores import SCORED_ROWS, Adjustments, LogProbabilities
 from ds_ops.runtime.paged.transfer import download, upload
-from ds_ops.runtime.sampling import new_progress
+from ds_ops.runtime.sampling import new_scratch, on_scratch
 
 
 class PoolSize(NamedTuple):
@@ -84,7 +84,7 @@ class PagedRunner:
         self._taps = drafter.eagle.taps if drafter and drafter.eagle else ()
         self._pass = PagedPass(decoder, self._store, limits, self._taps, adapted)
         self._drafter = self._paged(drafter)
-        self._progress = new_progress(0, head.vocabulary, decoder.device)
+        self._scratch = new_scratch(0, head.vocabulary, decoder.device)
         self._logits: Tensor | None = None
         self._prompt_logprobs: list[LogProbabilities] = []
 
@@ -145,23 +145,11 @@ class PagedRunner:
         return PagedDrafter(drafter, self._draft_memory, self.decoder, self._store, self._limits, self.head.vocabulary)
 
     def _progress_for(self, draw: Draw) -> Progress:
-        """Its marks and positions are scratch: no choice here has a penalty or a least length, and no token ends."""
         rows, device = len(draw.lengths), self.decoder.device
-        if rows > len(self._progress.tokens):
-            grown = new_progress(2 ** (rows - 1).bit_length(), self.head.vocabulary, device)
-            self._progress = grown._replace(streams=torch.zeros_like(grown.lengths))
-        _, _, positions, _, finished, marks, log, streams = self._progress
-        assert streams is not None
-        return Progress(
-            choice=upload(draw.choices, device),
-            tokens=self._pass.chosen[:rows, None],
-            positions=positions[:rows],
-            lengths=upload(draw.lengths, device),
-            finished=finished[:rows],
-            marks=marks[:rows],
-            log=log[:, :rows],
-            streams=streams[:rows],
-        )
+        if rows > len(self._scratch.tokens):
+            self._scratch = new_scratch(2 ** (rows - 1).bit_length(), self.head.vocabulary, device)
+        choices, lengths = upload(draw.choices, device), upload(draw.lengths, device)
+        return on_scratch(self._scratch, choices, self._pass.chosen[:rows, None], lengths)
 
 
 def _event_on(device: torch.device) -> torch.cuda.Event | None:
