@@ -26,7 +26,7 @@ from ds_ops.loading.checkpoint.reader import read_weights
 from ds_ops.loading.families import family_of
 from ds_ops.loading.families.vision_language import towers_kept_whole
 from ds_ops.loading.inspection import parts, stock_parts, unknown_part
-from ds_ops.loading.kernels import prepare_kernels
+from ds_ops.loading.kernels import prepare_kernels, prepare_quantized_kernels
 from ds_ops.loading.precision import cast, check_cast
 from ds_ops.loading.quantized import layers
 from ds_ops.loading.quantized.shares import split_as_plain
@@ -126,7 +126,7 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
     if is_split:
         tensor_parallel.settle(inner)
         stock = parts(body)
-    layers.prepare_kernels(inner, device, dtype)
+    prepare_quantized_kernels(inner, device, dtype)
     if family:
         # Even if a part is unknown for now: the model is fused as soon as that is removed.
         forward = FusedForward(body, family, stock, max(config.max_out_tokens, config.min_out_tokens), engine.mp_group)

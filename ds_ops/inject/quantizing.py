@@ -15,7 +15,7 @@ from ds_ops.inject.tiers import transformers_models
 from ds_ops.inject.wrapping import release
 from ds_ops.loading.cache_scales import check_cache_format, check_has_fp8_cache
 from ds_ops.loading.families import family_of
-from ds_ops.loading.kernels import prepare_kernels
+from ds_ops.loading.kernels import prepare_kernels, prepare_quantized_kernels
 from ds_ops.loading.quantized import layers
 from ds_ops.loading.quantized.pretrained import open_model
 from ds_ops.options import CacheFormat, WeightFormat
@@ -76,7 +76,7 @@ def quantize(engine: Any, *, weights: WeightFormat | None = None, cache: CacheFo
     layers.set_cache(model, cache)
     if weights:
         layers.round_layers(model, names, weights)
-        layers.prepare_kernels(model, model.device, model.dtype)
+        prepare_quantized_kernels(model, model.device, model.dtype)
 
 
 def _joined_with_config(settings: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import torch
 from ds_ops import ops
 from ds_ops.loading.adapters.wrappers import wrappers_in
 from ds_ops.loading.family import Family, part
+from ds_ops.loading.quantized.layers import quantized_experts, quantized_layers
 from ds_ops.models.decoder import Decoder
 
 
@@ -26,6 +27,15 @@ def prepare_kernels(body: Any, family: Family, device: torch.device, dtype: torc
     } | changes
     for head_size in dict.fromkeys(part(layer, family.head_size) for layer in layers):
         ops.prepare(device, dtype, max(head_size, attention.v_head_dim) if is_latent else head_size, **features)
+
+
+def prepare_quantized_kernels(model: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """The further ones that its quantised layers and experts need."""
+    weights = [layer.quantized for layer in quantized_layers(model).values()]
+    joined = [weight for experts in quantized_experts(model).values() for weight in experts.quantized]
+    if weights or joined:
+        kinds, expert_kinds = ({(weight.format, weight.group) for weight in each} for each in (weights, joined))
+        ops.prepare_quantized(device, dtype, kinds, expert_kinds)
 
 
 def prepare_batching_kernels(decoder: Decoder, drafts: int, has_adapters: bool = False) -> None:

@@ -13,7 +13,6 @@ from deepspeed.module_inject.layers import TensorParallel_Layer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ds_ops import ops
 from ds_ops.fallback.quantized import Codes
 from ds_ops.loading.adapters.wrappers import is_wrapper, without_wrappers
 from ds_ops.loading.cache_scales import cache_strategy, choose_cache
@@ -228,15 +227,6 @@ def set_cache(model: Any, cache: CacheFormat | None) -> None:
 def forget_description(config: Any) -> None:
     for each in (config, getattr(config, "text_config", None) or config):
         vars(each).pop("quantization_config", None)
-
-
-def prepare_kernels(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Compiles in parallel those that its quantised layers need."""
-    weights = [layer.quantized for layer in quantized_layers(model).values()]
-    joined = [weight for experts in quantized_experts(model).values() for weight in experts.quantized]
-    if weights or joined:
-        kinds, expert_kinds = ({(weight.format, weight.group) for weight in each} for each in (weights, joined))
-        ops.prepare_quantized(device, dtype, kinds, expert_kinds)
 
 
 def _check_finite(name: str, values: Tensor) -> None:
