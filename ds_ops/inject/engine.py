@@ -129,14 +129,8 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
     prepare_quantized_kernels(inner, device, dtype)
     if family:
         # Even if a part is unknown for now: the model is fused as soon as that is removed.
-        forward = FusedForward(body, family, stock, max(config.max_out_tokens, config.min_out_tokens), engine.mp_group)
-        forward.attach()
-        if obstacle := forward.obstacle():
-            forward.tally.warn(obstacle)
-        if hasattr(inner, "generate"):
-            FusedGenerate(inner, forward).attach()
-        if hasattr(type(inner), "generate_batch"):
-            FusedGenerateBatch(inner, forward).attach()
+        first_slots = max(config.max_out_tokens, config.min_out_tokens)
+        _attach_fused(inner, FusedForward(body, family, stock, first_slots, engine.mp_group))
     else:
         whisper_steps.attach(inner)
     note_injection(engine)
@@ -145,6 +139,16 @@ def _init(engine: InferenceEngine, model: Any, config: DeepSpeedInferenceConfig)
         engine.__class__ = InjectedEngine
     elif hasattr(model, "generate"):
         engine.generate = model.generate
+
+
+def _attach_fused(model: Any, forward: FusedForward) -> None:
+    forward.attach()
+    if obstacle := forward.obstacle():
+        forward.tally.warn(obstacle)
+    if hasattr(model, "generate"):
+        FusedGenerate(model, forward).attach()
+    if hasattr(type(model), "generate_batch"):
+        FusedGenerateBatch(model, forward).attach()
 
 
 def _unwrap(model: Any) -> Any:

@@ -46,21 +46,8 @@ class Call(NamedTuple):
 
 def read_call(model: Any, family: Family, decoder: Decoder, arguments: dict[str, Any]) -> Call:
     """Raises `Unserved` for a call that is left to the original forward, and ValueError for one that is wrong."""
-    if any(".continuous_batching." in type(arguments.get(name)).__module__ for name in CACHE_NAMES):
-        raise Unserved(MANAGERS_CACHE)
+    _check_settings(arguments, model.config, family, decoder)
     inner = family if isinstance(family, InnerFamily) else None
-    deepstack = DEEPSTACK_ARGUMENTS if inner and inner.has_deepstack else ()
-    own = (*deepstack, *(_GEMMA4_ARGUMENTS if family.has_layer_inputs else ()))
-    for name, value in arguments.items():
-        if value is not None and name not in _UNDERSTOOD and name not in own:
-            raise Unserved(f"{name} was passed")
-    for flag in (*_OUTPUT_FLAGS, "output_router_logits") if family.mixture else _OUTPUT_FLAGS:
-        if _setting(flag, arguments, model.config):
-            raise Unserved(f"{flag} is set")
-    device = decoder.device.type
-    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != decoder.dtype:
-        raise Unserved("autocast is on, to another dtype than the model's")
-
     inputs = _read_inputs(arguments.get("input_ids"), arguments.get("inputs_embeds"), decoder)
     cache = _read_cache(arguments, model.config, decoder)
     layer_embeddings = _read_layer_embeddings(arguments.get("per_layer_inputs"), inputs, decoder)
@@ -82,12 +69,10 @@ def read_call(model: Any, family: Family, decoder: Decoder, arguments: dict[str,
     positions = _read_positions(given_positions, batch, tokens, decoder.device)
     if given_mask is None and positions is not None and not past and tokens > 1 and (positions.diff() != 1).any():
         raise Unserved("position_ids do not count up by one, which marks packed sequences")
-    images = read_deepstack(arguments, inputs, decoder) if deepstack else Images()
+    images = read_deepstack(arguments, inputs, decoder) if inner and inner.has_deepstack else Images()
     if inner and axes is not None:
-        positions, images = (
-            axes[0].to(decoder.device, torch.int64),
-            images._replace(angles=read_angles(model, inner, axes)),
-        )
+        positions = axes[0].to(decoder.device, torch.int64)
+        images = images._replace(angles=read_angles(model, inner, axes))
     if positions is None and mask is not None and family.positions_skip_padding:
         positions = (mask.cumsum(3) * mask - 1)[:, 0, 0, past:]
     if decoder.embedding.position_range is not None:
@@ -106,6 +91,23 @@ def read_call(model: Any, family: Family, decoder: Decoder, arguments: dict[str,
             images=images._replace(ahead=ahead, ahead_needs_window=bool(inner and inner.ahead_needs_window))
         )
     return Call(rectangle, cache, past, _setting("return_dict", arguments, model.config), axes)
+
+
+def _check_settings(arguments: dict[str, Any], config: Any, family: Family, decoder: Decoder) -> None:
+    """Raises `Unserved` for an argument that the decoder does not take, or an output that it does not give."""
+    if any(".continuous_batching." in type(arguments.get(name)).__module__ for name in CACHE_NAMES):
+        raise Unserved(MANAGERS_CACHE)
+    deepstack = DEEPSTACK_ARGUMENTS if isinstance(family, InnerFamily) and family.has_deepstack else ()
+    own = (*deepstack, *(_GEMMA4_ARGUMENTS if family.has_layer_inputs else ()))
+    for name, value in arguments.items():
+        if value is not None and name not in _UNDERSTOOD and name not in own:
+            raise Unserved(f"{name} was passed")
+    for flag in (*_OUTPUT_FLAGS, "output_router_logits") if family.mixture else _OUTPUT_FLAGS:
+        if _setting(flag, arguments, config):
+            raise Unserved(f"{flag} is set")
+    device = decoder.device.type
+    if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != decoder.dtype:
+        raise Unserved("autocast is on, to another dtype than the model's")
 
 
 def _setting(name: str, arguments: dict[str, Any], config: Any) -> Any:
