@@ -98,9 +98,6 @@ class DrafterReader:
     def __init__(self) -> None:
         self._last: _Reading | _Loaded | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_last": None}
-
     def read(self, assistant: Any, target_model: Any, target: Decoder) -> Drafter:
         """From a model, an engine, or the name or folder of a checkpoint.
 

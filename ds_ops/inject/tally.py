@@ -17,8 +17,7 @@ class Tally:
 
     def count(self, reason: str) -> None:
         self.unserved[reason] += 1
-        if reason not in self._warned:
-            self.warn(reason)
+        self.warn(reason)
 
     def warn(self, reason: str) -> None:
         if self._warning is not None and reason not in self._warned:

@@ -62,13 +62,17 @@ def _wrapped(wrapper: Callable[..., Any], model: Any, method: Callable[..., Any]
     return functools.update_wrapper(_Wrapped(wrapper, model, method), method, _SHOWN, ())
 
 
+def _unwrapped(method: Any) -> Any:
+    while isinstance(method, _Wrapped):
+        method = method.args[1]
+    return method
+
+
 def restore(model: nn.Module) -> None:
     """Takes ds_ops' methods off a model and its parts. The user's own patches stay."""
     for module in model.modules():
         for name in vars(module).keys() & _METHODS:
-            method = vars(module).pop(name)
-            while isinstance(method, _Wrapped):
-                method = method.args[1]
+            method = _unwrapped(vars(module).pop(name))
             if isinstance(owner := getattr(method, "__self__", method), StandIn):
                 owner.release()
             elif method != getattr(module, name, None):
@@ -79,10 +83,7 @@ def release(model: nn.Module) -> None:
     """Makes ds_ops' methods on a model and its parts let go of their memory. They read the model again when called."""
     for module in model.modules():
         for name in vars(module).keys() & _METHODS:
-            method = vars(module)[name]
-            while isinstance(method, _Wrapped):
-                method = method.args[1]
-            if isinstance(method, StandIn):
+            if isinstance(method := _unwrapped(vars(module)[name]), StandIn):
                 method.release()
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ds_ops.loading.checkpoint.reader import read_weights
+from ds_ops.loading.quantized.layers import Placement
 from tests.models.twins import VOCABULARY, assert_ran_on_ds_ops, assert_same_logits, inject, random_model, token_ids
 
 CPU = torch.device("cpu")
@@ -37,7 +38,8 @@ def on_meta(model, **changes):
 
 def load(model, checkpoint, **settings):
     settings = {"dtype": torch.float32, "keep_module_on_host": True} | settings
-    read_weights(model, DeepSpeedInferenceConfig(checkpoint=checkpoint, **settings))()
+    on_host = Placement(torch.device("cpu"), torch.device("cpu"))
+    read_weights(model, DeepSpeedInferenceConfig(checkpoint=checkpoint, **settings), None, on_host)()
     return model
 
 

@@ -37,6 +37,8 @@ def without_drafts(arguments: dict[str, Any], model: Any) -> dict[str, Any]:
 
 
 class DraftingReader:
+    """Remembers the last drafter. A copy or a pickle of the model starts with none."""
+
     def __init__(self) -> None:
         self._drafters = DrafterReader()
 

@@ -25,7 +25,7 @@ from ds_ops.loading.families import family_of
 from ds_ops.loading.quantized import layers
 from ds_ops.loading.quantized.contents import Contents, read_contents
 from ds_ops.loading.quantized.description import Description, read_description, stated
-from ds_ops.loading.quantized.layers import ON_HOST, Placement
+from ds_ops.loading.quantized.layers import Placement
 from ds_ops.loading.weights import JOINED, named_tensors
 from ds_ops.options import WeightFormat
 
@@ -34,7 +34,7 @@ _CPU = torch.device("cpu")
 
 
 def read_weights(
-    model: nn.Module, config: DeepSpeedInferenceConfig, weights: WeightFormat | None = None, place: Placement = ON_HOST
+    model: nn.Module, config: DeepSpeedInferenceConfig, weights: WeightFormat | None, place: Placement
 ) -> Callable[[], None]:
     """Raises unless the model will have all its weights. Only the function that it returns changes the model.
 

@@ -39,9 +39,6 @@ class Placement(NamedTuple):
     home: torch.device
 
 
-ON_HOST = Placement(torch.device("cpu"), torch.device("cpu"))
-
-
 def check_format(weights: Any) -> None:
     if weights not in (None, *get_args(WeightFormat)):
         raise ValueError(f"weights is {weights!r}: give 'fp8', 'int8' or 'int4'")
