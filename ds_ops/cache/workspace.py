@@ -96,7 +96,7 @@ class Workspace(Store):
         return _slots(keys, start, stop), _slots(values, start, stop)
 
     def caches(self, layer: int) -> KeysAndValues:
-        return self._stored[layer % self.layers]
+        return self._stored[layer % self.layers]  # a glimpse asks for layer -1
 
     def stored(self, layer: int) -> KeysAndValues | None:
         """The layer's whole tensors, [batch, Hkv, capacity, D], or None before its first use."""

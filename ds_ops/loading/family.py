@@ -146,9 +146,8 @@ class Family:
         if self.has_plain_attention:
             return self.qkv, self.attention_output
         attention = part(layer, self.attention)
-        return tuple(
-            each for each in self.qkv if getattr(attention, each.rpartition(".")[2], None)
-        ), self.attention_output
+        present = tuple(path for path in self.qkv if getattr(attention, path.rpartition(".")[2], None))
+        return present, self.attention_output
 
     def mixture_of(self, layer: Any) -> Any:
         """The module that holds the layer's `experts`, or None."""

@@ -55,7 +55,8 @@ def unfit_state(model: nn.Module) -> str | None:
     for module in model.modules():
         if module.training and _has_dropout(module):
             return "the model is in training mode, with dropout: call model.eval()"
-    exact, own = kept_in_float32(model, torch.bfloat16), next(model.parameters()).dtype  # GLM-4.5's routers are
+    exact = kept_in_float32(model, torch.bfloat16)  # such as GLM-4.5's routers
+    own = next(model.parameters()).dtype
     named = dict(model.named_parameters())
     base = set(without_wrappers(named, model).values())  # an adapter is copied if it has another dtype
     kinds = {

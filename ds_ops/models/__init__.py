@@ -1,1 +1,1 @@
-"""One decoder, driven by a description of a transformers model family."""
+"""The decoder that all families run on, and its parts; and the vision layer, GLIDE and Megatron's checkpoints."""

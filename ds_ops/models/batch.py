@@ -71,7 +71,7 @@ class Batch(NamedTuple):
         return int(self.lengths) + self.tokens.shape[1]
 
     def with_totals(self) -> "Batch":
-        """A dummy sequence's stays negative."""
+        """The same, with `totals` filled in. A dummy sequence's total stays negative."""
         lengths, counts = self.lengths, self.tokens.shape[1] if self.cu_seqlens is None else self.cu_seqlens.diff()
         totals = lengths + counts
         return self._replace(totals=lengths.where(lengths < 0, totals) if isinstance(lengths, Tensor) else totals)

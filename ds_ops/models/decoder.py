@@ -116,7 +116,7 @@ class Decoder:
                 layer.mixer.accept(batch, store, counts)
 
     def _completed(self, batch: Batch, embeddings: Tensor) -> Batch:
-        """With what takes launches of its own, and is the same for many layers."""
+        """The batch with the fields that the decoder fills in, so that they are computed once for all layers."""
         if self.query_scale is not None:
             batch = batch._replace(query_scales=self.query_scale.at(batch.positions))
         if self.layer_inputs is not None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ds_ops import ops
 from ds_ops.cache.store import Store
-from ds_ops.models.batch import Batch
+from ds_ops.models.batch import LAST_TOKEN, Batch
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.linear import Linear
 from ds_ops.options import Norm
@@ -53,7 +53,7 @@ class EagleDecoder(Decoder):
         if len(self.layers) == 1:
             self._mix(batch, store)
         else:
-            self(batch._replace(logit_rows=slice(-1, None)), store)
+            self(batch._replace(logit_rows=LAST_TOKEN), store)
 
     def _mix(self, batch: Batch, store: Store) -> tuple[Tensor, Tensor]:
         """The first layer's attention, and its residual stream."""

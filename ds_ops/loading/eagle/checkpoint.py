@@ -42,7 +42,7 @@ def is_speculator(model: Any) -> bool:
 
 def checkpoint_of(speculator: Any) -> EagleCheckpoint:
     name, stored = f"the {type(speculator).__name__}", speculator.config.to_dict()
-    is_eagle(name, stored)
+    is_eagle(name, stored)  # which refuses another method by its name
     return _checkpoint(name, read_config(name, stored), speculator.state_dict())
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers.activations import ACT2CLS
 
-CURE = "use an EAGLE-3 drafter, a GLIDE drafter or a small causal model"
+_CURE = "use an EAGLE-3 drafter, a GLIDE drafter or a small causal model"
 _OTHER_METHODS = {"dflash": "DFlash", "dspark": "DSpark", "peagle": "P-EAGLE", "eagle4": "EAGLE-4"}
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
@@ -47,7 +47,7 @@ def is_eagle(name: str, stored: dict[str, Any]) -> bool:
 
 
 def other_method(name: str, method: str) -> ValueError:
-    return ValueError(f"{name} is a drafter for {method}, which ds_ops does not compute: {CURE}")
+    return ValueError(f"{name} is a drafter for {method}, which ds_ops does not compute: {_CURE}")
 
 
 def read_config(name: str, stored: dict[str, Any]) -> EagleConfig:

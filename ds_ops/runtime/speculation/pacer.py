@@ -8,10 +8,8 @@ import numpy as np
 
 _COUNTS = (0, 1, 2, 3, 5, 7, 11, 15, 23, 31, 47)  # each needs a graph; with the last token, most fill a kernel's tile
 _MEMORY = 0.9  # the weight that a round's evidence keeps from one step to the next
-_HOPE, _HOPE_WEIGHT = (
-    0.6,
-    1.0,
-)  # the acceptance that is assumed without evidence, and the drafts that it counts as
+_HOPE = 0.6  # the acceptance that is assumed without evidence
+_HOPE_WEIGHT = 1.0  # the drafts that this assumption counts as
 _PROMISING_HITS = 1.5  # hope alone does not pay for capturing a round of more drafts
 _UNTRIED_DRAFT = 0.02  # of a round's time: what one more draft is hoped to cost
 _PROBING_SHARE = 0.005  # of the time, for rounds that only find out whether drafts would pay again
