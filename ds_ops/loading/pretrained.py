@@ -12,7 +12,7 @@ import transformers
 from safetensors import SafetensorError, safe_open
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
-from ds_ops.loading.checkpoint.files import PRETRAINED_NAMES, read_json, weight_files
+from ds_ops.loading.checkpoint.files import PRETRAINED_NAMES, shard_names, weight_files
 from ds_ops.loading.checkpoint.tensors import read_tensors
 from ds_ops.loading.families.vision_language import OPTIONAL_TOWERS, VISION_LANGUAGE
 from ds_ops.loading.quantized.scheme import MARKS, undescribed
@@ -89,7 +89,7 @@ def files_of_weights(name: str) -> list[Path]:
         return weight_files(name, "")
     for file in PRETRAINED_NAMES:
         if found := cached_file(name, file, _raise_exceptions_for_missing_entries=False):
-            for shard in set(read_json(Path(found))["weight_map"].values()) if file.endswith(".json") else ():
+            for shard in shard_names(Path(found)) if file.endswith(".json") else ():
                 cached_file(name, shard)
             return weight_files(found, "")
     raise ValueError(f"it has none of {', '.join(PRETRAINED_NAMES)}: give a checkpoint in transformers' format")

@@ -303,6 +303,8 @@ def test_a_checkpoint_that_leads_to_no_whole_model_is_refused(trained, checkpoin
     [
         ("ds.json", '{"checkpoints": ["a.bin",]}', "ds.json is not valid JSON .*line 1"),
         ("ds.json", '["a.bin"]', 'has no "checkpoints"'),
+        ("index.json", '{"weight_map": {}}', 'index.json has no "weight_map" that names a file'),
+        ("index.json", '{"weight_map": {"a": null, "b": "b.bin"}}', 'index.json has no "weight_map" that names a file'),
         ("weights.bin", "version 1\noid sha256:0\n", "weights.bin cannot be read .* Git LFS pointer"),
         ("weights.pt", "", "weights.pt cannot be read"),
         ("weights.safetensors", "version 1\n", "weights.safetensors cannot be read"),

@@ -32,6 +32,14 @@ def read_json(path: Path) -> Any:
         raise ValueError(f"{path} is not valid JSON ({error}): correct it") from None
 
 
+def shard_names(index: Path) -> list[str]:
+    """The files that an index of `save_pretrained` lists."""
+    shards = content.get("weight_map") if isinstance(content := read_json(index), dict) else None
+    if not (shards and isinstance(shards, dict) and all(isinstance(name, str) for name in shards.values())):
+        raise ValueError(f'{index} has no "weight_map" that names a file for each tensor: fetch or write it again')
+    return sorted(set(shards.values()))
+
+
 def _find(name: str | os.PathLike[str], *folders: Path) -> Path:
     places = dict.fromkeys((folder.expanduser() / Path(name).expanduser()).absolute() for folder in folders)
     for place in places:
@@ -49,8 +57,8 @@ def _files_at(path: Path, base_dir: str) -> list[Path]:
     if path.suffix.lower() != ".json":
         return [path]
     content = read_json(path)
-    if isinstance(content, dict) and isinstance(shards := content.get("weight_map"), dict):  # save_pretrained's index
-        return [_find(name, path.parent) for name in sorted(set(shards.values()))]
+    if isinstance(content, dict) and "weight_map" in content:
+        return [_find(name, path.parent) for name in shard_names(path)]
     return _described(content, base_dir, path.parent)
 
 

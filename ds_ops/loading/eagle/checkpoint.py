@@ -1,6 +1,5 @@
 """An EAGLE-3 drafter's config and tensors, from its files or from a model of `speculators`."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ds_ops.loading import pretrained
+from ds_ops.loading.checkpoint.files import shard_names
 from ds_ops.loading.eagle.config import EagleConfig, is_eagle, other_method, read_config
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -84,8 +84,7 @@ def _weight_files(name: str) -> list[Path]:
         if whole := pretrained.file(name, file):
             return [whole]
         if index := pretrained.file(name, f"{file}.index.json"):
-            with pretrained.explained("weights", name):
-                parts = sorted(set(json.loads(index.read_text(encoding="utf-8-sig"))["weight_map"].values()))
+            parts = shard_names(index)
             found = {part: path for part in parts if (path := pretrained.file(name, part))}
             if missing := [part for part in parts if part not in found]:
                 raise ValueError(f"{name} lacks {missing[0]}, which its index names: fetch or write it again")
