@@ -46,7 +46,7 @@ inline ScoreTerm score_term(const Tensor& t, int capacity) {
 inline Sinks read_sinks(py::handle sinks) {
   if (sinks.is_none()) return {};
   const Tensor t(sinks);
-  const bool is_bfloat16 = sinks.attr("dtype").is(py::module_::import("torch").attr("bfloat16"));
+  const bool is_bfloat16 = sinks.attr("dtype").is(py::import("torch").attr("bfloat16"));
   const Sinks::Type half = is_bfloat16 ? Sinks::kBfloat16 : Sinks::kFloat16;
   return {t.data(), t.stride(0) * t.element_bytes(), t.element_bytes() == 4 ? Sinks::kFloat32 : half};
 }
@@ -121,7 +121,7 @@ inline Params common_params(int batch, int queries, int heads, const Tensor& k, 
   return p;
 }
 
-inline int64_t partition_bytes(int64_t batch) {
+inline int64_t partition_bytes(const Library&, int64_t batch) {
   return sizeof(Partition::Counts) + 2 * (batch + 1) * sizeof(Partition::Entry);
 }
 

@@ -23,7 +23,7 @@ struct DeltaRunsField {
   enum { kLengths, kCuSeqlens, kSlots, kIsTrial, kAccepted, kPlace };
 };
 
-inline int64_t scratch_bytes(int64_t tokens, const py::tuple& shape) {
+inline int64_t scratch_bytes(const Library&, int64_t tokens, const py::tuple& shape) {
   return delta_scratch_bytes(tokens, shape[DeltaShapeField::kKeyHeads].cast<int>(),
                              shape[DeltaShapeField::kValueHeads].cast<int>());
 }
@@ -46,7 +46,7 @@ inline void read_runs(const py::tuple& runs, const Tensor& x, DeltaParams& p) {
   const Tensor bounds(runs[DeltaRunsField::kCuSeqlens]);
   p.batch = bounds.data() ? bounds.size(0) - 1 : x.size(0);
   p.tokens = x.size(0) * x.size(1), p.sequence_tokens = x.size(1);
-  if (const py::object lengths = runs[DeltaRunsField::kLengths]; py::isinstance<py::int_>(lengths)) {
+  if (const py::handle lengths = runs[DeltaRunsField::kLengths]; lengths.is_int()) {
     p.length = lengths.cast<int>();
   } else {
     p.lengths = attention::table<int>(Tensor(lengths));

@@ -95,8 +95,8 @@ inline ExpertMatrices read_matrices(const py::tuple& matrices, int experts, int 
   ExpertMatrices m{};
   m.rows = rows, m.inputs = inputs;
   m.bias = layers::checked("the experts' bias", matrices[ExpertMatricesField::kBias], {experts, rows}, x);
-  const py::object weight = matrices[ExpertMatricesField::kWeight];
-  if (py::isinstance<py::tuple>(weight)) {
+  const py::handle weight = matrices[ExpertMatricesField::kWeight];
+  if (weight.is_tuple()) {
     read_codes(weight, experts, x, m);
   } else {
     const Tensor plain(weight);
@@ -138,7 +138,7 @@ inline void mix(const Library& library, py::handle out, bool adds, py::handle x_
   p.input = read_matrices(experts[ExpertsField::kInput], number, 2 * inner_width, width, x);
   p.output = read_matrices(experts[ExpertsField::kOutput], number, width, inner_width, x);
   p.is_interleaved = experts[ExpertsField::kIsInterleaved].cast<bool>();
-  if ((p.is_clamped = py::isinstance<py::tuple>(activation))) {
+  if ((p.is_clamped = activation.is_tuple())) {
     const auto gate = activation.cast<py::tuple>();
     p.limit = gate[ClampedGateField::kLimit].cast<float>(), p.alpha = gate[ClampedGateField::kAlpha].cast<float>();
   } else {

@@ -1,6 +1,7 @@
 // From tensors and options to the parameters of the kernels in csrc/layers.
 #pragma once
 
+#include <string>
 #include <utility>
 
 #include "bindings/fields.h"
@@ -16,13 +17,12 @@ inline void* checked(const char* name, py::handle object, std::initializer_list<
   bool fits = tensor.axes() == int(shape.size()) && tensor.has_kind_of(x);
   for (int axis = 0; fits && axis < tensor.axes(); ++axis) fits = tensor.size(axis) == shape.begin()[axis];
   if (fits) return tensor.data();
-  py::list wanted;
-  for (const int64_t size : shape) wanted.append(size);
-  const py::str message(
-      "{} is {} in {} on {}, and must be {} in its input's dtype and on its device: check the model's weights");
-  throw py::value_error(
-      message.format(name, py::list(object.attr("shape")), object.attr("dtype"), object.attr("device"), wanted)
-          .cast<std::string>());
+  std::string wanted;
+  for (const int64_t size : shape) wanted += (wanted.empty() ? "" : ", ") + std::to_string(size);
+  const py::object sizes(PySequence_List(object.attr("shape").ptr()));
+  py::raise(PyExc_ValueError,
+            "%s is %S in %S on %S, and must be [%s] in its input's dtype and on its device: check the model's weights",
+            name, sizes.ptr(), object.attr("dtype").ptr(), object.attr("device").ptr(), wanted.c_str());
 }
 
 inline Norm read_norm(py::handle object, const Tensor& x) {

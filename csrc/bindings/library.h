@@ -27,8 +27,9 @@ class Library {
   bool launch(Queue& params, const Tensor& input) const {
     params = {input.device(), input.current_stream()};
     // A launch blocks while the stream's queue is full.
-    py::gil_scoped_release released;
+    PyThreadState* const thread = PyEval_SaveThread();
     const char* error = launch_(&params);
+    PyEval_RestoreThread(thread);
     if (error && *error) throw std::runtime_error(error);
     return !error;
   }

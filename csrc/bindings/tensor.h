@@ -3,16 +3,15 @@
 #pragma once
 
 #include <ATen/dlpack.h>
-#include <pybind11/pybind11.h>
+
+#include "bindings/python.h"
 
 namespace ds_ops {
-
-namespace py = pybind11;
 
 class Tensor {
  public:
   static void connect_to_torch() {
-    py::object capsule = py::module_::import("torch").attr("Tensor").attr("__dlpack_c_exchange_api__");
+    const py::object capsule = py::import("torch").attr("Tensor").attr("__dlpack_c_exchange_api__");
     api_ = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
     if (!api_) throw py::error_already_set();
   }

@@ -21,7 +21,7 @@ _failed_requests: dict[str, str] = {}
 
 
 def extension() -> ModuleType:
-    """The pybind11 module, built or loaded once in a process. A failure is remembered too."""
+    """The extension module, built or loaded once in a process. A failure is remembered too."""
     with _loading:
         outcome = _extension_or_cause()
     if isinstance(outcome, str):
@@ -88,7 +88,7 @@ def _import(library: Path) -> ModuleType:
     try:
         module = importlib.util.module_from_spec(ModuleSpec(recipes.BINDING, loader, origin=str(library)))
         loader.exec_module(module)
-    except ImportError as error:
+    except Exception as error:  # the loader's, or whatever its first look at torch raises
         if not hasattr(torch.Tensor, _EXCHANGE_API):
             raise Unavailable(
                 f"torch {torch.__version__} has no Tensor.{_EXCHANGE_API}, through which the extension reads tensors: "

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-import pybind11
 import torch
 
 from ds_ops.jit import environment
@@ -57,9 +56,9 @@ def digest(data: bytes) -> str:
 
 
 def binding() -> Recipe:
-    """The pybind11 module, for this Python and this torch."""
-    headers = (pybind11.get_include(), sysconfig.get_path("include"), str(Path(torch.__file__).parent / "include"))
-    versions = (str(torch.__version__), pybind11.__version__, sysconfig.get_config_var("SOABI"))
+    """The extension module, for this Python and this torch."""
+    headers = (sysconfig.get_path("include"), str(Path(torch.__file__).parent / "include"))
+    versions = (str(torch.__version__), sysconfig.get_config_var("SOABI"))
     return _recipe(BINDING, "host", "bindings/module.cpp", _BINDING_FLAGS, headers, versions)
 
 

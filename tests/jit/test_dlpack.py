@@ -10,11 +10,6 @@ from tests.jit.test_processes import ours
 
 pytestmark = [needs_cxx, pytest.mark.slow]
 
-# The real header and the real first step, without the rest, which would take long to compile.
-MODULE = """
-#include "bindings/tensor.h"
-PYBIND11_MODULE(ds_ops_binding, module) { ds_ops::Tensor::connect_to_torch(); }
-"""
 ATTENDING = """
 import os, torch
 os.environ["DS_OPS_BACKEND"] = "fallback"
@@ -41,8 +36,7 @@ print(*(ds_ops.attention(value, value, value).mean().item() for _ in range(2)))
 def test_a_torch_without_it_costs_one_warning_and_then_the_fallback_runs(
     sandbox: Sandbox, loss: str, cause: str
 ) -> None:
-    shutil.copy(Path(__file__).parents[2] / "csrc" / "bindings" / "tensor.h", sandbox.sources / "bindings")
-    sandbox.write("bindings/module.cpp", MODULE)
+    shutil.copytree(Path(__file__).parents[2] / "csrc", sandbox.sources, dirs_exist_ok=True)
     output, messages = finish(sandbox.start(ATTENDING.format(loss=loss), real_torch=True))
     (warning,) = [line for line in ours(messages) if "compiling the extension" not in line]
     assert output == "3.0 3.0"

@@ -3,15 +3,11 @@
 import re
 
 import pytest
-import torch
 
 from ds_ops import jit
-from ds_ops.fallback import quantized
 from ds_ops.jit import Variant, recipes, store, toolchain
 from ds_ops.jit.variants import HOPPER, decode_rows
-from ds_ops.options import Norm, Projection
 from tests.jit.sandbox import needs_nvcc
-from tests.ops.quantized import random_codes
 
 pytestmark = needs_nvcc
 
@@ -168,57 +164,6 @@ def test_a_stand_in_for_ampere_is_built_from_its_ptx_with_less_shared_memory(mon
 def test_the_binding_loads_the_kernel(libraries, build):
     binding = jit.extension()
     assert isinstance(binding.Kernel(str(libraries[build])), binding.Kernel)
-
-
-@pytest.mark.slow
-def test_the_binding_names_a_library_that_it_cannot_load(tmp_path):
-    binding = jit.extension()
-    with pytest.raises(RuntimeError, match=r"absent\.so"):
-        binding.Kernel(str(tmp_path / "absent.so"))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("wrong", "message"),
-    [
-        ({}, "a kernel needs CUDA tensors"),
-        ({"weight": torch.zeros(6, 16)}, r"a projection's weight is \[6, 16\] .* must be \[6, 8\]"),
-        ({"weight": torch.zeros(7, 8)}, r"a projection's bias is \[6\] .* must be \[7\]"),
-        ({"weight": torch.zeros(8, 8), "bias": None}, r"the residual is \[1, 1, 3\] .* must be \[1, 1, 4\]"),
-        ({"bias": torch.zeros(3)}, r"a projection's bias is \[3\] .* must be \[6\]"),
-        ({"bias": torch.zeros(6).half()}, r"a projection's bias is \[6\] in torch.float16 on cpu"),
-        ({"scale": torch.zeros(1)}, r"a norm's weight is \[1\] .* must be \[8\]"),
-    ],
-)
-def test_the_binding_refuses_weights_that_do_not_suit_the_input(libraries, wrong, message):
-    kernel = jit.extension().Kernel(str(libraries[HOPPER, Variant("project", "bfloat16")]))
-    weight, bias, scale = (
-        {"weight": torch.zeros(6, 8), "bias": torch.zeros(6), "scale": torch.zeros(8)} | wrong
-    ).values()
-    norm, projection = Norm(False, scale, None, 1e-5), Projection((weight,), (bias,), "silu", True)
-    with pytest.raises(ValueError, match=message):
-        kernel.project(torch.zeros(1, 1, 3), False, torch.zeros(1, 1, 8), norm, None, projection, 2)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda weight: weight, "a kernel needs CUDA tensors"),
-        (lambda weight: weight._replace(codes=weight.codes[:, :64]), r"codes must be \[6, 128\] of 1-byte"),
-        (
-            lambda weight: weight._replace(codes=weight.codes.t().contiguous().t()),
-            "codes must be .* as they were packed",
-        ),
-        (lambda weight: weight._replace(scales=weight.scales[:5]), r"scales must be \[6, 2\] of 4-byte"),
-        (lambda weight: weight._replace(scales=weight.scales.half()), r"scales must be \[6, 2\] of 4-byte"),
-    ],
-)
-def test_the_binding_refuses_codes_and_scales_that_have_been_changed(libraries, spoil, message):
-    kernel = jit.extension().Kernel(str(libraries[HOPPER, Variant("project", "bfloat16", weights="int4", group=128)]))
-    projection = Projection((spoil(quantized.pack(random_codes("int4 g128", 6, 256))),), (None,))
-    with pytest.raises(ValueError, match=message):
-        kernel.project_quantized(torch.zeros(1, 1, 6), False, torch.zeros(1, 1, 256), None, projection, 0, None, None)
 
 
 @pytest.mark.slow

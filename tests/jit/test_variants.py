@@ -17,6 +17,7 @@ from ds_ops.inject import named_model
 from ds_ops.jit.variants import HOPPER, prebuilt_variants
 from ds_ops.loading.families.experts import WITH_EXPERTS
 from ds_ops.ops import (
+    adapters,
     attention_kernels,
     choice,
     choice_kernels,
@@ -53,7 +54,17 @@ def pretend_arch(monkeypatch, arch):
 
 
 @pytest.fixture
-def asked(monkeypatch):
+def extension():
+    extension = Mock()
+    extension.Kernel.return_value.scratch_bytes.return_value = 0
+    extension.Kernel.return_value.partition_bytes.return_value = 0
+    extension.Kernel.return_value.delta_bytes.return_value = 0
+    extension.Kernel.return_value.attend.return_value = True
+    return extension
+
+
+@pytest.fixture
+def asked(monkeypatch, extension):
     """Each op picks its kernel as it would on a GPU and launches a stand-in. The fallback then gives the result."""
     variants = set()
 
@@ -65,11 +76,6 @@ def asked(monkeypatch):
         kernel(*(each.clone() if isinstance(each, torch.Tensor) else each for each in arguments))
         return fallback(*arguments)
 
-    extension = Mock()
-    extension.Kernel.return_value.scratch_bytes.return_value = 0
-    extension.Kernel.return_value.partition_bytes.return_value = 0
-    extension.Kernel.return_value.delta_bytes.return_value = 0
-    extension.Kernel.return_value.attend.return_value = True
     monkeypatch.setenv("DS_OPS_BACKEND", "fallback")
     monkeypatch.setattr(jit, "extension", lambda: extension)
     monkeypatch.setattr(jit, "libraries", libraries)
@@ -79,10 +85,10 @@ def asked(monkeypatch):
     @functools.cache
     def load_without_a_gpu(*arguments, **options):
         with monkeypatch.context() as patch:
-            patch.setattr(torch.cuda, "get_device_properties", Mock())
+            patch.setattr(torch.cuda, "get_device_properties", lambda _: Mock(multi_processor_count=132))
             return load(*arguments, **options)
 
-    for module in (quantized_kernels, choice_kernels, experts, delta, latent):
+    for module in (quantized_kernels, choice_kernels, experts, delta, latent, adapters):
         monkeypatch.setattr(module, "load", load_without_a_gpu)
     for module in (attention_kernels, layer_kernels):
         monkeypatch.setattr(module, "load", load_without_a_gpu)
