@@ -1,13 +1,10 @@
 // A gated delta net, token by token: the convolution, the update and the gated norm in one launch, all in float32.
 //
-// An item is one value head of one sequence, and the blocks take them in turn. A block holds the matrix in registers: a
-// warp has 16 keys, and a lane four values of each. So the matrix is read once and written once, however many tokens
-// the sequence brings.
+// A block takes one value head of one sequence, and holds its matrix in registers: a warp has 16 keys, and a lane four
+// values of each. So the matrix is read once and written once, however many tokens the sequence brings.
 //
 // For a token, six warps convolve q, k and v into shared memory. Each warp then multiplies its keys of the old matrix
 // by both k and q, so that one exchange of partial sums gives the update and the result.
-#include <algorithm>
-
 #include "delta/run.cuh"
 #include "ptx/copy.cuh"
 #include "runtime/launch.cuh"
@@ -16,8 +13,7 @@ namespace ds_ops {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp, kWarpKeys = kDeltaSize / kWarps;
 constexpr int kConvolvers = kHeadChannels / 2;  // the threads that take two channels each
-constexpr int kBlocksOnSm = kIsFloat32 ? 1 : 2;
-constexpr int kMostPrefetched = 128;  // of the items: for more, that only lengthens the queues
+constexpr int kEarlyBlocks = 256;               // about as many as can start while the kernel before this one runs
 
 __device__ inline float dot(float4 a, float4 b) { return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, a.w * b.w))); }
 __device__ inline float4 times(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
@@ -49,33 +45,33 @@ struct Token {
   }
 };
 
-struct StepMemory {
-  float4 convolved[2][3][kWarp];  // q, k and v. Tokens take turns, which spares a barrier
-  float4 partial_sums[2][kWarps][kWarp];
-  Run runs[kWarp];  // of the block's next items
-};
-
-// For the time in which the kernel before this one ends. What it reads may not be final, so only L2 takes it.
-__device__ inline void prefetch(const DeltaParams& p, const ValueHead& head, const Run& run) {
-  if (run.is_broken || run.count > p.step_tokens) return;
-  const int own_warp = threadIdx.x / kWarp;
-  ptx::prefetch_to_l2(head.matrix(run.source) + own_warp * kWarpKeys * kDeltaSize,
-                      kMatrixSize / kWarps * sizeof(float));
-  if (own_warp <= ValueHead::kV) ptx::prefetch_to_l2(head.filters(own_warp), kDeltaSize * kTaps * sizeof(Element));
-  if (own_warp == 3) ptx::prefetch_to_l2(head.history(run.source), kHeadChannels * kTaps * sizeof(Element));
-  if (own_warp == 4) ptx::prefetch_to_l2(static_cast<const Element*>(p.decay_log) + head.head);
-  if (own_warp == 5) ptx::prefetch_to_l2(static_cast<const Element*>(p.decay_bias) + head.head);
-  if (own_warp == 6) ptx::prefetch_to_l2(p.norm_weight, kDeltaSize * sizeof(Element));
-}
-
-// All its first loads are independent, so it waits for the memory once. `turn` counts the block's tokens.
-__device__ inline void take_tokens(const DeltaParams& p, const ValueHead& head, const Run& run, StepMemory& shared,
-                                   int& turn) {
-  const int own_warp = warp();
+__global__ void __launch_bounds__(kThreads, kIsFloat32 ? 1 : 2) delta_step(const __grid_constant__ DeltaParams p) {
+  __shared__ float4 convolved[2][3][kWarp];  // q, k and v. Tokens take turns, which spares a barrier
+  __shared__ float4 partial_sums[2][kWarps][kWarp];
+  ptx::let_next_kernel_start();
+  const int sequence = blockIdx.x / p.value_heads, own_warp = warp();
+  const ValueHead head(p, blockIdx.x % p.value_heads);
+  if (blockIdx.x < kEarlyBlocks && lane() == 0) {  // what it reads may not be final, so only L2 takes it
+    if (const Run run = run_of(p, sequence); !run.is_broken && run.count <= p.step_tokens) {
+      ptx::prefetch_to_l2(head.matrix(run.source) + own_warp * kWarpKeys * kDeltaSize, kMatrixSize / kWarps * 4);
+      if (own_warp == 0) ptx::prefetch_to_l2(head.history(run.source), kHeadChannels * kTaps * sizeof(Element));
+    }
+  }
   const bool convolves = threadIdx.x < kConvolvers, stores = own_warp == kWarps - 1;
   const int channel = convolves ? 2 * threadIdx.x : 0;
   const auto filters = Elements<2 * kTaps>::at(head.filters(channel / kDeltaSize) + channel % kDeltaSize * kTaps);
+  const auto norm_weight = Elements<4>::at(static_cast<const Element*>(p.norm_weight) + 4 * lane());
   const Decay decay(p, head.head);
+  ptx::wait_for_earlier_kernels();
+
+  const Run run = run_of(p, sequence);
+  if (run.is_broken) {
+    for (int i = threadIdx.x; i < run.count * kDeltaSize; i += kThreads) {
+      head.out(run.first + i / kDeltaSize)[i % kDeltaSize] = NAN;
+    }
+  }
+  if (run.is_broken || run.count <= 0 || run.count > p.step_tokens) return;
+
   Token next(head, run.first);
   Elements<2 * kTaps> history{};
   if (!run.is_new) history = Elements<2 * kTaps>::at(head.history(run.source) + channel * kTaps);
@@ -86,12 +82,11 @@ __device__ inline void take_tokens(const DeltaParams& p, const ValueHead& head, 
   for (int key = 0; key < kWarpKeys; ++key) ptx::load_if(!run.is_new, source + key * kWarp, matrix[key]);
 
 #pragma unroll 1
-  for (int token = run.first, end = run.first + run.count; token < end; ++token, ++turn) {
+  for (int token = run.first, end = run.first + run.count; token < end; ++token) {
     const Token own = next;
     next = Token(head, min(token + 1, end - 1));
     const auto z = Elements<4>::at(head.input(token, ValueHead::kZ) + 4 * lane());
-    const auto norm_weight = Elements<4>::at(static_cast<const Element*>(p.norm_weight) + 4 * lane());
-    auto& [qs, ks, vs] = shared.convolved[turn % 2];
+    auto& [qs, ks, vs] = convolved[token % 2];
     float sums[2] = {};
 #pragma unroll
     for (int i = 0; i < 2 * kTaps; ++i) {
@@ -100,8 +95,8 @@ __device__ inline void take_tokens(const DeltaParams& p, const ValueHead& head, 
       sums[i / kTaps] = fmaf(history[i], filters[i], sums[i / kTaps]);
     }
     if (convolves) {
-      reinterpret_cast<float2*>(shared.convolved[turn % 2])[threadIdx.x] = {times_sigmoid(sums[0], sums[0]),
-                                                                            times_sigmoid(sums[1], sums[1])};
+      reinterpret_cast<float2*>(convolved[token % 2])[threadIdx.x] = {times_sigmoid(sums[0], sums[0]),
+                                                                      times_sigmoid(sums[1], sums[1])};
     }
     const float logarithm = decay.logarithm(own.a), kept = expf(logarithm), forgotten = -expm1f(logarithm);
     const float rate = times_sigmoid(1, own.b);
@@ -117,13 +112,13 @@ __device__ inline void take_tokens(const DeltaParams& p, const ValueHead& head, 
     for (int key = 0; key < kWarpKeys; ++key) {
       by_k = plus_times(by_k, matrix[key], own_k[key]), by_q = plus_times(by_q, matrix[key], own_q[key]);
     }
-    shared.partial_sums[0][own_warp][lane()] = by_k, shared.partial_sums[1][own_warp][lane()] = by_q;
+    partial_sums[0][own_warp][lane()] = by_k, partial_sums[1][own_warp][lane()] = by_q;
     __syncthreads();
 
     const auto total = [&](int which) {
       float4 sum = {};
 #pragma unroll
-      for (int other = 0; other < kWarps; ++other) sum = plus_times(sum, shared.partial_sums[which][other][lane()], 1);
+      for (int other = 0; other < kWarps; ++other) sum = plus_times(sum, partial_sums[which][other][lane()], 1);
       return sum;
     };
     // It holds k's factor, so that k itself need not be scaled.
@@ -154,38 +149,8 @@ __device__ inline void take_tokens(const DeltaParams& p, const ValueHead& head, 
   if (convolves) history.store(head.history(run.target) + channel * kTaps);
 }
 
-__global__ void __launch_bounds__(kThreads, kBlocksOnSm) delta_step(const __grid_constant__ DeltaParams p, int items) {
-  __shared__ StepMemory shared;
-  ptx::let_next_kernel_start();
-  if (items <= kMostPrefetched && lane() == 0) {
-    prefetch(p, {p, int(blockIdx.x % p.value_heads)}, run_of(p, blockIdx.x / p.value_heads));
-  }
-  ptx::wait_for_earlier_kernels();
-#pragma unroll 1
-  for (int item = blockIdx.x, number = 0, turn = 0; item < items; item += gridDim.x, number = (number + 1) % kWarp) {
-    if (number == 0) {
-      __syncthreads();
-      if (threadIdx.x < kWarp)
-        shared.runs[lane()] = run_of(p, min(item + lane() * gridDim.x, items - 1) / p.value_heads);
-      __syncthreads();
-    }
-    const Run& run = shared.runs[number];
-    const ValueHead head(p, item % p.value_heads);
-    if (run.is_broken) {
-      for (int i = threadIdx.x; i < run.count * kDeltaSize; i += kThreads) {
-        head.out(run.first + i / kDeltaSize)[i % kDeltaSize] = NAN;
-      }
-    } else if (run.count > 0 && run.count <= p.step_tokens) {
-      take_tokens(p, head, run, shared, turn);
-    }
-  }
-}
-
 void launch_step(const DeltaParams& p) {
-  const int64_t items = int64_t(sequences(p)) * p.value_heads;
-  check_work_count(items);
-  const int at_once = kBlocksOnSm * device_attribute<cudaDevAttrMultiProcessorCount>(p.device);
-  launch<delta_step>({std::min<int64_t>(items, at_once), kThreads, 0, /*shares_sm=*/true}, p, int(items));
+  launch<delta_step>({int64_t(sequences(p)) * p.value_heads, kThreads, 0, /*shares_sm=*/true}, p);
 }
 
 }  // namespace ds_ops

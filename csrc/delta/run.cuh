@@ -103,16 +103,13 @@ class ValueHead {
 class Decay {
  public:
   __device__ Decay(const DeltaParams& p, int head)
-      : log_rate_(static_cast<const Element*>(p.decay_log)[head]),
+      : rate_(-expf(static_cast<const Element*>(p.decay_log)[head])),
         bias_(static_cast<const Element*>(p.decay_bias)[head]) {}
 
-  __device__ float logarithm(float a) const {
-    const float sum = a + float(bias_);
-    return -expf(log_rate_) * (fmaxf(sum, 0) + log1pf(expf(-fabsf(sum))));
-  }
+  __device__ float logarithm(float a) const { return rate_ * (fmaxf(a + bias_, 0) + log1pf(expf(-fabsf(a + bias_)))); }
 
  private:
-  const Element log_rate_, bias_;
+  const float rate_, bias_;
 };
 
 // Elements that move as one.
