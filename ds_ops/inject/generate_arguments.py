@@ -6,14 +6,24 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import Cache, GenerationConfig
 from transformers.generation import GenerationMode
 
 from ds_ops.inject.rollback import cache_restored_on_error
+from ds_ops.inject.tally import Tally
 from ds_ops.loading.eagle.checkpoint import is_speculator
+from ds_ops.models.compat import given_cache
 
 PLAIN_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
+_ASSISTED = GenerationMode.ASSISTED_GENERATION
 _DEFAULTS = GenerationConfig._get_default_generation_params()
+_DRAFT_SETTINGS = (
+    "prompt_lookup_num_tokens",
+    "assistant_early_exit",
+    "use_mtp",
+)  # each starts speculation
+
+_dropped_drafts = Tally("ds_ops generates without drafts")
 
 
 def stated(name: str, arguments: dict[str, Any], *models: Any) -> Any:
@@ -56,6 +66,7 @@ def generate(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any
     """Wraps `generate` on the attention tier. Its signatures differ there, but the input always comes first."""
     check_call(model, {"inputs": args[0]} | kwargs if args else kwargs)
     check_stock_drafter(model, kwargs, "the model is not on the fused tier")
+    kwargs = without_wrong_drafts(model, kwargs) or kwargs
     with cache_restored_on_error(kwargs):
         return stock(*args, **kwargs)
 
@@ -79,6 +90,23 @@ def check_stock_drafter(model: Any, arguments: dict[str, Any], reason: str) -> N
     else:
         return
     raise ValueError(f"{what} needs ds_ops' loop, which cannot run because {reason}: change that, {cure}")
+
+
+def without_wrong_drafts(model: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
+    """The call without speculation, if transformers' would start from a filled cache. None for any other call.
+
+    Its loop feeds the cached tokens a second time, and gives other tokens than the model's own.
+    """
+    cache, has_drafter = given_cache(arguments), arguments.get("assistant_model") is not None
+    if not isinstance(cache, Cache) or not (has_drafter or mode_of(model, arguments) is _ASSISTED):
+        return None
+    if not cache.get_seq_length():
+        return None
+    _dropped_drafts.count("transformers' speculation gives wrong tokens when it starts from a filled cache")
+    arguments = {name: value for name, value in arguments.items() if name != "assistant_model"}
+    for name in _DRAFT_SETTINGS:
+        arguments = without(name, arguments, model)
+    return arguments
 
 
 def _stops_on_strings(model: Any, arguments: dict[str, Any]) -> bool:

@@ -9,10 +9,11 @@ import torch
 from transformers import DynamicCache, GenerationConfig, LlamaForCausalLM
 
 import ds_ops
+from ds_ops.inject import generate_arguments
 from ds_ops.models.compat import CACHE_NAME
 from tests.inject.both_tiers import letter_tokenizer, model_of, on_both_tiers, twins_of
 from tests.inject.whispers import clips, whispers
-from tests.models.twins import inject, token_ids
+from tests.models.twins import assert_same_logits, inject, token_ids
 
 
 def tokens(model, **request):
@@ -49,6 +50,39 @@ def test_stop_strings_with_a_drafter_are_refused_by_name_where_transformers_asks
         tokens(engine, **request, no_repeat_ngram_size=3)
     for way in ({"num_beams": 2}, {"assistant_model": None, "prompt_lookup_num_tokens": 2}):
         assert tokens(engine, **request | way) == tokens(untouched, **request | way)
+
+
+@on_both_tiers
+@pytest.mark.parametrize("drafts", ["drafter", "lookup", "lookup in the config", "early exit"])
+@pytest.mark.parametrize("skipped", [0, 3], ids=["all ids", "new ids"])
+def test_transformers_does_not_speculate_from_a_filled_cache(device, family, drafts, skipped, monkeypatch, caplog):
+    monkeypatch.setattr(generate_arguments._dropped_drafts, "_warned", set())
+    engine, untouched = twins_of(family, device)
+    ids = token_ids(1, 6, device)
+    # Scores keep speculation from our loop.
+    request = {"max_new_tokens": 6, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+    expected = untouched.generate(ids, **request)
+    request |= {
+        "drafter": {"assistant_model": copy.deepcopy(untouched)},
+        "lookup": {"prompt_lookup_num_tokens": 2},
+        "lookup in the config": {"generation_config": GenerationConfig(prompt_lookup_num_tokens=2)},
+        "early exit": {"assistant_early_exit": 1},
+    }[drafts]
+    cache = DynamicCache()
+    with torch.no_grad():
+        engine(ids[:, :3], **{CACHE_NAME: cache})
+    actual = engine.generate(ids[:, skipped:], attention_mask=torch.ones_like(ids), **request, **{CACHE_NAME: cache})
+    assert actual.sequences.tolist() == expected.sequences[:, skipped:].tolist() and cache.get_seq_length() == 11
+    assert_same_logits(torch.stack(actual.logits), torch.stack(expected.logits))
+    assert "generates without drafts, because transformers' speculation gives wrong tokens" in caplog.text
+
+
+@on_both_tiers
+def test_transformers_still_speculates_from_an_empty_cache(device, family):
+    engine, untouched = twins_of(family, device)
+    drafter, passes = copy.deepcopy(untouched), []
+    drafter.register_forward_hook(lambda *_: passes.append(None))  # which also keeps it from our loop
+    assert tokens(engine, assistant_model=drafter, **{CACHE_NAME: DynamicCache()}) == tokens(untouched) and passes
 
 
 @pytest.mark.parametrize("by_string", [True, False])

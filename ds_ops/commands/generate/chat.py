@@ -71,7 +71,7 @@ class Conversation:
         past = {} if cache is None else {CACHE_NAME: cache, "cache_implementation": None}
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **past}
         output = self._engine.generate(**inputs, **self._settings, streamer=printer, return_dict_in_generate=True)
-        # transformers' own speculation gives other tokens when it starts from a filled cache.
+        # transformers' own speculation cannot start from a filled cache, so the next turn would lose the drafter.
         can_resume = "assistant_model" not in self._settings or last_call(self._engine.module).tokens_per_pass
         if can_resume and isinstance(cache := output.get(CACHE_NAME), DynamicCache):
             self._cache, self._cached = cache, output.sequences[0, : cache.get_seq_length()].tolist()

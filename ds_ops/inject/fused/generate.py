@@ -9,7 +9,15 @@ from ds_ops.inject.fused.drafting import TREE_ARGUMENTS, DraftingReader, asks_fo
 from ds_ops.inject.fused.forward import FusedForward
 from ds_ops.inject.fused.own_loop import LastCall, OwnLoop
 from ds_ops.inject.fused.stopping import with_stop_strings_as_criterion
-from ds_ops.inject.generate_arguments import PLAIN_MODES, check_call, check_prompt, check_stock_drafter, mode_of, stated
+from ds_ops.inject.generate_arguments import (
+    PLAIN_MODES,
+    check_call,
+    check_prompt,
+    check_stock_drafter,
+    mode_of,
+    stated,
+    without_wrong_drafts,
+)
 from ds_ops.inject.parallel.tensor_parallel import share_random_state
 from ds_ops.inject.rollback import cache_restored_on_error
 from ds_ops.inject.tally import Tally
@@ -78,6 +86,9 @@ class FusedGenerate(StandIn):
                 raise ValueError(f"{name} needs ds_ops' loop, which cannot run because {reason}: {cure}")
         if speculates:
             check_stock_drafter(self.model, arguments, reason)
+        if plain := without_wrong_drafts(self.model, arguments):
+            return self(**plain)
+        if speculates:
             self._slow_drafts.count(reason)
         self.last_call = LastCall(f"transformers, because {reason}")
         with cache_restored_on_error(arguments):
