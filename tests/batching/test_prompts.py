@@ -106,6 +106,11 @@ def test_no_part_of_a_message_becomes_a_control_token(tokenizer, chat):
     assert "<|im_end|>" in tokenizer.decode(list(ids))
 
 
+@pytest.mark.parametrize(("role", "meant"), [("User", "user"), ("SYSTEM", "system"), ("Narrator", "Narrator")])
+def test_a_usual_role_may_have_capitals(tokenizer, read, role, meant):
+    assert list(read(said("a", role))) == templated(tokenizer, said("a", meant))
+
+
 def test_the_templates_ordinary_added_tokens_are_only_the_assistants_to_write(tokenizer):
     tokenizer.add_tokens(["</think>", "<table>"])
     tokenizer.chat_template = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}</think>{% endfor %}"

@@ -13,6 +13,7 @@ from tokenizers import AddedToken, Encoding, Tokenizer
 
 MOST_CHARACTERS_A_TOKEN = 64  # on average; a longer text is refused without the seconds that tokenizing it would take
 _KINDS = "give text, a list of token ids or a list of chat messages"
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _MESSAGE = 'write it like {"role": "user", "content": "Hello"}'
 
 
@@ -206,6 +207,8 @@ def _read_message(message: Any, index: int) -> dict[str, Any]:
         raise ValueError(f"chat message {index} is of type {type(message).__name__}: {_MESSAGE}")
     if not isinstance(message.get("role"), str) or not message["role"]:
         raise ValueError(f"chat message {index} has no role: {_MESSAGE}")
+    if (role := message["role"].lower()) in _USUAL_ROLES:  # a template takes "User" for somebody else, or drops it
+        message = {**message, "role": role}
     content = message.get("content")
     if isinstance(content, str) or (content is None and message.get("tool_calls")):
         return dict(message)
