@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from ds_ops.training.documents import Document
 from ds_ops.training.hyperparameters import SHORTEST
@@ -82,7 +83,8 @@ class FileCorpus:
     def survey(self) -> Iterator[Examples]:
         count, length = self._rows.ids.shape
         chosen = shuffled(count, self._seed, 0)[: -(-_SURVEYED_TOKENS[self._target.device.type] // length)]
-        return map(self._read, chosen.split(self._batch_size))
+        batches = tqdm(chosen.split(self._batch_size), "Finding the common tokens", leave=False, disable=None)
+        return map(self._read, batches)
 
     def _read(self, index: Tensor) -> Examples:
         rows = self._rows.take(index).to(self._target.device)
