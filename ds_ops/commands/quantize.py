@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ds_ops.commands import options
 from ds_ops.commands.console import importing_deepspeed
+from ds_ops.failures import failures_explained
 from ds_ops.jit.variants import DTYPES
 from ds_ops.training import signals
 
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         with (
             signals.handled_by(signals.stop),  # by default a signal would leave the unfinished files
             _filled_at_once(out) as scratch,
-            named_model.failures_explained("take a smaller model, or a --dtype of half precision"),
+            failures_explained("take a smaller model, or a --dtype of half precision"),
         ):
             named_model.save_quantized(arguments.model, arguments.dtype, arguments.weights, scratch)
     except signals.Stopped as stopped:

@@ -5,9 +5,8 @@ import logging
 import os
 from dataclasses import fields
 
-import torch
-
 from ds_ops.commands.console import report_interruption
+from ds_ops.failures import is_out_of_memory
 from ds_ops.runtime.defaults import DRAFTS
 from ds_ops.training import signals
 from ds_ops.training.hyperparameters import DEFAULT_MINUTES, SAVE_EVERY, Settings
@@ -53,8 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     except KeyboardInterrupt as stopped:
         return report_interruption(stopped)
     except (RuntimeError, MemoryError) as error:
-        # torch has no class for a CPU's lack of memory.
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
         raise ValueError(
             "out of memory: lower --batch-size, --sequence-length or --hidden-size, with a new --out"

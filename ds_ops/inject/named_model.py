@@ -1,8 +1,6 @@
 """How the commands and the server get an engine for the model that a user names. It is slow to import."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -113,16 +111,3 @@ def _may_have_quantized_experts(config: Any) -> bool:
     """transformers reads some that ds_ops refuses. A config does not tell them from plain ones."""
     has_experts = any(value for key, value in vars(config.get_text_config()).items() if key.endswith("_experts"))
     return has_experts and method_of(stated(config)) in METHODS
-
-
-@contextmanager
-def failures_explained(memory_cure: str) -> Iterator[None]:
-    """Makes a ValueError of what goes wrong in the engine, so that the command ends in no traceback."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:  # such as scores that overflow at a tiny temperature
-        causes = error, error.__cause__  # a Batcher passes on what stopped its thread
-        is_memory = any(isinstance(cause, torch.OutOfMemoryError | MemoryError) for cause in causes)
-        if is_memory or "allocate memory" in str(error):  # torch has no class for a CPU's lack of it
-            raise ValueError(f"out of memory: {memory_cure}\n{error}") from error
-        raise ValueError(error) from error

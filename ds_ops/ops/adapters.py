@@ -16,8 +16,7 @@ from ds_ops.options import Activation, Norm, Projection
 _MOST_PARTS = 4
 _PIECE = 8  # the elements that the kernels move at a time
 _RANK_UNIT = 16
-_SPLIT_INPUTS, _MOST_SPLITS = 1024, 16  # blocks share the inputs of few tokens
-_FEW_TOKENS = 256
+_SPLIT_INPUTS, _MOST_SPLITS, _MOST_SPLIT_TOKENS = 1024, 16, 256  # blocks share the inputs of few tokens
 
 
 def adapters_of(parts: Sequence[Sequence[LowRank | None]], projection: Projection, dtype: torch.dtype) -> Adapters:
@@ -77,7 +76,7 @@ def _launch(
     if activation not in ACTIVATIONS:
         return finish(_launch(x, base, adapters, picks, None, False), activation, gated, None)
     binding, tokens = load("adapt", x.device, x.dtype).binding, x.shape[0] * x.shape[1]
-    splits = min(-(-x.shape[2] // _SPLIT_INPUTS), _MOST_SPLITS) if tokens <= _FEW_TOKENS else 1
+    splits = min(-(-x.shape[2] // _SPLIT_INPUTS), _MOST_SPLITS) if tokens <= _MOST_SPLIT_TOKENS else 1
     ranks = -(-adapters.most_rank // _RANK_UNIT) * _RANK_UNIT
     inner = x.new_empty(splits, tokens, len(adapters.outputs), ranks, dtype=torch.float32)
     out = result_for(x, base.shape[2] // 2) if gated else base

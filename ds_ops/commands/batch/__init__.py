@@ -11,6 +11,7 @@ from ds_ops.commands.batch.checksums import RunChecksums
 from ds_ops.commands.batch.input_file import FORMATS, InputFile, open_input
 from ds_ops.commands.batch.output_file import OutputFile, open_output
 from ds_ops.commands.console import importing_deepspeed, report_interruption, say
+from ds_ops.failures import POOL_CURE, failures_explained
 
 ABOUT = "answer a file of prompts with continuous batching; the same command resumes a run that was interrupted"
 
@@ -69,7 +70,5 @@ def _answer_the_rest(
         say(f"Resuming: {arguments.output} has {output.records:,} of {len(prompts):,} results.")
     with importing_deepspeed():
         from ds_ops.commands.batch.answers import answer_the_rest
-        from ds_ops.inject.named_model import failures_explained
-    cure = "lower --cache-tokens or --cache-states, or take a smaller model or a --dtype of half precision"
-    with failures_explained(cure):
+    with failures_explained(POOL_CURE):
         answer_the_rest(arguments, defaults, prompts, output)

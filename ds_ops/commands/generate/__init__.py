@@ -10,6 +10,7 @@ from typing import Any
 
 from ds_ops.commands import options
 from ds_ops.commands.console import importing_deepspeed, say
+from ds_ops.failures import failures_explained
 
 ABOUT = "inject a causal language model through DeepSpeed, and stream its answer to a prompt, or chat with it"
 
@@ -44,7 +45,6 @@ def run(arguments: argparse.Namespace) -> int:
     with importing_deepspeed():
         from ds_ops.commands.generate.answer import answer
         from ds_ops.commands.generate.chat import chat
-        from ds_ops.inject.named_model import failures_explained
     with failures_explained("take a smaller model, a --dtype of half precision, or fewer tokens"):
         if prompt is None:
             chat(arguments, _messages(arguments.prompt), sampling)

@@ -6,7 +6,7 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -15,6 +15,7 @@ from ds_ops import inject
 from ds_ops.batching.sampling import Sampling
 from ds_ops.batching.settings import chat_end_tokens
 from ds_ops.batching.speculation.settings import KEYWORDS
+from ds_ops.failures import POOL_CURE, failures_explained
 from ds_ops.inject import named_model
 from ds_ops.inject.batching.adapters import check_folders
 from ds_ops.inject.batching.batcher import Batcher
@@ -26,7 +27,7 @@ from ds_ops.server.options import Options
 
 
 def lead(options: Options, connection: socket.socket, is_serving: threading.Event) -> None:
-    with _failures_explained():
+    with failures_explained(POOL_CURE):
         engine, batcher = _load(options)
         with batcher:
             _say("Warming up ...")
@@ -42,7 +43,7 @@ def lead(options: Options, connection: socket.socket, is_serving: threading.Even
 
 
 def follow(options: Options) -> None:
-    with _failures_explained():
+    with failures_explained(POOL_CURE):
         _, batcher = _load(options)
         for number in (signal.SIGINT, signal.SIGTERM):  # the first rank needs this one to finish its requests
             signal.signal(number, signal.SIG_IGN)
@@ -93,12 +94,6 @@ def _follow_openai(model: Any, tokenizer: Any) -> None:
     config = model.generation_config
     config.do_sample = True
     config.eos_token_id = chat_end_tokens(config, tokenizer, model.config.get_text_config().vocab_size)
-
-
-def _failures_explained() -> AbstractContextManager[None]:
-    return named_model.failures_explained(
-        "lower --cache-tokens or --cache-states, or take a smaller model or a --dtype of half precision"
-    )
 
 
 def _rank_count() -> int:
