@@ -74,12 +74,13 @@ def test_each_setting_of_deepspeeds_is_listed_with_its_outcome():
             assert listed & {(outcome, name), (outcome, field.alias)}, f"{name} is {outcome}"
 
 
-def test_the_files_that_the_architecture_names_exist():
-    page = prose(CHECKOUT / "docs" / "architecture.md")
+@pytest.mark.parametrize("name", ["architecture.md", "kernels.md", "contributing.md"])
+def test_the_files_that_a_page_for_developers_names_exist(name):
+    page = prose(CHECKOUT / "docs" / name)
     named = set(re.findall(r"`([\w/*]+(?:/|\.(?:py|cuh?|h|txt|json)))`", page)) - {"build/", "dist/"}
     folders = "ds_ops", "csrc", "tests", "benchmarks", "scripts"
     paths = [*CHECKOUT.iterdir(), *(path for folder in folders for path in (CHECKOUT / folder).rglob("*"))]
-    assert named and [name for name in named if not any(path.match(name) for path in paths)] == []
+    assert named and [each for each in named if not any(path.match(each) for path in paths)] == []
 
 
 def test_the_readme_fits_two_screens():

@@ -1,4 +1,4 @@
-"""The table in docs/architecture.md lists the private names of other packages that the source uses, and no others."""
+"""The table in docs/contributing.md lists the private names of other packages that the source uses, and no others."""
 
 import ast
 import re
@@ -21,7 +21,7 @@ def private(text: str) -> set[str]:
 
 
 def listed() -> set[str]:
-    section = (CHECKOUT / "docs" / "architecture.md").read_text().partition("## Widening a version range")[2]
+    section = (CHECKOUT / "docs" / "contributing.md").read_text().partition("## Widening a version range")[2]
     return private(" ".join(re.findall(r"(?m)^\|[^|]*\|([^|]*)\|", section.partition("\n## ")[0])))
 
 
