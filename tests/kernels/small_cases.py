@@ -217,17 +217,19 @@ def results():
     yield project(3, 1096, 200, gated=False, normed=False, layout="transposed")  # a cluster shares each tile
     yield project(3, 200, 2504, gated=True, layout="transposed")
     yield project(2, 200, 301, gated=False, layout=(0.6, 0.8))
-    yield project(20, 2056, 301, gated=False, layout=(0.6, 0.8))  # more chunks than stages
-    yield project(20, 2056, 4000, gated=False, layout=(0.5,))  # whole pieces, in clusters
-    yield from (project(tokens, 200, 320, gated=False, layout=(0.5, 0.75, 0.875)) for tokens in (2, 20))
-    yield project(70, 200, 150, gated=True, layout=(0.5,))
-    yield project(300, 456, 200, gated=True, layout=(0.5,), adds=False)  # the pair of blocks shares its tokens
-    yield project(140, 72, 9000, gated=True, adds=False)  # it shares its weights, and has several tiles
+    yield project(2, 200, 320, gated=False, layout=(0.5, 0.75, 0.875))
+    if kernels.is_hopper(target.device):  # other GPUs give these to cuBLAS, on whose large products racecheck faults
+        yield project(20, 2056, 301, gated=False, layout=(0.6, 0.8))  # more chunks than stages
+        yield project(20, 2056, 4000, gated=False, layout=(0.5,))  # whole pieces, in clusters
+        yield project(20, 200, 320, gated=False, layout=(0.5, 0.75, 0.875))
+        yield project(70, 200, 150, gated=True, layout=(0.5,))
+        yield project(300, 456, 200, gated=True, layout=(0.5,), adds=False)  # the pair of blocks shares its tokens
+        yield project(140, 72, 9000, gated=True, adds=False)  # it shares its weights, and has several tiles
+        yield project_codes("fp8 block", 520, 200, [192])  # FP8 products
     for scheme in ("fp8 block", "int4 g32 zeros"):
         yield project_codes(scheme, 3, 1096, [200, 200], gated=True)
         yield project_codes(scheme, 5, 3080, [301], normed=False)  # the tokens stream
         yield project_codes(scheme, 20, 2056, [200, 101])  # a cluster splits the inputs
-    yield project_codes("fp8 block", 520, 200, [192])  # FP8 products where there are any
     yield normalize_heads()
     yield from map(with_head_norms, (72, 264))
     for form in ("plain", "transposed", "mxfp4", "int4 g32 zeros"):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 
 from ds_ops import jit, ops
+from ds_ops.jit.environment import stand_in_kilobytes
 from ds_ops.ops import kernels
 from ds_ops.ops.layer_kernels import MAX_GATED_TOKENS, MAX_JOINED_TOKENS, MAX_OUTPUT_TOKENS, MAX_STAGED_BYTES
 from ds_ops.options import Norm, Projection
@@ -33,6 +34,17 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()) / 2,
     torch.sin: torch.sin,
 }
+
+
+def block_room():
+    """The bytes of shared memory that a block may have on this GPU, or on the one that it stands in for."""
+    kilobytes = stand_in_kilobytes()
+    return 1024 * kilobytes if kilobytes else torch.cuda.get_device_properties().shared_memory_per_block_optin
+
+
+def surely_fit(tokens, inputs):
+    """Whether the kernel for few tokens has room for these and a norm's two vectors, beside its rings and sums."""
+    return 2 * (tokens + 2) * inputs + 64 * 1024 <= block_room()
 
 
 def randn(*shape, like, scale=1.0):
@@ -153,7 +165,10 @@ def test_an_activation_is_accurate_in_one_kernel_for_few_tokens_and_after_cublas
 )
 def test_extreme_sizes_are_accurate_and_those_that_do_not_fit_go_to_cublas(device, tokens, inputs, outputs, is_fused):
     ran = check_projection((device, torch.bfloat16), (tokens, 1), inputs, outputs, "layer", True, adds=True)
-    assert ("project" in ran) == (is_fused and device.type == "cuda")
+    if device.type == "cpu" or not is_fused:
+        assert "project" not in ran
+    elif surely_fit(tokens, inputs):
+        assert "project" in ran
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 8])
@@ -229,7 +244,8 @@ def test_weights_in_parts_or_transposed_are_read_where_they_lie(device, layout, 
         most = MAX_GATED_TOKENS if options[3] else MAX_JOINED_TOKENS
         is_crowded = ON_HOPPER and options[3] and layout != "transposed" and 2 * tokens * inputs > MAX_STAGED_BYTES
         is_few = tokens <= 8 and not is_crowded
-        assert ("project" in ran) == is_few
+        may_lack_room = is_few and options[0] is not None and not surely_fit(tokens, inputs)
+        assert ("project" in ran) == is_few or may_lack_room
         assert ("project_hopper" in ran) == (ON_HOPPER and not is_few and tokens <= most and layout != "transposed")
         if options[3]:
             assert ("project_tiles_hopper" in ran) == (ON_HOPPER and tokens > most and layout != "transposed")
@@ -315,7 +331,7 @@ def test_deepspeeds_forms_of_a_weight_give_the_projection_and_its_norm(device, t
     result, normed = ops.project_with_norm(x, projection, norm)
     assert_accurate(result, reference)
     assert_accurate(normed, lambda dtype: normalized(x.to(dtype), norm))
-    if device.type == "cuda":
+    if device.type == "cuda" and surely_fit(math.prod(tokens), inputs):
         assert (set(kernels.launches - before) == {"project"}) == (math.prod(tokens) <= 8)
 
 

@@ -13,7 +13,7 @@ from ds_ops.ops import kernels, quantized_kernels
 from ds_ops.ops.quantized_kernels import MAX_DECODED_TOKENS, MAX_UNROUNDED_TOKENS
 from ds_ops.options import Projection
 from tests.ops.quantized import SCHEMES, random_codes, values_of
-from tests.ops.test_layers import ACTIVATIONS, DTYPES, NORMS, ON_HOPPER, normalized, randn, random_norm
+from tests.ops.test_layers import ACTIVATIONS, DTYPES, NORMS, ON_HOPPER, block_room, normalized, randn, random_norm
 from tests.oracle import assert_accurate
 
 BF16, LARGEST_FP8 = torch.bfloat16, 448
@@ -67,12 +67,19 @@ def random_parts(scheme, sizes, inputs, device, rounds_tokens=False):
 
 
 def kernels_for(scheme, tokens, on_hopper=ON_HOPPER):
-    """Those that an aligned projection with no norm and no activation takes."""
-    if tokens <= 8:
-        return {"project"}
-    if on_hopper:
-        return {"project_hopper" if tokens <= MAX_DECODED_TOKENS else "expand"}
-    return {"project" if tokens <= (64 if scheme.startswith("int4") else 32) else "expand"}
+    """The sets of kernels, of which an aligned projection with no norm and no activation takes one."""
+    if on_hopper and tokens > 8:
+        return [{"project_hopper" if tokens <= MAX_DECODED_TOKENS else "expand"}]
+    if tokens > (64 if scheme.startswith("int4") else 32):
+        return [{"expand"}]
+    return [{"project"}] if rings_surely_fit(scheme, min(tokens, 8)) else [{"project"}, {"expand"}]
+
+
+def rings_surely_fit(scheme, tokens):
+    """Whether a block has room for its sums, and for three stages a warp in which tokens stream beside the codes."""
+    name, _, group, _ = SCHEMES[scheme]
+    lines = 16 + 128 // (group or 128) + tokens * 16 // quantized.BITS[name]  # of codes, of scales and of tokens
+    return 8192 + 3 * 8 * lines * 128 <= block_room()
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -80,7 +87,7 @@ def kernels_for(scheme, tokens, on_hopper=ON_HOPPER):
 def test_each_format_is_accurate_in_one_kernel_for_every_number_of_tokens(device, scheme, tokens):
     parts = random_parts(scheme, [264, 136, 136], 2184 if device.type == "cuda" else 264, device)
     ran = check_projection((device, BF16), (tokens, 1), parts, bias=True, adds=True)
-    assert ran == (kernels_for(scheme, tokens) if device.type == "cuda" else set())
+    assert ran in (kernels_for(scheme, tokens) if device.type == "cuda" else [set()])
 
 
 @needs_gpu
@@ -90,7 +97,7 @@ def test_each_format_is_accurate_in_one_kernel_for_every_number_of_tokens(device
 def test_other_gpus_than_hopper_take_eight_tokens_at_a_time_or_expand(gpu, monkeypatch, scheme, tokens, adds):
     monkeypatch.setattr(quantized_kernels, "is_hopper", lambda _: False)
     parts = random_parts(scheme, [300], 1096, gpu, rounds_tokens=True)
-    assert check_projection((gpu, BF16), (1, tokens), parts, adds=adds) == kernels_for(scheme, tokens, False)
+    assert check_projection((gpu, BF16), (1, tokens), parts, adds=adds) in kernels_for(scheme, tokens, False)
 
 
 @needs_gpu
@@ -100,7 +107,7 @@ def test_other_gpus_than_hopper_take_eight_tokens_at_a_time_or_expand(gpu, monke
 def test_large_matrices_go_round_the_rings_and_through_many_tiles(gpu, scheme, tokens, sizes, inputs):
     gated, parts = len(sizes) == 2, random_parts(scheme, sizes, inputs, gpu)
     ran = check_projection((gpu, BF16), (tokens, 1), parts, None, False, "silu" if gated else None, gated)
-    assert ran - {"activate"} == kernels_for(scheme, tokens)
+    assert ran - {"activate"} in kernels_for(scheme, tokens)
 
 
 @pytest.mark.parametrize(
@@ -170,8 +177,8 @@ def test_a_projection_may_have_four_weights_of_which_two_are_tiny(device, scheme
         parts[2:] = [randn(32, inputs, like=like, scale=inputs**-0.5) for _ in "ba"]
     ran = check_projection(like, (tokens, 1), parts, "rms")
     if device.type == "cuda":
-        assert ran >= kernels_for(scheme, tokens)
-        assert tiny_are_plain or ran - {"normalize"} == kernels_for(scheme, tokens)
+        assert any(ran >= each for each in kernels_for(scheme, tokens))
+        assert tiny_are_plain or ran - {"normalize"} in kernels_for(scheme, tokens)
 
 
 @needs_gpu  # on some CPUs, torch's own bfloat16 product lets a NaN into the row before, at such a width
