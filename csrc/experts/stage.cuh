@@ -143,7 +143,8 @@ class TokenCopier {
   unsigned offsets_[kCopies];
 };
 
-// MXFP4: e2m1 codes in the layout of int4, and a power of two for each run. The weights come out exact, times kUnit.
+// MXFP4: e2m1 codes in the layout of int4, and a power of two for each run. The weights come out exact, but for a
+// factor that kInverseUnit takes off.
 class Mxfp4Decoder {
  public:
   static constexpr bool kIsHalf = std::is_same_v<Element, half>;

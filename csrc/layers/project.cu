@@ -5,12 +5,12 @@
 // chunks of inputs, each through a ring of its own. They meet to sum their results after a round: as many tiles as give
 // each thread one output. A gated tile is half gate, and half the outputs that those scale.
 //
-// The weights are read where the model has them: in up to three matrices [outputs, inputs], of which each block reads
+// The weights are read where the model has them: in up to four matrices [outputs, inputs], of which each block reads
 // one, or in one that is transposed. That may have few tiles, and then the blocks of a cluster share a tile's chunks.
 // With a few more tiles than SMs, some SMs run two blocks.
 //
-// The weights do not depend on earlier kernels. So a block starts as soon as one of the kernel before the last has
-// left its SM, and fills its rings in just the gap in which that last kernel fetches its tokens.
+// The weights do not depend on earlier kernels. So from Hopper on, a block starts as soon as one of the kernel before
+// the last has left its SM, and fills its rings in just the gap in which that last kernel fetches its tokens.
 //
 // Quantised weights pass the rings as codes, with their groups' scales, and are decoded in registers.
 //

@@ -151,8 +151,8 @@ int blocks_in_clusters(int device, int size) {
   return blocks[size];
 }
 
-// On Hopper the kernel may start while the one before it ends. It must call ptx::wait_for_earlier_kernels() before it
-// writes global memory or relies on what it reads there.
+// From Hopper on, the kernel may start while the one before it ends. It must call ptx::wait_for_earlier_kernels()
+// before it writes global memory or relies on what it reads there.
 template <auto kKernel, typename Parameters, typename... Arguments>
 void launch(const Grid& grid, const Parameters& p, const Arguments&... arguments) {
   check_work_count(grid.blocks);
