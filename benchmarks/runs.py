@@ -59,7 +59,9 @@ def end(name: str, results: dict[str, Any], arguments: argparse.Namespace, *pack
     for package in packages:
         versions[package] = next((found.version for found in metadata.distributions(name=package)), "unknown")
     commit = arguments.commit or _checked_out_commit()
-    results = {"device": torch.cuda.get_device_name(), "versions": versions, "commit": commit, **results}
+    stand_in = os.environ.get("DS_OPS_TEST_GPU")
+    device = torch.cuda.get_device_name() + (f" with DS_OPS_TEST_GPU={stand_in}" if stand_in else "")
+    results = {"device": device, "versions": versions, "commit": commit, **results}
     (arguments.out / f"{name}.json").write_text(json.dumps(results, indent=1) + "\n")
     text = tables.render(results)
     (arguments.out / f"{name}.md").write_text(text, encoding="utf-8")

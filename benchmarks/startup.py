@@ -27,9 +27,10 @@ mark("install and init_inference")
 engine.generate(torch.arange(1, 65, device="cuda")[None], max_new_tokens=1).tolist()
 mark("the first token")
 
-for (_, start), (name, end) in zip(marks, marks[1:]):
-    print(f"  {end - start:5.2f} s  {name}")
-print(f"  {marks[-1][1] - marks[0][1]:5.2f} s  in all")
+steps = {name: end - start for (_, start), (name, end) in zip(marks, marks[1:])}
+own = steps["import ds_ops"] + steps["install and init_inference"] + steps["the first token"]
+for name, seconds in (*steps.items(), ("in all", sum(steps.values())), ("ds_ops' own share", own)):
+    print(f"  {seconds:5.2f} s  {name}")
 """
 
 
