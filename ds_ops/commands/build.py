@@ -91,7 +91,7 @@ def _model_needs(arguments: argparse.Namespace) -> list[Need]:
 def _arches_present() -> list[tuple[int, int]]:
     if not (toolchain.gpu_present() and torch.cuda.is_available()):
         return []
-    present = sorted(set(map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))))
+    present = sorted(set(map(jit.capability, range(torch.cuda.device_count()))))
     return [arch for arch in present if arch >= (8, 0)] or present  # an old card beside a new one is no failure
 
 

@@ -106,7 +106,7 @@ def _describe_gpu(device: torch.device) -> str:
 def _gpu_path(device: torch.device) -> str:
     path = ops.path(device)
     if path.name == "cuda":
-        _require_a_kernel(torch.cuda.get_device_capability(device))
+        _require_a_kernel(jit.capability(device))
     elif jit.backend() != "fallback":
         raise jit.Unavailable(f"calls take the fallback, because {path.reason}")
     return ": ".join(path)

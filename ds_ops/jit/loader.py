@@ -29,7 +29,7 @@ def extension() -> ModuleType:
     return outcome
 
 
-def capability(device: "torch.device | None" = None) -> tuple[int, int]:
+def capability(device: "torch.device | int | None" = None) -> tuple[int, int]:
     """The compute capability that a GPU's kernels are built for."""
     return recipes.STAND_IN if environment.stand_in_kilobytes() else torch.cuda.get_device_capability(device)
 
