@@ -1,6 +1,7 @@
 """What is read from the arguments of `generate`, and refused, before transformers prepares the call."""
 
 import copy
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -17,11 +18,7 @@ from ds_ops.models.compat import given_cache
 PLAIN_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 _ASSISTED = GenerationMode.ASSISTED_GENERATION
 _DEFAULTS = GenerationConfig._get_default_generation_params()
-_DRAFT_SETTINGS = (
-    "prompt_lookup_num_tokens",
-    "assistant_early_exit",
-    "use_mtp",
-)  # each starts speculation
+_DRAFT_SETTINGS = ("prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
 
 _dropped_drafts = Tally("ds_ops generates without drafts")
 
@@ -64,11 +61,20 @@ class _Settings:
 
 def generate(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Wraps `generate` on the attention tier. Its signatures differ there, but the input always comes first."""
+    if len(args) > 1 and (named := _after_the_first(stock, args)) and not named.keys() & kwargs.keys():
+        args, kwargs = args[:1], named | kwargs
     check_call(model, {"inputs": args[0]} | kwargs if args else kwargs)
     check_stock_drafter(model, kwargs, "the model is not on the fused tier")
     kwargs = without_wrong_drafts(model, kwargs) or kwargs
     with cache_restored_on_error(kwargs):
         return stock(*args, **kwargs)
+
+
+def _after_the_first(method: Callable[..., Any], args: tuple[Any, ...]) -> dict[str, Any] | None:
+    """The other positional arguments by their names, if all have one."""
+    parameters = list(inspect.signature(method).parameters.values())[1 : len(args)]
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return dict(zip(names, args[1:], strict=True)) if len(names) == len(args) - 1 else None
 
 
 def check_call(model: Any, arguments: dict[str, Any]) -> None:
@@ -100,7 +106,7 @@ def without_wrong_drafts(model: Any, arguments: dict[str, Any]) -> dict[str, Any
     cache, has_drafter = given_cache(arguments), arguments.get("assistant_model") is not None
     if not isinstance(cache, Cache) or not (has_drafter or mode_of(model, arguments) is _ASSISTED):
         return None
-    if not cache.get_seq_length():
+    if arguments.get("custom_generate") is not None or not cache.get_seq_length():
         return None
     _dropped_drafts.count("transformers' speculation gives wrong tokens when it starts from a filled cache")
     arguments = {name: value for name, value in arguments.items() if name != "assistant_model"}

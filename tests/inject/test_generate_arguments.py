@@ -20,6 +20,12 @@ def tokens(model, **request):
     return model.generate(token_ids(1, 6, model.device), **{"max_new_tokens": 4} | request).tolist()
 
 
+@torch.no_grad()
+def cache_of(model, ids):
+    model(ids, **{CACHE_NAME: (cache := DynamicCache())})
+    return cache
+
+
 @on_both_tiers
 def test_an_empty_batch_is_refused_by_name_where_transformers_fails_in_a_reshape(device, family):
     engine, untouched = twins_of(family, device)
@@ -53,7 +59,7 @@ def test_stop_strings_with_a_drafter_are_refused_by_name_where_transformers_asks
 
 
 @on_both_tiers
-@pytest.mark.parametrize("drafts", ["drafter", "lookup", "lookup in the config", "early exit"])
+@pytest.mark.parametrize("drafts", ["drafter", "lookup", "lookup in the config", "a positional config", "early exit"])
 @pytest.mark.parametrize("skipped", [0, 3], ids=["all ids", "new ids"])
 def test_transformers_does_not_speculate_from_a_filled_cache(device, family, drafts, skipped, monkeypatch, caplog):
     monkeypatch.setattr(generate_arguments._dropped_drafts, "_warned", set())
@@ -66,15 +72,26 @@ def test_transformers_does_not_speculate_from_a_filled_cache(device, family, dra
         "drafter": {"assistant_model": copy.deepcopy(untouched)},
         "lookup": {"prompt_lookup_num_tokens": 2},
         "lookup in the config": {"generation_config": GenerationConfig(prompt_lookup_num_tokens=2)},
+        "a positional config": {},
         "early exit": {"assistant_early_exit": 1},
     }[drafts]
-    cache = DynamicCache()
-    with torch.no_grad():
-        engine(ids[:, :3], **{CACHE_NAME: cache})
-    actual = engine.generate(ids[:, skipped:], attention_mask=torch.ones_like(ids), **request, **{CACHE_NAME: cache})
+    positional = [GenerationConfig(prompt_lookup_num_tokens=2)] if drafts == "a positional config" else []
+    cache = cache_of(engine, ids[:, :3])
+    request |= {"attention_mask": torch.ones_like(ids), CACHE_NAME: cache}
+    actual = engine.generate(ids[:, skipped:], *positional, **request)
     assert actual.sequences.tolist() == expected.sequences[:, skipped:].tolist() and cache.get_seq_length() == 11
     assert_same_logits(torch.stack(actual.logits), torch.stack(expected.logits))
     assert "generates without drafts, because transformers' speculation gives wrong tokens" in caplog.text
+
+
+@on_both_tiers
+def test_a_custom_loop_keeps_its_drafter_beside_a_filled_cache(device, family, tmp_path):
+    engine, drafter = twins_of(family, device)
+    ids = token_ids(1, 6, device)
+    (folder := tmp_path / "custom_generate").mkdir()
+    (folder / "generate.py").write_text("def generate(assistant_model=None, **_): return assistant_model\n")
+    request = {"assistant_model": drafter, "custom_generate": str(tmp_path), "trust_remote_code": True}
+    assert engine.generate(ids, **request, **{CACHE_NAME: cache_of(engine, ids[:, :3])}) is drafter
 
 
 @on_both_tiers

@@ -145,9 +145,7 @@ def test_a_bad_bound_or_length_is_refused_on_a_cpu_and_else_spoils_its_sequences
     if target.device.type == "cpu":
         with pytest.raises(ValueError, match="cu_seqlens_q" if name == "bounds" else rf"cache_lengths\[{index}\]"):
             batch.attend()
-        monkeypatch.setattr(
-            cache_checks, "check_cached", lambda *_: None
-        )  # as on a GPU, whose values the host cannot see
+        monkeypatch.setattr(cache_checks, "check_cached", lambda *_: None)  # as on a GPU, where it sees no value
     batch.assert_right(batch.attend(rotary=ROTARY), broken, rotary=ROTARY)
 
 
