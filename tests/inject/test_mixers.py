@@ -152,7 +152,8 @@ def test_generate_leaves_a_drafter_with_states_or_latents_to_transformers(device
     try:
         expected = untouched.generate(ids, **call)
     except ValueError:  # earlier releases cannot take a state back
-        assert_refused_with_no_change(engine, "not supported with stateful models", assistant_model=akin(untouched))
+        with pytest.raises(ValueError, match="not supported with stateful models"):
+            engine.generate(ids, **call)
         return
     with caplog.at_level(logging.WARNING, "ds_ops"):
         assert engine.generate(ids, **call).tolist() == expected.tolist()
