@@ -109,7 +109,7 @@ class Worker:
         while self._is_in_step:
             self._is_in_step = False
             message: list[Any] = [None]
-            dist.broadcast_object_list(message, group=self._group, group_src=0)
+            dist.recv_object_list(message, group=self._group, group_src=0)
             name, *arguments = message[0]
             if name == "close":
                 break
@@ -147,8 +147,10 @@ class Worker:
         self._is_in_step = True
 
     def _send(self, *message: Any) -> None:
+        """Not a broadcast: a thread of gloo's would free that later, and abort an interpreter that is shutting down."""
         if self._group is not None and self.is_first:
-            dist.broadcast_object_list([message], group=self._group, group_src=0)
+            for rank in range(1, self._group.size()):
+                dist.send_object_list([message], group=self._group, group_dst=rank)
 
 
 def _host_group(group: Any) -> Any:

@@ -76,6 +76,8 @@ def batch_then_destroy_all(device, **start):
     with mock.patch.object(graphs.Graph, "replay", autospec=True, side_effect=graphs.Graph.replay) as replay:
         batcher = ds_ops.Batcher(engine, cache_tokens=64)
         results = batcher.generate(asked["input_ids"], ds_ops.Sampling(max_new_tokens=asked["max_new_tokens"]))
+    # A thread of gloo's frees a collective after it has ended, which can abort a script that exits next.
+    with mock.patch.object(dist.ProcessGroup, "broadcast", side_effect=AssertionError("close() ends in a collective")):
         batcher.close()
     print(MARK + json.dumps({"tokens": [each.tokens for each in results], "replays": replay.call_count}), flush=True)
     dist.destroy_process_group()
