@@ -1,7 +1,6 @@
 """What is read from the arguments of `generate`, and refused, before transformers prepares the call."""
 
 import copy
-import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ from transformers.generation import GenerationMode
 
 from ds_ops.inject.rollback import cache_restored_on_error
 from ds_ops.inject.tally import Tally
+from ds_ops.inject.wrapping import by_names, names_after_first
 from ds_ops.loading.eagle.checkpoint import is_speculator
 from ds_ops.models.compat import given_cache
 
@@ -61,20 +61,13 @@ class _Settings:
 
 def generate(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Wraps `generate` on the attention tier. Its signatures differ there, but the input always comes first."""
-    if len(args) > 1 and (named := _after_the_first(stock, args)) and not named.keys() & kwargs.keys():
-        args, kwargs = args[:1], named | kwargs
+    if len(args) > 1 and (named := by_names(names_after_first(stock), args[1:], kwargs)):
+        args, kwargs = args[:1], named
     check_call(model, {"inputs": args[0]} | kwargs if args else kwargs)
     check_stock_drafter(model, kwargs, "the model is not on the fused tier")
     kwargs = without_wrong_drafts(model, kwargs) or kwargs
     with cache_restored_on_error(kwargs):
         return stock(*args, **kwargs)
-
-
-def _after_the_first(method: Callable[..., Any], args: tuple[Any, ...]) -> dict[str, Any] | None:
-    """The other positional arguments by their names, if all have one."""
-    parameters = list(inspect.signature(method).parameters.values())[1 : len(args)]
-    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
-    return dict(zip(names, args[1:], strict=True)) if len(names) == len(args) - 1 else None
 
 
 def check_call(model: Any, arguments: dict[str, Any]) -> None:

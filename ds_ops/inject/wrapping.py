@@ -19,6 +19,19 @@ _METHODS = ("forward", "generate", "generate_batch", "_apply")
 _SHOWN = ("__module__", "__name__", "__qualname__", "__doc__")  # not the annotations, of which some do not pickle
 
 
+def names_after_first(function: Callable[..., Any]) -> list[str]:
+    """Those of its other positional parameters. Empty if one of them cannot be given by name."""
+    parameters = list(inspect.signature(function).parameters.values())[1:]
+    has_unnamed = any(each.kind is each.POSITIONAL_ONLY for each in parameters)
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD and not has_unnamed]
+
+
+def by_names(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """A call's arguments by their names, or None if one has no name or comes twice."""
+    arguments = dict(zip(names, args, strict=False), **kwargs)
+    return arguments if len(arguments) == len(args) + len(kwargs) else None
+
+
 class StandIn:
     """A replacement for a method that keeps state between calls. `original` is the method of the model's class."""
 
@@ -27,9 +40,7 @@ class StandIn:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.__name__ = self.method
-        parameters = list(inspect.signature(getattr(type(model), self.method)).parameters.values())[1:]
-        has_unnamed = any(each.kind is each.POSITIONAL_ONLY for each in parameters)
-        self._names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD and not has_unnamed]
+        self._names = names_after_first(getattr(type(model), self.method))
 
     @property
     def original(self) -> Callable[..., Any]:
@@ -41,9 +52,7 @@ class StandIn:
         return inspect.signature(self.original)
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
-        """A call's arguments by their names, or None if one has no name or comes twice."""
-        arguments = dict(zip(self._names, args, strict=False), **kwargs)
-        return arguments if len(arguments) == len(args) + len(kwargs) else None
+        return by_names(self._names, args, kwargs)
 
     def release(self) -> None:
         """Lets go of all that holds memory on a device."""
