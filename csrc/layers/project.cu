@@ -280,7 +280,7 @@ __global__ void __launch_bounds__(kGroup ? 320 : kThreads, kGroup ? 2 : 3)
   for (Line* stage = ring; stage != ring_end; stage += plan.stage_lines) {
     stream.copy_weights(stage), stream.advance();
     ptx::end_group_of_copies();  // one for each stage, also an empty one, so that a warp can wait for a chunk by count
-    if (stage + plan.stage_lines != ring_end) ptx::wait_for_groups_of_copies<kEarlyStages - 1>();
+    if (kIsHopperOrLater && stage + plan.stage_lines != ring_end) ptx::wait_for_groups_of_copies<kEarlyStages - 1>();
   }
   Result<kTransposed, kStreams> result(p, run, plan.round_tiles);
   result.begin(run.begin);
@@ -333,8 +333,9 @@ __global__ void __launch_bounds__(kGroup ? 320 : kThreads, kGroup ? 2 : 3)
 }
 
 // With the deepest rings that leave half of the SM to the next kernel's block, or else with the deepest that fit.
+// False if none do.
 template <bool kTransposed, bool kStreams>
-void launch_fitting(const ProjectParams& p, const PartBlocks& blocks, int splits) {
+bool launch_fitting(const ProjectParams& p, const PartBlocks& blocks, int splits) {
   constexpr auto kKernel = project<kTransposed, kStreams>;
   const int64_t rows = kStreams ? 0 : p.tokens + (p.norm.weight != nullptr) + (p.norm.bias != nullptr);
   const int whole = shared_room<kKernel>(p.device), share = kIsHopperOrLater ? half_room(p, whole) : 0;
@@ -347,10 +348,11 @@ void launch_fitting(const ProjectParams& p, const PartBlocks& blocks, int splits
       if (bytes > room) continue;
       const Grid grid{blocks.total() * splits, kThreads, std::max(int(bytes), p.is_output ? share : 0),
                       /*shares_sm=*/true, splits};
-      return launch<kKernel>(grid, p, plan);
+      launch<kKernel>(grid, p, plan);
+      return true;
     }
   }
-  throw Declined();
+  return false;
 }
 
 // As many blocks to a transposed tile as have SMs, and a chunk for each warp.
@@ -372,9 +374,10 @@ void launch_tiles(const ProjectParams& p) {
     return std::clamp(share, 1, kTransposed ? tiles : outputs);
   });
   const int splits = split_count<kTransposed>(p, tiles, multiprocessors);
-  const bool streams = !p.norm.exists && tiles <= blocks.total() * kMostStreamedTiles;
-  streams ? launch_fitting<kTransposed, true>(p, blocks, splits)
-          : launch_fitting<kTransposed, false>(p, blocks, splits);
+  const auto stream = [&] { return !p.norm.exists && launch_fitting<kTransposed, true>(p, blocks, splits); };
+  const auto stage = [&] { return launch_fitting<kTransposed, false>(p, blocks, splits); };
+  const bool prefers_streaming = tiles <= blocks.total() * kMostStreamedTiles;
+  if (!(prefers_streaming ? stream() || stage() : stage() || stream())) throw Declined();
 }
 
 void launch_project(const ProjectParams& p) {

@@ -15,7 +15,7 @@ from ds_ops.options import Norm, Projection, QuantizedWeight
 
 MAX_UNROUNDED_TOKENS = 128  # for more, 16-bit products take longer than reading FP8 weights
 MAX_DECODED_TOKENS = 512  # for more, cuBLAS makes up for the time of expanding the weights
-# Other GPUs than Hopper read the codes again for every eight tokens, while that is less than expanding them would move.
+# Other GPUs than Hopper read the codes again for every few tokens, while that is less than expanding them would move.
 _EXPANSION_BITS = 32
 _LOADED_INPUTS = 8  # by a thread of any kernel
 _STORED_OUTPUTS = 8  # by a thread of the kernel in tiles
@@ -82,14 +82,14 @@ def _without_norm(x: Tensor, projection: Projection, add_to: Tensor | None) -> T
     tokens, adds = x.shape[0] * x.shape[1], add_to is not None
     if is_hopper(x.device):
         return _launch("project_hopper", x, projection, None, add_to, adds) if tokens <= MAX_DECODED_TOKENS else None
-    if tokens * quantized.BITS[projection.weights[0].format] > MAX_PROJECTED_TOKENS * _EXPANSION_BITS:
-        return None
-    out = result_for(x, _outputs(projection)) if add_to is None else add_to
-    slices = (each.view(1, tokens, -1).split(MAX_PROJECTED_TOKENS, 1) for each in (x, out))
-    for own_x, own_out in zip(*slices, strict=True):
-        if _launch("project", own_x, projection, None, own_out, adds) is None:  # the first, which is the largest
-            return None
-    return out
+    most_reads = min(tokens, _EXPANSION_BITS // quantized.BITS[projection.weights[0].format])
+    for reads in range(-(-tokens // MAX_PROJECTED_TOKENS), most_reads + 1):
+        out = result_for(x, _outputs(projection)) if add_to is None else add_to
+        slices = zip(*(each.view(1, tokens, -1).tensor_split(reads, 1) for each in (x, out)), strict=True)
+        # Only the first, which is the largest, can lack the room.
+        if all(_launch("project", own_x, projection, None, own_out, adds) is not None for own_x, own_out in slices):
+            return out
+    return None
 
 
 def _launch(

@@ -70,9 +70,10 @@ def kernels_for(scheme, tokens, on_hopper=ON_HOPPER):
     """The sets of kernels, of which an aligned projection with no norm and no activation takes one."""
     if on_hopper and tokens > 8:
         return [{"project_hopper" if tokens <= MAX_DECODED_TOKENS else "expand"}]
-    if tokens > (64 if scheme.startswith("int4") else 32):
+    fewest_at_once = -(-tokens // (8 if scheme.startswith("int4") else 4))
+    if fewest_at_once > 8:
         return [{"expand"}]
-    return [{"project"}] if rings_surely_fit(scheme, min(tokens, 8)) else [{"project"}, {"expand"}]
+    return [{"project"}] if rings_surely_fit(scheme, fewest_at_once) else [{"project"}, {"expand"}]
 
 
 def rings_surely_fit(scheme, tokens):
