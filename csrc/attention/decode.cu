@@ -337,9 +337,8 @@ void launch_decode(const Params& p) {
   check_work_count(most_tiles);
   const int tokens = Schedule::most_tokens(p);
   if ((!kLatent && tokens > kMostTokens) || int64_t(p.heads) * tokens >= kSmallDividends) {
-    throw std::runtime_error("a decode step takes up to " + std::to_string(kMostTokens) +
-                             " tokens, and tokens x heads under " + std::to_string(kSmallDividends) + ", not " +
-                             std::to_string(tokens) + " x " + std::to_string(p.heads) + ": split the heads");
+    fail("a decode step takes up to %d tokens, and tokens x heads under %d, not %d x %d: split the heads", kMostTokens,
+         kSmallDividends, tokens, p.heads);
   }
   const int blocks = std::min(device_attribute<cudaDevAttrMultiProcessorCount>(p.device), kCounters / kSlotsPerBlock);
   const int room = shared_room<decode>(p.device) - bytes_before(kTeams, 0);

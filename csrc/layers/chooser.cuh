@@ -299,8 +299,7 @@ __device__ inline float4* own_scores(const ChooseParams& p, int quads) {
 template <auto kKernel, typename Parameters>
 void launch_for_rows(const Parameters& p, int64_t rows) {
   if (p.outputs > kFieldMask) {
-    throw std::runtime_error("the vocabulary has " + std::to_string(p.outputs) + " tokens, and the limit is " +
-                             std::to_string(kFieldMask) + ": set DS_OPS_BACKEND=fallback");
+    fail("the vocabulary has %d tokens, and the limit is %u: set DS_OPS_BACKEND=fallback", p.outputs, kFieldMask);
   }
   static_assert(kScratchPadding % (kMostBlocks * kThreads * kQuad) == 0);
   const int blocks = p.outputs > kThreads * kQuad * 2 ? largest_cluster<kKernel>(p.device, kThreads, kMostBlocks) : 1;

@@ -4,10 +4,10 @@
 // not share them: each stream has its own, and so has each stream of each captured graph, until that graph is freed.
 #pragma once
 
+#include <pthread.h>
+
 #include <map>
-#include <mutex>
 #include <tuple>
-#include <vector>
 
 #include "runtime/launch.cuh"
 
@@ -28,23 +28,25 @@ class CounterPool {
     CounterPool& pool = instance();
     unsigned* counters = nullptr;
     {
-      const std::lock_guard lock(pool.mutex_);
+      const Lock lock;
       if (const auto found = pool.owned_.find(owner); found != pool.owned_.end()) return found->second;
-      if (auto& spare = pool.spare_[p.device]; !spare.empty()) {
-        counters = spare.back();
-        spare.pop_back();
-      }
+      if (const auto spare = pool.spare_.extract(p.device)) counters = spare.mapped();
     }
     if (!counters) counters = allocate();
     if (capturing) give_back_with(graph, owner);
-    const std::lock_guard lock(pool.mutex_);
+    const Lock lock;
     const auto [entry, is_first] = pool.owned_.emplace(owner, counters);
-    if (!is_first) pool.spare_[p.device].push_back(counters);
+    if (!is_first) pool.spare_.emplace(p.device, counters);
     return entry->second;
   }
 
  private:
   using Owner = std::tuple<int, void*, bool, unsigned long long>;  // device, stream, is a capture, the capture's id
+
+  struct Lock {
+    Lock() { pthread_mutex_lock(&instance().mutex_); }
+    ~Lock() { pthread_mutex_unlock(&instance().mutex_); }
+  };
 
   // Never destroyed: a graph may be freed during exit.
   static CounterPool& instance() {
@@ -66,7 +68,7 @@ class CounterPool {
     cudaThreadExchangeStreamCaptureMode(&mode);
     if (status == cudaErrorMemoryAllocation) {
       cudaGetLastError();
-      throw std::runtime_error("the GPU has no memory left for a stream's counters: call torch.cuda.empty_cache()");
+      fail("the GPU has no memory left for a stream's counters: call torch.cuda.empty_cache()");
     }
     check(status);
     return counters;
@@ -81,14 +83,14 @@ class CounterPool {
   static void give_back(void* owner_address) {
     const Owner* owner = static_cast<Owner*>(owner_address);
     CounterPool& pool = instance();
-    const std::lock_guard lock(pool.mutex_);
-    if (auto entry = pool.owned_.extract(*owner)) pool.spare_[std::get<0>(*owner)].push_back(entry.mapped());
+    const Lock lock;
+    if (auto entry = pool.owned_.extract(*owner)) pool.spare_.emplace(std::get<0>(*owner), entry.mapped());
     delete owner;
   }
 
-  std::mutex mutex_;
+  pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
   std::map<Owner, unsigned*> owned_;
-  std::map<int, std::vector<unsigned*>> spare_;
+  std::multimap<int, unsigned*> spare_;  // by device
 };
 
 }  // namespace ds_ops

@@ -1,4 +1,6 @@
 // The host side that every kernel library shares: errors, the device, the launch.
+//
+// No kernel includes <string>, or a header that does, such as <mutex>: it adds a fifth to the time of a build.
 #pragma once
 
 #include <cuda.h>
@@ -7,8 +9,9 @@
 #include <algorithm>
 #include <atomic>
 #include <climits>
-#include <stdexcept>
-#include <string>
+#include <cstdarg>
+#include <cstdio>
+#include <new>
 
 #include "params.h"
 
@@ -16,16 +19,28 @@
 
 namespace ds_ops {
 
+struct Failure {
+  char message[256];
+};
+
+[[noreturn]] __attribute__((format(printf, 1, 2))) inline void fail(const char* format, ...) {
+  Failure failure;
+  va_list values;
+  va_start(values, format);
+  vsnprintf(failure.message, sizeof failure.message, format, values);
+  va_end(values);
+  throw failure;
+}
+
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
-  throw std::runtime_error(std::string("CUDA error in a ds_ops launch: ") + cudaGetErrorString(status));
+  fail("CUDA error in a ds_ops launch: %s", cudaGetErrorString(status));
 }
 
 inline void check_work_count(int64_t count) {
   if (count <= INT_MAX / 2) return;
-  throw std::runtime_error("a launch takes " + std::to_string(INT_MAX / 2) + " tiles, and this call needs " +
-                           std::to_string(count) + ": split the batch");
+  fail("a launch takes %d tiles, and this call needs %ld: split the batch", INT_MAX / 2, count);
 }
 
 // Fetched at run time, so that nothing links libcuda.
@@ -37,7 +52,7 @@ Function* driver_function(const char* name) {
 #else
   check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault));
 #endif
-  if (!function) throw std::runtime_error(std::string("the CUDA driver lacks ") + name + ": update the driver");
+  if (!function) fail("the CUDA driver lacks %s: update the driver", name);
   return reinterpret_cast<Function*>(function);
 }
 
@@ -78,16 +93,18 @@ struct Declined {};
 // The body of ds_ops_launch: no exception may cross the library's C interface.
 template <typename Parameters>
 const char* run_launcher(void (*launcher)(const Parameters&), const Parameters& p) {
-  thread_local std::string message;
+  thread_local Failure last;
   try {
     const DeviceGuard guard(p.device);
     launcher(p);
     return nullptr;
   } catch (Declined) {
     return "";
-  } catch (const std::exception& error) {
-    message = error.what();
-    return message.c_str();
+  } catch (const Failure& failure) {
+    last = failure;
+    return last.message;
+  } catch (const std::bad_alloc&) {
+    return "the host has no memory left for a ds_ops launch";
   }
 }
 

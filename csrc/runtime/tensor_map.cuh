@@ -17,7 +17,7 @@ CUtensorMap encode_tensor_map(const void* data, const cuuint64_t (&sizes)[kRank]
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data), sizes, strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
-    throw std::runtime_error("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
+    fail("cuTensorMapEncodeTiled failed with code %d", status);
   }
   return map;
 }

@@ -21,7 +21,7 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the sources inside the package, and a checkout beside it.
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent / "csrc"
 
-_BINDING_FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-ldl")
+_BINDING_FLAGS = ("-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-ldl")
 _KERNEL_FLAGS = (
     *("-std=c++17", "-O3", "-shared", "-Xcompiler", "-fPIC,-fvisibility=hidden"),
     "-lineinfo",  # source lines for profilers and sanitizers, at no cost in speed

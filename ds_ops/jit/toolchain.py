@@ -18,6 +18,8 @@ from ds_ops.jit.errors import Unavailable
 
 _DEFAULT_NVCC = "/usr/local/cuda/bin/nvcc"
 _NVCC_SETTINGS = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")  # nvcc reads these itself
+# A library's kernels are assembled side by side, to the same code. nvcc's own flag of this name would change the code.
+_ASSEMBLER_THREADS = ("-Xptxas", "--split-compile=4")
 
 
 class Compiler(NamedTuple):
@@ -44,13 +46,14 @@ def nvcc() -> Compiler:
 
     command = (os.path.abspath(path),)
     banner = _banner(command, cure)
-    release = re.search(r"release (\d+)\.\d+, V(\S+)", banner)
+    release = re.search(r"release (\d+)\.(\d+), V(\S+)", banner)
     if release is None:
         raise Unavailable(f"{path} does not name its CUDA release: {cure}")
-    major, version = release.groups()
+    major, minor, version = release.groups()
     if wanted and major != wanted:
         raise Unavailable(f"{path} is from CUDA {version}, and torch was built for CUDA {torch.version.cuda}: {cure}")
-    return Compiler(command, f"CUDA {version}", repr([banner, *map(os.environ.get, _NVCC_SETTINGS)]))
+    threads = _ASSEMBLER_THREADS if (int(major), int(minor)) >= (12, 8) else ()
+    return Compiler((*command, *threads), f"CUDA {version}", repr([banner, *map(os.environ.get, _NVCC_SETTINGS)]))
 
 
 def cxx() -> Compiler:

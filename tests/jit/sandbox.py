@@ -66,7 +66,7 @@ home=$(dirname "$0")/..
 kept=()
 for argument; do case $argument in -I* | -D* | *.cu) kept+=("$argument") ;; esac; output=$argument; done
 echo half > "$output"
-basename "$1" .cu >> "$home/calls"
+basename "${kept[0]}" .cu >> "$home/calls"
 while [ -e "$home/hold" ]; do sleep 0.05; done
 exec c++ -x c++ -shared -fPIC "${kept[@]}" -o "$output"
 """

@@ -70,6 +70,13 @@ def test_an_nvcc_of_another_cuda_major_than_torchs_is_refused_with_both_versions
     assert sandbox.compiled() == []
 
 
+@pytest.mark.parametrize(("release", "has_threads"), [("12.6", False), ("12.8", True), ("13.0", True)])
+def test_only_an_assembler_that_has_threads_is_asked_for_them(sandbox, monkeypatch, release, has_threads):
+    monkeypatch.setattr(torch.version, "cuda", release)
+    sandbox.install_nvcc(release)
+    assert ("--split-compile=4" in toolchain.nvcc().command) == has_threads
+
+
 def test_nvcc_is_taken_from_path_when_cuda_home_is_unset(sandbox, monkeypatch):
     monkeypatch.delenv("CUDA_HOME")
     monkeypatch.delenv("CUDA_PATH", raising=False)
