@@ -1,24 +1,40 @@
 // Prefill for Ampere and later: on mma.sync in half precision, and in plain arithmetic for float32.
 //
-// A block computes kRows queries of one head, 16 to a warp or to the warps of a wide head's slices. Shared memory holds
-// their Q and two stages of K and V: one is copied while the other is used, and a single __syncthreads() a tile
-// separates the two.
+// A block computes a run of one head's queries. A warp, or the warps of a wide head's slices, take kTiles tiles of 16.
+// Shared memory holds their Q, one tile of K and one of V. V is copied while the warps work on K, and the next K while
+// they work on V. That is little enough for an A100's SM to run two blocks, which hide each other's waits.
 #include "attention/sinks.cuh"
 #include "attention/warp_attention.cuh"
 #include "runtime/launch.cuh"
 
 namespace ds_ops {
 
-// Tiles shrink as vectors grow, since the smallest Ampere parts allow a block 99 KB.
-// Float32 keeps whole rows of weights in registers, so it takes half as many keys.
+// With one tile a warp, the loads of K and V from shared memory take as long as the products. Two share each load, and
+// fill the registers: on a contiguous cache a few values spill, which costs less than fewer keys would.
+constexpr bool kIsPlain = !kIsFloat32 && !kFp8Cache && !kHasTerms && !kTree;
+constexpr int kMostTiles = kIsPlain && kHeadSize <= 128 ? 2 : 1;
+
 // Hopper has no other prefill for wide heads, so it gives those as many rows as have registers.
 constexpr bool kFillsHopper = kSlices > 1 && !kIsFloat32 && __CUDA_ARCH_LIST__ == 900;
-constexpr int kKeys = (kSlices > 1 && !kFillsHopper ? 16 : kRowBytes > 256 ? 32 : 64) >> kIsFloat32;
-constexpr int kRows = kFillsHopper ? 48 : kSlices > 1 ? 16 : 2 * kKeys;
-constexpr int kThreads = kRows / 16 * kSlices * kWarp;
-constexpr int kTileBytes = kRows * kRowBytes + 4 * kKeys * CacheTile::kRowBytes;
-constexpr int kSharedBytes = kTileBytes + (kSlices > 1) * kRows / 16 * sizeof(PartialScores<kKeys>);
-static_assert(kSharedBytes <= (kFillsHopper ? 227 : 99) * 1024);
+constexpr int kRowWarps = kFillsHopper ? 3 : kSlices > 1 ? 1 : 4, kThreads = kRowWarps * kSlices * kWarp;
+
+// As many as the registers hold. Float32 keeps whole rows of weights there, and a paged cache its pages.
+constexpr int keys_of_tile() {
+  if (kFillsHopper) return kIsPlain ? 48 : 32;
+  if (kSlices > 1) return 16 >> kIsFloat32;
+  if (kMostTiles > 1) return (kHeadSize <= 64 ? 96 : 64) - 16 * kPaged;
+  return (kRowBytes > 256 && !kIsPlain ? 32 : 64) >> kIsFloat32;
+}
+
+constexpr int kKeys = keys_of_tile();
+
+template <int kTiles>
+constexpr int kRows = kRowWarps * kTiles * 16;
+
+template <int kTiles>
+constexpr int kTileBytes = kRows<kTiles> * kRowBytes + 2 * kKeys * CacheTile::kRowBytes;
+
+using Attention = WarpAttention<kKeys, kIsFloat32 || kFp8Cache ? 0 : 8>;
 
 // After a key with most of the weight, each later tile costs a float32 sum half a digit. So a long row is summed in
 // stretches, and the total of the finished ones waits in local memory: the registers have no room for it.
@@ -39,86 +55,133 @@ __device__ void end_stretch(Fragment<kSliceSize>& out, StretchTotals& totals, fl
   correction[0] = correction[1] = 1;
 }
 
-__global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_constant__ Params p) {
-  extern __shared__ __align__(128) char shared[];
-  const Tile q_tile{shared};
-  const auto k_tile = [&](int stage) { return CacheTile{shared + kRows * kRowBytes}.from_row(2 * stage * kKeys); };
-  const auto v_tile = [&](int stage) { return k_tile(stage).from_row(kKeys); };
-
-  // Heads run fastest, then blocks from the longest to the shortest.
-  const int blocks = query_blocks<kRows>(p);
-  const int head = blockIdx.x % p.heads, kv_head = head / p.group;
-  ptx::wait_for_earlier_kernels();
-  if (kRagged && blockIdx.x / p.heads >= chunk_blocks<kRows>(p)) return;
-  const QueryBlock block = query_block<kRows>(p, blockIdx.x / p.heads / blocks, blockIdx.x / p.heads % blocks);
-  const Sequence& sequence = block.sequence;
-  if (block.first + kRows <= 0) return;
-
-  // In a tree, a token stands no further on than its slot says, and may stand as far back as the first.
-  const int first_position = sequence.position(kTree ? 0 : max(block.first, 0));
-  const KeyRange keys = band(p, sequence.keys, first_position, sequence.position(block.first + kRows - 1));
-  const CachedHead k(cached_keys(p), sequence.batch, kv_head), v(cached_values(p), sequence.batch, kv_head);
-  const auto copy_keys = [&](int stage, int first) {
-    const CachedTokens<kKeys, kThreads> tokens(
-        sequence.first_key + first, keys.from(first),
-        [&](int token, bool wanted) { return page_of(p, sequence.batch, token, wanted); });
-    tokens.copy(p, k, k_tile(stage));
-    tokens.copy(p, v, v_tile(stage));
-  };
-  if (keys.begin < keys.end) {
-    using Copy = TileCopy<kRows, kThreads>;
-    const HeadVectors q(p.q, sequence.batch, head);
-    const int own_query = sequence.first_query + block.first + Copy::first_row();
-    Copy::start(q_tile, p.head_size, {-block.first, kRows}, kRows, [&](int base) { return q[own_query + base]; });
-    copy_keys(0, keys.begin);
+template <int kTiles>
+__device__ void score(Attention (&tiles)[kTiles], Fragment<kKeys> (&scores)[kTiles], Tile q, CacheTile k) {
+  if constexpr (kTiles == 1) {
+    tiles[0].score(scores[0], q, k);
+  } else {
+    scores[0].clear(), scores[1].clear();
+    TensorCoreProducts::add_scores<kChunks, kTiles>(scores, q, Tile{k.start}, 0);
   }
+}
 
-  const int first_row = warp() / kSlices * 16;
-  const auto query = [&](int half) { return block.first + first_row + fragment_row(half); };
-  WarpAttention<kKeys> attention(shared + kTileBytes);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) attention.set_row(p, half, sequence, head, query(half), query(half) >= 0);
-
-  StretchTotals totals;
-  float correction[2] = {1, 1};
-  for (int first = keys.begin, stage = 0; first < keys.end; first += kKeys, stage ^= 1) {
-    if (const unsigned done = first - keys.begin; kIsFloat32 && done && done % kStretchKeys == 0) {
-      end_stretch(attention.out, totals, correction, done / kStretchKeys - 1, false);
-    }
-    ptx::wait_for_copies();
-    __syncthreads();
-    if (first + kKeys < keys.end) copy_keys(stage ^ 1, first + kKeys);
-    if (kFp8Cache && first == keys.begin)
-      attention.take_queries(q_tile.from_row(first_row), *cache_scale(p, false, kv_head));
-    attention.attend(p, q_tile.from_row(first_row), k_tile(stage), v_tile(stage), first,
-                     attention.terms_from(p, first));
-    correction[0] *= attention.softmax.correction[0], correction[1] *= attention.softmax.correction[1];
+template <int kTiles>
+__device__ void accumulate(const Params& p, Attention (&tiles)[kTiles], Fragment<kKeys> (&weights)[kTiles],
+                           CacheTile v) {
+  if constexpr (kTiles == 1) {
+    tiles[0].accumulate(p, weights[0], v);
+  } else {
+    TensorCoreProducts::accumulate_tiles({&tiles[0].out, &tiles[1].out}, weights, Tile{v.start});
   }
+}
 
-  if (kIsFloat32 && keys.end - keys.begin > kStretchKeys) {
-    end_stretch(attention.out, totals, correction, (keys.end - keys.begin - 1) / kStretchKeys, true);
-  }
-
+// Of the tile whose first query is `first`, which may be negative.
+__device__ __forceinline__ void store(const Params& p, const Sequence& sequence, int head, int first, Attention& tile) {
   const HeadVectors out(p.out, sequence.batch, head);
-  const float scale = kFp8Cache ? *cache_scale(p, true, kv_head) : 1, sink = sink_of(p, head);
+  const float scale = kFp8Cache ? *cache_scale(p, true, head / p.group) : 1, sink = sink_of(p, head);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float of_sink = sink_weight(sink, attention.softmax.reference[half]);
-    const float factor = normaliser(quad_sum(attention.softmax.lane_sum[half]), sequence.broken, of_sink) * scale;
-    Element* const row = out[sequence.first_query + query(half)] + own_slice() * kSliceSize;
+    const int query = first + fragment_row(half);
+    const float of_sink = sink_weight(sink, tile.softmax.reference[half]);
+    const float factor = normaliser(quad_sum(tile.softmax.lane_sum[half]), sequence.broken, of_sink) * scale;
+    Element* const row = out[sequence.first_query + query] + own_slice() * kSliceSize;
     if constexpr (kHasFp8Products) {
-      store_row_of_fours(row, query(half) >= 0, attention.out, half, factor);
+      store_row_of_fours(row, query >= 0, tile.out, half, factor);
     } else {
-      store_row(row, query(half) >= 0, attention.out, half, factor, p.head_size - own_slice() * kSliceSize);
+      store_row(row, query >= 0, tile.out, half, factor, p.head_size - own_slice() * kSliceSize);
     }
   }
 }
 
+template <int kTiles>
+__global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_constant__ Params p) {
+  constexpr int kOwnRows = kRows<kTiles>;
+  extern __shared__ __align__(128) char shared[];
+  const Tile q_tile{shared + ptx::veiled(0)};  // from a known start, each load's address would take a register
+  const CacheTile k_tile{q_tile.from_row(kOwnRows).start}, v_tile = k_tile.from_row(kKeys);
+
+  // Heads run fastest, then blocks from the longest to the shortest.
+  const int blocks = query_blocks<kOwnRows>(p);
+  const int head = blockIdx.x % p.heads, kv_head = head / p.group;
+  ptx::wait_for_earlier_kernels();
+  if (kRagged && blockIdx.x / p.heads >= chunk_blocks<kOwnRows>(p)) return;
+  const QueryBlock block = query_block<kOwnRows>(p, blockIdx.x / p.heads / blocks, blockIdx.x / p.heads % blocks);
+  const Sequence& sequence = block.sequence;
+  if (block.first + kOwnRows <= 0) return;
+
+  // In a tree, a token stands no further on than its slot says, and may stand as far back as the first.
+  const int first_position = sequence.position(kTree ? 0 : max(block.first, 0));
+  const KeyRange keys = band(p, sequence.keys, first_position, sequence.position(block.first + kOwnRows - 1));
+  const CachedHead k(cached_keys(p), sequence.batch, kv_head), v(cached_values(p), sequence.batch, kv_head);
+  const auto tokens_from = [&](int first) {
+    return CachedTokens<kKeys, kThreads>(sequence.first_key + first, keys.from(first), [&](int token, bool wanted) {
+      return page_of(p, sequence.batch, token, wanted);
+    });
+  };
+  auto tokens = tokens_from(keys.begin);
+  if (keys.begin < keys.end) {
+    using Copy = TileCopy<kOwnRows, kThreads>;
+    const HeadVectors q(p.q, sequence.batch, head);
+    const int own_query = sequence.first_query + block.first + Copy::first_row();
+    Copy::start(q_tile, p.head_size, {-block.first, kOwnRows}, kOwnRows, [&](int base) { return q[own_query + base]; });
+    tokens.copy(p, k, k_tile);
+  }
+
+  const int first_row = warp() / kSlices * kTiles * 16;
+  Attention tiles[kTiles]{shared + kTileBytes<kTiles>};
+#pragma unroll
+  for (int i = 0; i < 2 * kTiles; ++i) {
+    const int query = block.first + first_row + i / 2 * 16 + fragment_row(i % 2);
+    tiles[i / 2].set_row(p, i % 2, sequence, head, query, query >= 0);
+  }
+
+  StretchTotals totals;
+  float correction[2] = {1, 1};
+#pragma unroll 1
+  for (int first = keys.begin; first < keys.end; first += kKeys) {
+    if (const unsigned done = first - keys.begin; kIsFloat32 && done && done % kStretchKeys == 0) {
+      end_stretch(tiles[0].out, totals, correction, done / kStretchKeys - 1, false);
+    }
+    const Fragment<kKeys> terms = tiles[0].terms_from(p, first);
+    ptx::wait_for_copies();
+    __syncthreads();
+    tokens.copy(p, v, v_tile);
+    tokens = tokens_from(first + kKeys);
+    if (kFp8Cache && first == keys.begin)
+      tiles[0].take_queries(q_tile.from_row(first_row), *cache_scale(p, false, kv_head));
+    Fragment<kKeys> scores[kTiles];
+    score(tiles, scores, q_tile.from_row(first_row), k_tile);
+
+    ptx::wait_for_copies();
+    __syncthreads();
+    tokens.copy(p, k, k_tile, first + kKeys < keys.end ? kKeys : 0);  // with no branch, it runs among the softmax
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) tiles[i].weigh(p, scores[i], first, terms);
+    accumulate(p, tiles, scores, v_tile);
+    correction[0] *= tiles[0].softmax.correction[0], correction[1] *= tiles[0].softmax.correction[1];
+  }
+
+  if (kIsFloat32 && keys.end - keys.begin > kStretchKeys) {
+    end_stretch(tiles[0].out, totals, correction, (keys.end - keys.begin - 1) / kStretchKeys, true);
+  }
+#pragma unroll
+  for (int i = 0; i < kTiles; ++i) store(p, sequence, head, block.first + first_row + i * 16, tiles[i]);
+}
+
+template <int kTiles>
 void launch_prefill(const Params& p) {
-  const int64_t blocks = int64_t(batch_rows(p)) * query_blocks<kRows>(p) * p.heads;
-  launch<prefill_portable>({blocks, kThreads, kSharedBytes}, p);
+  constexpr int kSharedBytes = kTileBytes<kTiles> + (kSlices > 1) * kRowWarps * sizeof(PartialScores<kKeys>);
+  static_assert(kSharedBytes <= (kFillsHopper ? 227 : 99) * 1024);
+  const int64_t blocks = int64_t(batch_rows(p)) * query_blocks<kRows<kTiles>>(p) * p.heads;
+  if constexpr (kTiles > 1) {  // a small call ends sooner in more and smaller blocks
+    const bool is_small = blocks <= device_attribute<cudaDevAttrMultiProcessorCount>(p.device);
+    if (is_small || p.queries <= kRows<1>) return launch_prefill<1>(p);
+  }
+  launch<prefill_portable<kTiles>>({blocks, kThreads, kSharedBytes}, p);
 }
 
 }  // namespace ds_ops
 
-DS_OPS_EXPORT const char* ds_ops_launch(const ds_ops::Params* p) { return run_launcher(ds_ops::launch_prefill, *p); }
+DS_OPS_EXPORT const char* ds_ops_launch(const ds_ops::Params* p) {
+  return run_launcher(ds_ops::launch_prefill<ds_ops::kMostTiles>, *p);
+}

@@ -11,14 +11,14 @@ namespace ds_ops {
 
 constexpr bool kHasFp8Products = kFp8Cache && !kIsFloat32;  // which leave `out` in fours
 
-template <int kKeys>
+template <int kKeys, int kSlack = 0>
 class WarpAttention {
  public:
   Fragment<kSliceSize> out;
-  OnlineSoftmax<> softmax;
+  OnlineSoftmax<kSlack> softmax;
 
   // A wide head needs `partial_scores` for each tile of 16 rows.
-  __device__ explicit WarpAttention(void* partial_scores)
+  __device__ WarpAttention(void* partial_scores = nullptr)
       : partial_scores_(static_cast<PartialScores<kKeys>*>(partial_scores)) {
     out.clear();
   }
@@ -57,8 +57,9 @@ class WarpAttention {
   __device__ void attend(const Params& p, Tile q, CacheTile k, CacheTile v, int first_key,
                          const Fragment<kKeys>& terms) {
     Fragment<kKeys> scores;
-    products_.score(scores, q.slice(own_slice()), k.slice(own_slice()));
-    attend_scored(p, scores, v, first_key, terms);
+    score(scores, q, k);
+    weigh(p, scores, first_key, terms);
+    accumulate(p, scores, v);
   }
 
   // A latent is both key and value. Each slice also takes a part of the rotary channels.
@@ -67,14 +68,18 @@ class WarpAttention {
                                  RotaryTile rotary_keys, int first_key, const Fragment<kKeys>& terms) {
     constexpr int kOwnChunks = RotaryTile::kChunks / kSlices;
     Fragment<kKeys> scores;
-    products_.score(scores, q.slice(own_slice()), latents.slice(own_slice()));
-    TensorCoreProducts::add_scores<kOwnChunks>(scores, rotary_q, rotary_keys, own_slice() * kOwnChunks);
-    attend_scored(p, scores, latents, first_key, terms);
+    score(scores, q, latents);
+    TensorCoreProducts::add_scores<kOwnChunks>(&scores, rotary_q, rotary_keys, own_slice() * kOwnChunks);
+    weigh(p, scores, first_key, terms);
+    accumulate(p, scores, latents);
   }
 
- private:
-  __device__ void attend_scored(const Params& p, Fragment<kKeys>& scores, CacheTile v, int first_key,
-                                const Fragment<kKeys>& terms) {
+  // The three steps of attend().
+  __device__ void score(Fragment<kKeys>& scores, Tile q, CacheTile k) {
+    products_.score(scores, q.slice(own_slice()), k.slice(own_slice()));
+  }
+
+  __device__ void weigh(const Params& p, Fragment<kKeys>& scores, int first_key, const Fragment<kKeys>& terms) {
     if constexpr (kSlices > 1) partial_scores_[own_row_tile()].add_up(scores);
     if (kFp8Cache) scores.for_each([&](float& score, int half, int) { score *= score_factors_[half]; });
     const int positions[2] = {positions_[0] - first_key, positions_[1] - first_key};
@@ -90,9 +95,13 @@ class WarpAttention {
     hide_outside(scores, {ranges_[0].from(first_key), ranges_[1].from(first_key)});
     softmax.weigh(scores, p.scoring.to_log2);
     softmax.correct(out);
-    Products::accumulate(out, scores, v.slice(own_slice()), p.head_size - own_slice() * kSliceSize);
   }
 
+  __device__ void accumulate(const Params& p, Fragment<kKeys>& weights, CacheTile v) {
+    Products::accumulate(out, weights, v.slice(own_slice()), p.head_size - own_slice() * kSliceSize);
+  }
+
+ private:
   using Products = std::conditional_t<kIsFloat32, Float32Products,
                                       std::conditional_t<kFp8Cache, Fp8Products<kKeys>, TensorCoreProducts>>;
 

@@ -77,6 +77,12 @@ __device__ T* opaque(T* pointer) {
   return reinterpret_cast<T*>(__shfl_sync(~0u, reinterpret_cast<uint64_t>(pointer), threadIdx.x % 32));
 }
 
+// The same at no cost, which hides it from the optimiser but not from the assembler.
+__device__ inline int veiled(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // (a & mask) | bits. With two constants the compiler would take two instructions.
 __device__ inline uint32_t and_or(uint32_t a, uint32_t mask, uint32_t bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(bits));

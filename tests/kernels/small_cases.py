@@ -14,7 +14,7 @@ from ds_ops.runtime.speculation.tree import Outline
 from tests.ops.delta import DeltaLayer
 from tests.ops.experts import Mixture
 from tests.ops.fp8_cache import Fp8Call
-from tests.ops.harness import BF16, FP16, FP32, Target, frequencies
+from tests.ops.harness import BF16, FP16, FP32, MANY_HEADS, Target, frequencies
 from tests.ops.latent import LatentCall
 from tests.ops.paging import scatter
 from tests.ops.quantized import random_codes
@@ -207,6 +207,7 @@ def results():
     with attention_kernels.portable_only():
         yield paged(150, [30, 0], 16)
         yield step(150, [0, 40], masked=True)
+        yield step(70, [130], heads=MANY_HEADS)  # two tiles of queries to a warp
         yield packed()
         yield ragged([1, 150], [70, 30], 16)
     yield step(40, [0, 9], dtype=FP32)

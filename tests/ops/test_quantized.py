@@ -95,7 +95,7 @@ def test_each_format_is_accurate_in_one_kernel_for_every_number_of_tokens(device
 @pytest.mark.parametrize("scheme", ["fp8 block", "int8 channel", "int4 g64 zeros"])
 @pytest.mark.parametrize("tokens", [9, 32, 33, 64, 65])
 @pytest.mark.parametrize("adds", [False, True])
-def test_other_gpus_than_hopper_take_eight_tokens_at_a_time_or_expand(gpu, monkeypatch, scheme, tokens, adds):
+def test_other_gpus_than_hopper_take_a_few_tokens_at_a_time_or_expand(gpu, monkeypatch, scheme, tokens, adds):
     monkeypatch.setattr(quantized_kernels, "is_hopper", lambda _: False)
     parts = random_parts(scheme, [300], 1096, gpu, rounds_tokens=True)
     assert check_projection((gpu, BF16), (1, tokens), parts, adds=adds) in kernels_for(scheme, tokens, False)

@@ -11,7 +11,7 @@ from ds_ops import ops
 from ds_ops.fallback import ragged
 from ds_ops.ops import cache_checks
 from ds_ops.options import Operands, Options
-from tests.ops.harness import BF16, FP16, FP32, frequencies, same_bits
+from tests.ops.harness import BF16, FP16, FP32, MANY_HEADS, frequencies, same_bits
 from tests.ops.ragged import RaggedBatch
 from tests.ops.scores import LONG
 
@@ -222,3 +222,11 @@ def test_a_ragged_batch_of_trees_is_refused():
     operands = Operands(torch.ones(1, 2, 1, 8), *torch.ones(2, 1, 1, 9, 8), None, None, ints(3), ints(0, 2))
     with pytest.raises(ValueError, match="ancestors cannot be given with cu_seqlens_q"):
         ops.attend_cached(operands, None, Options(1.0, True, ancestors=torch.tensor([[1, 3]])))
+
+
+@pytest.mark.parametrize("size", [64, 128])
+def test_chunks_with_more_blocks_than_a_gpu_has_sms_are_accurate_with_sinks_and_rising_scores(target, size):
+    batch = RaggedBatch(target, [1, 140, 0, 37], [90, 200, 5, 0], 16, heads=MANY_HEADS, size=size)
+    batch.q[..., 0] = 8
+    batch.new[0][..., 0] = torch.linspace(-10, 30, len(batch.q), device=target.device)[:, None]
+    batch.check(sinks=target.sinks(MANY_HEADS, 300))

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from tests.ops.harness import BF16, FP16, FP32, check_attend, check_cached, check_packed
+from tests.ops.harness import BF16, FP16, FP32, MANY_HEADS, check_attend, check_cached, check_packed
 from tests.ops.layouts import LAYOUTS
 from tests.ops.paging import check_paged
 from tests.ops.scores import LONG, make_peaks, make_shifts
 
 GROUPS, CASES = 40, 125
 CASES_ON_THE_FALLBACK = 2
-LONG_CASES = 6
+LONG_CASES, LARGE_CASES = 6, 12
 
 
 class Build(NamedTuple):
@@ -162,6 +162,25 @@ class LongCase(Case):
             check_cached(*arguments, rotation, **options)
 
 
+class LargeCase(Case):
+    """More blocks than a GPU has SMs, for which the portable prefill gives a warp two tiles of queries."""
+
+    def __init__(self, target, number):
+        super().__init__(target, number)
+        self.batch, self.heads = self.pick(1, 2), MANY_HEADS
+        self.shape |= {"heads": self.heads, "kv_heads": self.pick(2, 20)}
+
+    def token_count(self):
+        return self.draw.randint(65, 280)
+
+    def key_count(self):
+        return self.draw.randint(0, self.pick(100, 500))
+
+
+def has_two_tiles(build):
+    return build.dtype is not FP32 and build.padded_size <= 128 and not (build.mask or build.key_bias)
+
+
 def check_group(target, group, kind, turns):
     if not target.prefill and build_of(group).dtype is FP32:
         pytest.skip("the float32 fallback is the plain implementation in another order: which errs more is luck")
@@ -184,3 +203,10 @@ def test_long_random_cases_with_uneven_scores_agree_with_float64(target, group):
     if not target.prefill and group >= LONG_CASES:
         pytest.skip("the fallback has no variants, so a few groups are enough")
     check_group(target, group, LongCase, range(LONG_CASES) if target.prefill else [group])
+
+
+@pytest.mark.parametrize("group", [group for group in range(GROUPS) if has_two_tiles(build_of(group))])
+def test_large_random_cases_agree_with_float64(target, group):
+    if not target.prefill:
+        pytest.skip("the fallback has no blocks")
+    check_group(target, group, LargeCase, range(LARGE_CASES))
