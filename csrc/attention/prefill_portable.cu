@@ -2,7 +2,8 @@
 //
 // A block computes a run of one head's queries. A warp, or the warps of a wide head's slices, take kTiles tiles of 16.
 // Shared memory holds their Q, one tile of K and one of V. V is copied while the warps work on K, and the next K while
-// they work on V. That is little enough for an A100's SM to run two blocks, which hide each other's waits.
+// they work on V: each of a turn's two barriers says that one tile has landed, and that the other is free. Up to heads
+// of 192, an A100's SM then holds two blocks, which hide each other's waits.
 #include "attention/sinks.cuh"
 #include "attention/warp_attention.cuh"
 #include "runtime/launch.cuh"
@@ -10,7 +11,7 @@
 namespace ds_ops {
 
 // With one tile a warp, the loads of K and V from shared memory take as long as the products. Two share each load, and
-// fill the registers: on a contiguous cache a few values spill, which costs less than fewer keys would.
+// fill the registers: a few values may spill, which costs less than fewer keys would.
 constexpr bool kIsPlain = !kIsFloat32 && !kFp8Cache && !kHasTerms && !kTree;
 constexpr int kMostTiles = kIsPlain && kHeadSize <= 128 ? 2 : 1;
 
@@ -34,6 +35,7 @@ constexpr int kRows = kRowWarps * kTiles * 16;
 template <int kTiles>
 constexpr int kTileBytes = kRows<kTiles> * kRowBytes + 2 * kKeys * CacheTile::kRowBytes;
 
+// The softmax's slack spares most corrections, which matters only where the products are quick.
 using Attention = WarpAttention<kKeys, kIsFloat32 || kFp8Cache ? 0 : 8>;
 
 // After a key with most of the weight, each later tile costs a float32 sum half a digit. So a long row is summed in

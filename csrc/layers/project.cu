@@ -16,6 +16,7 @@
 //
 // Shared memory holds the sums, the rings, and the tokens. Those are staged whole, with the norm's vectors, where a
 // norm needs whole rows or many tiles read them. Otherwise they stream in beside the weights, which need not wait.
+// Without a norm, either form serves where the other lacks the room.
 #include <algorithm>
 
 #include "layers/project_stream.cuh"

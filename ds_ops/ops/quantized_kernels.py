@@ -83,8 +83,10 @@ def _without_norm(x: Tensor, projection: Projection, add_to: Tensor | None) -> T
     if is_hopper(x.device):
         return _launch("project_hopper", x, projection, None, add_to, adds) if tokens <= MAX_DECODED_TOKENS else None
     most_reads = min(tokens, _EXPANSION_BITS // quantized.BITS[projection.weights[0].format])
-    for reads in range(-(-tokens // MAX_PROJECTED_TOKENS), most_reads + 1):
-        out = result_for(x, _outputs(projection)) if add_to is None else add_to
+    if (fewest_reads := -(-tokens // MAX_PROJECTED_TOKENS)) > most_reads:
+        return None
+    out = result_for(x, _outputs(projection)) if add_to is None else add_to
+    for reads in range(fewest_reads, most_reads + 1):
         slices = zip(*(each.view(1, tokens, -1).tensor_split(reads, 1) for each in (x, out)), strict=True)
         # Only the first, which is the largest, can lack the room.
         if all(_launch("project", own_x, projection, None, own_out, adds) is not None for own_x, own_out in slices):

@@ -173,6 +173,13 @@ def test_a_hot_kernel_spills_no_register_and_keeps_its_pipeline(libraries, build
 
 
 @pytest.mark.slow
+def test_the_portable_prefill_that_fills_the_registers_spills_at_most_a_dozen():
+    (library,) = jit.libraries([Variant("prefill_portable", "bfloat16", 128)], AMPERE)
+    spills = re.findall(r"(\d+) bytes spill stores", library.with_name(store.LOG).read_text())
+    assert max(map(int, spills)) <= 4 * 12
+
+
+@pytest.mark.slow
 def test_a_spill_and_an_ignored_setmaxnreg_would_be_noticed(request, monkeypatch):
     real = toolchain.nvcc()
     sandbox = request.getfixturevalue("sandbox")

@@ -21,7 +21,7 @@ from tests import oracle
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DECODE_TOKENS = 16
 HOPPER_HEAD_SIZE = 256  # the most that its prefill takes
-MANY_HEADS = 160  # more than a GPU has SMs
+MANY_HEADS = 200  # more than a GPU has SMs
 
 # One S for the decode kernel, and one for the prefill kernels that leaves a partial tile.
 both_phases = pytest.mark.parametrize("tokens", [2, 150], ids=["decode", "prefill"])
