@@ -298,7 +298,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   Loader loader(p, shared, stages);
   Segment first;
   bool has_work;
-  const bool plans_early = kIsHopperOrLater && !kRagged && p.batch <= kRememberedLengths;
+  const bool plans_early = !kRagged && p.batch <= kRememberedLengths;
   if (!plans_early) ptx::wait_for_earlier_kernels();
   if (kRagged && p.partition.counts->steps == 0) return;
 #pragma unroll 1

@@ -144,7 +144,8 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_con
     if (const unsigned done = first - keys.begin; kIsFloat32 && done && done % kStretchKeys == 0) {
       end_stretch(tiles[0].out, totals, correction, done / kStretchKeys - 1, false);
     }
-    const Fragment<kKeys> terms = tiles[0].terms_from(p, first);
+    Fragment<kKeys> terms;  // on their way during the waits, if they have registers
+    if (!kFillsHopper) terms = tiles[0].terms_from(p, first);
     ptx::wait_for_copies();
     __syncthreads();
     tokens.copy(p, v, v_tile);
@@ -157,6 +158,7 @@ __global__ void __launch_bounds__(kThreads, 1) prefill_portable(const __grid_con
     ptx::wait_for_copies();
     __syncthreads();
     tokens.copy(p, k, k_tile, first + kKeys < keys.end ? kKeys : 0);  // with no branch, it runs among the softmax
+    if (kFillsHopper) terms = tiles[0].terms_from(p, first);
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) tiles[i].weigh(p, scores[i], first, terms);
     accumulate(p, tiles, scores, v_tile);
