@@ -16,7 +16,7 @@ from torch.nn.modules import module as modules
 import ds_ops
 from ds_ops import ops, torch_compat
 from ds_ops.ops import attention_kernels, routing
-from ds_ops.runtime import graphs, step
+from ds_ops.runtime import capturing, graphs
 from tests.models.twins import token_ids
 from tests.runtime.test_loop import assert_same_tokens, twins
 from tests.without_private_names import PATHS, SOURCE, hidden
@@ -111,7 +111,7 @@ def test_without_pools_a_step_is_no_graph_and_the_report_says_why(
 def test_where_modes_cannot_be_seen_a_step_is_no_graph_and_the_report_says_why(monkeypatch: pytest.MonkeyPatch) -> None:
     compat = chosen_without("_C._len_torch_dispatch_stack")
     monkeypatch.setattr(routing, "dispatch_modes", compat.dispatch_modes)
-    monkeypatch.setattr(step, "WHY_ALWAYS_WATCHED", reason := compat.WHY_ALWAYS_WATCHED)
+    monkeypatch.setattr(capturing, "WHY_ALWAYS_WATCHED", reason := compat.WHY_ALWAYS_WATCHED)
     monkeypatch.setenv("DS_OPS_BACKEND", "fallback")
     assert "_len_torch_dispatch_stack" in reason and loop_of_a_call(torch.device("cpu"), monkeypatch).endswith(reason)
 

@@ -13,7 +13,7 @@ from ds_ops.cache.store import Store
 from ds_ops.models.batch import Batch
 from ds_ops.models.decoder import Decoder
 from ds_ops.options import NO_TOKEN
-from ds_ops.runtime import step as steps
+from ds_ops.runtime import capturing
 from ds_ops.runtime.graph_cache import GraphCache
 from ds_ops.runtime.prefill import prefill
 from ds_ops.runtime.speculation.round import Drafting, Round
@@ -44,7 +44,7 @@ class Runner:
     def forward(self, batch: Batch, store: Store) -> Tensor:
         """The decoder's result for a rectangle with one length. A decode step goes through a graph."""
         is_step = batch.lengths and batch.tokens.shape[1] == 1 and batch.key_bias is None and batch.images is None
-        if not is_step or steps.is_watched(self.decoder.device):
+        if not is_step or capturing.is_watched(self.decoder.device):
             return prefill(self.decoder, batch, store)
         purpose = batch.tokens.dim(), batch.source and batch.source.lengths
         shape = self._shape(HiddenStep, batch, batch.total_length, purpose)
@@ -85,14 +85,14 @@ class Runner:
 
     def _shape(self, kind: type[Step], batch: Batch, tokens: int, purpose: Hashable) -> Shape:
         device = self.decoder.device
-        rows = steps.graph_rows(len(batch.tokens), device)
+        rows = capturing.graph_rows(len(batch.tokens), device)
         return Shape(
             rows=rows,
             limit=kind.limit_for(rows, tokens),
             masked=batch.mask is not None,
             rotary_scales=tuple(rotation.scale for rotation in batch.rotations.values()),
             stream=torch.cuda.current_stream(device) if device.type == "cuda" else None,
-            may_be_graph=not steps.graph_obstacle(self.decoder),
+            may_be_graph=not capturing.graph_obstacle(self.decoder),
             purpose=(kind, purpose),
         )
 

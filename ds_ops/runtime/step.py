@@ -1,27 +1,18 @@
 """A decode step: a pass that reads all that varies from tensors of its own, so that one graph of it can be replayed."""
 
-import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ds_ops import ops
 from ds_ops.cache.store import Store
 from ds_ops.models.batch import Batch, Source
 from ds_ops.models.decoder import Decoder
-from ds_ops.runtime import graphs
+from ds_ops.runtime import capturing, graphs
 from ds_ops.runtime.graph_store import GraphStore
-from ds_ops.torch_compat import WHY_ALWAYS_WATCHED
-
-EXACT_ROWS = 8  # a batch up to this size gets no dummy rows, since each would slow the projection kernel down
-CAPTURE_ATTEMPTS = 3
-
-_logger = logging.getLogger("ds_ops")
 
 
 class Shape(NamedTuple):
@@ -34,73 +25,6 @@ class Shape(NamedTuple):
     stream: Hashable  # that replays it
     may_be_graph: bool
     purpose: Hashable = None  # what else a kind of step depends on
-
-
-def graph_rows(sequences: int, device: torch.device) -> int:
-    """The batch size whose graph serves this many: at most 7 rows or an eighth more."""
-    if device.type != "cuda" or sequences <= EXACT_ROWS:
-        return sequences
-    power_of_two = 2 ** (sequences.bit_length() - 1)  # the largest that is not above `sequences`
-    unit = max(EXACT_ROWS, power_of_two // 8)
-    return -(-sequences // unit) * unit
-
-
-def graph_obstacle(decoder: Decoder) -> str | None:
-    """Why this decoder's steps cannot be a graph at present."""
-    sizes, is_fp8 = {layer.head_size for layer in decoder.keeps.layers}, decoder.keeps.scales is not None
-    if not all(ops.on_kernels(decoder.device, size, is_fp8) for size in sizes):
-        return "the fallback runs"
-    for layer in decoder.layers:
-        if obstacle := layer.mixer.graph_obstacle or layer.mlp.graph_obstacle:
-            return obstacle
-    if decoder.shard is not None and not _uses_nccl(decoder):
-        return "only NCCL's all-reduce can be captured"
-    if is_watched(decoder.device):
-        return WHY_ALWAYS_WATCHED or "a capture or a dispatch mode is under way"
-    return graphs.obstacle()
-
-
-def is_watched(device: torch.device) -> bool:
-    """Whether a tracer, a dispatch mode or the caller's own capture has to see each launch."""
-    return not ops.unwatched() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
-
-
-def least_on_any_rank(group: Any, device: torch.device, *values: int) -> list[int]:
-    least = torch.tensor(values, dtype=torch.int32, device=device)
-    dist.all_reduce(least, dist.ReduceOp.MIN, group)
-    return least.tolist()
-
-
-def least_among_replayers(decoder: Decoder, *values: int) -> list[int]:
-    """NCCL needs all ranks to replay a graph, or none."""
-    if decoder.shard is None or not _uses_nccl(decoder):
-        return list(values)
-    return least_on_any_rank(decoder.shard.group, decoder.device, *values)
-
-
-class CaptureFailed(Exception):
-    """As when another thread synchronizes the GPU. That costs only speed."""
-
-
-def capture_on_all_ranks(
-    forward: Callable[[], Tensor],
-    decoder: Decoder,
-    obstacle: Callable[[], str | None],
-    beside: graphs.Graph | None = None,
-) -> graphs.Graph:
-    """The graph of a pass that has just run. If any rank has none, all raise `CaptureFailed`."""
-    graph, failure, shard = None, "the capture failed on another rank", decoder.shard
-    try:
-        if not obstacle():  # asked again, because the pass may have missed a kernel
-            graph = graphs.capture(forward, decoder.device, shard and shard.group, beside)
-    except RuntimeError as error:
-        failure = f"the capture failed: {str(error).splitlines()[0]}"
-        _logger.warning("ds_ops runs a step without a graph, which is slower, because %s", failure)
-        if isinstance(error, torch.OutOfMemoryError):  # a capture cannot draw on the allocator's cache
-            torch.cuda.empty_cache()
-    if not all(least_among_replayers(decoder, graph is not None)) or graph is None:
-        raise CaptureFailed(failure)
-    return graph
 
 
 class Step(ABC):
@@ -134,7 +58,7 @@ class Step(ABC):
     @classmethod
     def limit_for(cls, rows: int, tokens: int) -> int:
         """A power of two that is at least `tokens`. A large batch starts lower, since the mask is [rows, limit]."""
-        least = cls.least_limit * EXACT_ROWS // max(rows, EXACT_ROWS)
+        least = cls.least_limit * capturing.EXACT_ROWS // max(rows, capturing.EXACT_ROWS)
         return 2 ** (max(tokens, least) - 1).bit_length()
 
     @abstractmethod
@@ -154,9 +78,9 @@ class Step(ABC):
         for kind, rotation in batch.rotations.items():
             self._rotations[kind].inv_freq.copy_(rotation.inv_freq)
         self.store.point_to(store, self.shape.limit)
-        attempts = CAPTURE_ATTEMPTS - self._failures if self.shape.may_be_graph else 0
+        attempts = capturing.CAPTURE_ATTEMPTS - self._failures if self.shape.may_be_graph else 0
         alive = sum(graph.is_alive for graph in self._graphs.values())
-        fewest, most, self._attempts_left = least_among_replayers(self.decoder, alive, -alive, attempts)
+        fewest, most, self._attempts_left = capturing.least_among_replayers(self.decoder, alive, -alive, attempts)
         if not len(self._graphs) == fewest == -most:
             self._graphs = {}
 
@@ -189,7 +113,7 @@ class Step(ABC):
         return self.shape.rows * self.size > self.large_tokens
 
     def obstacle(self) -> str | None:
-        return graph_obstacle(self.decoder)
+        return capturing.graph_obstacle(self.decoder)
 
     def why_no_graph(self) -> str | None:
         if self.is_graph:
@@ -200,7 +124,8 @@ class Step(ABC):
 
     def stored_lengths(self, lengths: Tensor) -> Tensor:
         """`lengths` as a `GraphStore` takes them: negative for the dummy rows."""
-        return lengths if self.shape.rows <= EXACT_ROWS else torch.where(self.is_real, lengths, self._no_length)
+        may_have_dummies = self.shape.rows > capturing.EXACT_ROWS
+        return torch.where(self.is_real, lengths, self._no_length) if may_have_dummies else lengths
 
     def batch(self, source: Source | None = None) -> Batch:
         """The step's own tensors. A step that cannot be a graph takes the host's length, which suits the fallback."""
@@ -211,9 +136,9 @@ class Step(ABC):
         self._attempts_left -= 1
         beside = next((graph for graph in self._graphs.values() if graph.is_alive), None)  # they run one at a time
         try:
-            self._graphs[self.form] = capture_on_all_ranks(self.forward, self.decoder, self.obstacle, beside)
-            self._capture_failure, self._failures, self._attempts_left = None, 0, CAPTURE_ATTEMPTS
-        except CaptureFailed as failure:
+            self._graphs[self.form] = capturing.capture_on_all_ranks(self.forward, self.decoder, self.obstacle, beside)
+            self._capture_failure, self._failures, self._attempts_left = None, 0, capturing.CAPTURE_ATTEMPTS
+        except capturing.CaptureFailed as failure:
             self._capture_failure = str(failure)
             self._failures += 1
 
@@ -248,9 +173,3 @@ class HiddenStep(Step):
         lengths = self._source_lengths
         source = None if lengths is None else Source(self._source_store, self.stored_lengths(lengths))
         return self.decoder(self.batch(source)._replace(layer_embeddings=self._layer_embeddings), self.store)
-
-
-def _uses_nccl(decoder: Decoder) -> bool:
-    return (
-        decoder.shard is not None and decoder.device.type == "cuda" and "nccl" in dist.get_backend(decoder.shard.group)
-    )

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from ds_ops.ops import cache_checks
-from ds_ops.runtime import graphs, step
+from ds_ops.runtime import capturing, graphs
 
 
 @pytest.fixture
 def replays(device, monkeypatch):
     """A list that gains the shape of each graph that is replayed. On a CPU a stand-in graph calls the pass again."""
-    shapes, capture, graph_rows = [], graphs.capture, step.graph_rows
+    shapes, capture, graph_rows = [], graphs.capture, capturing.graph_rows
 
     class Counted:
         is_alive = True
@@ -26,8 +26,8 @@ def replays(device, monkeypatch):
 
     monkeypatch.setattr(graphs, "capture", Counted)
     if device.type != "cuda":
-        monkeypatch.setattr(step, "graph_rows", lambda sequences, _: graph_rows(sequences, torch.device("cuda")))
-        monkeypatch.setattr(step, "graph_obstacle", lambda _: None)
+        monkeypatch.setattr(capturing, "graph_rows", lambda sequences, _: graph_rows(sequences, torch.device("cuda")))
+        monkeypatch.setattr(capturing, "graph_obstacle", lambda _: None)
         # On a CPU the check can see the dummies, and refuses them.
         monkeypatch.setattr(cache_checks, "check_cached", lambda *_: None)
     return shapes

@@ -14,6 +14,7 @@ def sandbox(monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(box.cuda_home))
     monkeypatch.setenv("DS_OPS_BACKEND", "auto")
     monkeypatch.delenv("MAX_JOBS", raising=False)
+    monkeypatch.delenv("DS_OPS_TEST_GPU", raising=False)
     monkeypatch.setattr(recipes, "SOURCES", box.sources)
     # What this process remembers of the real package stays apart from what it learns here.
     monkeypatch.setattr(loader, "_failed_requests", {})

@@ -11,7 +11,7 @@ import ds_ops
 from ds_ops import ops
 from ds_ops.loading.families.experts import WITH_EXPERTS
 from ds_ops.ops import kernels
-from ds_ops.runtime.step import graph_obstacle
+from ds_ops.runtime.capturing import graph_obstacle
 from tests.batching.oracle import random_prompt
 from tests.models.twins import assert_same_logits, decoder_of, inject, random_model, stepwise_logits, token_ids, twins
 

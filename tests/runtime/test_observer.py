@@ -10,7 +10,7 @@ from transformers import DynamicCache, GenerationConfig, StoppingCriteria, StopS
 
 import ds_ops
 from ds_ops.models.compat import CACHE_NAME
-from ds_ops.runtime import graphs, step
+from ds_ops.runtime import capturing, graphs
 from ds_ops.runtime.token_step import TokenStep
 from tests.inject.both_tiers import letter_tokenizer
 from tests.models.twins import FAMILIES, assert_ran_on_ds_ops, assert_same_logits, left_padded, token_ids, twins
@@ -46,9 +46,9 @@ class OverwritingGraph:
 def running_ahead(device, monkeypatch):
     """Gives a CPU the dummy rows and the graphs of a GPU."""
     if device.type != "cuda":
-        graph_rows = step.graph_rows
-        monkeypatch.setattr(step, "graph_rows", lambda sequences, _: graph_rows(sequences, torch.device("cuda")))
-        monkeypatch.setattr(step, "graph_obstacle", lambda _: None)
+        graph_rows = capturing.graph_rows
+        monkeypatch.setattr(capturing, "graph_rows", lambda sequences, _: graph_rows(sequences, torch.device("cuda")))
+        monkeypatch.setattr(capturing, "graph_obstacle", lambda _: None)
         monkeypatch.setattr(graphs, "capture", OverwritingGraph)
 
 
@@ -57,7 +57,7 @@ def either_pace(request, device, monkeypatch):
     if request.param == "ahead":
         request.getfixturevalue("running_ahead")
     else:
-        monkeypatch.setattr(step, "graph_obstacle", lambda _: "the test wants none")
+        monkeypatch.setattr(capturing, "graph_obstacle", lambda _: "the test wants none")
 
 
 def assert_our_loop(engine):

@@ -27,7 +27,7 @@ def pair(request, device, monkeypatch):
     if request.param == "ahead":
         request.getfixturevalue("as_on_a_gpu")
     else:
-        monkeypatch.setattr("ds_ops.runtime.step.graph_obstacle", lambda _: "none is wanted")
+        monkeypatch.setattr("ds_ops.runtime.capturing.graph_obstacle", lambda _: "none is wanted")
     return twins("qwen3_5_text", device, {"max_out_tokens": 8})
 
 

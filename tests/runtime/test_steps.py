@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import ds_ops
 from ds_ops.models.compat import CACHE_NAME
-from ds_ops.runtime import graphs, step
+from ds_ops.runtime import capturing, graphs, step
 from ds_ops.runtime.speculation import round as rounds
 from tests.inject.whispers import whispers
 from tests.models.twins import assert_same_logits, left_padded, stepwise_logits, token_ids, twins
@@ -35,10 +35,10 @@ class Replayer:
 @pytest.fixture
 def as_on_a_gpu(device, monkeypatch):
     if device.type != "cuda":
-        graph_rows = step.graph_rows
-        monkeypatch.setattr(step, "graph_rows", lambda sequences, _: graph_rows(sequences, GPU))
+        graph_rows = capturing.graph_rows
+        monkeypatch.setattr(capturing, "graph_rows", lambda sequences, _: graph_rows(sequences, GPU))
         monkeypatch.setattr(graphs, "capture", Replayer)
-        for module in (step, rounds):
+        for module in (capturing, rounds):
             monkeypatch.setattr(module, "graph_obstacle", lambda _: None)
 
 
@@ -51,12 +51,12 @@ def assert_same_tokens(engine, untouched, mode, inputs, **options):
 
 @given(st.integers(1, 5000))
 def test_a_graph_has_few_dummy_rows(sequences):
-    rows = step.graph_rows(sequences, GPU)
-    assert sequences <= rows <= max(sequences + 7, sequences * 9 / 8) and step.graph_rows(rows, GPU) == rows
+    rows = capturing.graph_rows(sequences, GPU)
+    assert sequences <= rows <= max(sequences + 7, sequences * 9 / 8) and capturing.graph_rows(rows, GPU) == rows
 
 
 def test_there_are_few_graph_sizes():
-    assert len({step.graph_rows(sequences, GPU) for sequences in range(1, 257)}) == 31
+    assert len({capturing.graph_rows(sequences, GPU) for sequences in range(1, 257)}) == 31
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -137,7 +137,7 @@ def test_a_call_in_which_another_rank_cannot_capture_says_so_and_the_next_has_a_
     engine, untouched = twins("llama", device)
     inputs = left_padded([2, 4], device)
     with monkeypatch.context() as patch:
-        patch.setattr(step, "least_among_replayers", lambda _, *values: [0] * len(values))
+        patch.setattr(capturing, "least_among_replayers", lambda _, *values: [0] * len(values))
         engine.generate(**inputs, max_new_tokens=4)
     assert "with no graph, because another rank cannot capture" in ds_ops.report(engine).loop
     assert_same_tokens(engine, untouched, "plain", inputs, max_new_tokens=4)

@@ -43,10 +43,10 @@ from ds_ops.loading.weights import read_head
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.drafter import Drafter
 from ds_ops.models.linear import Head
+from ds_ops.runtime.capturing import least_on_any_rank
 from ds_ops.runtime.paged.drafting import page_group
 from ds_ops.runtime.paged.passes import PassLimits
 from ds_ops.runtime.paged.runner import PoolSize
-from ds_ops.runtime.step import least_on_any_rank
 
 _logger = logging.getLogger("ds_ops")
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import generation as g
 
 from ds_ops.inject.generate_arguments import stated, without
-from ds_ops.runtime.step import least_on_any_rank
+from ds_ops.runtime.capturing import least_on_any_rank
 
 _IN_THE_CHOICE = (g.EosTokenCriteria, g.MaxLengthCriteria)
 _ON_THE_HOST = (g.StopStringCriteria, g.MaxTimeCriteria)

@@ -23,7 +23,7 @@ from ds_ops.loading.cache_scales import count_kv_heads
 from ds_ops.loading.family import Family, part
 from ds_ops.loading.quantized.description import stated
 from ds_ops.loading.reader import Unserved
-from ds_ops.runtime.step import is_watched, least_on_any_rank
+from ds_ops.runtime.capturing import is_watched, least_on_any_rank
 
 _logger = logging.getLogger("ds_ops")
 

@@ -19,7 +19,7 @@ from ds_ops.models.batch import LAST_TOKEN, Batch, Source
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.drafter import Drafter
 from ds_ops.options import Choice
-from ds_ops.runtime import step as steps
+from ds_ops.runtime import capturing
 from ds_ops.runtime.paged.passes import ROUND_TOKENS, PassInputs, PassLimits
 from ds_ops.runtime.paged.shape_graphs import ShapeGraphs
 from ds_ops.runtime.paged.transfer import staged, upload
@@ -115,7 +115,7 @@ class PagedDrafter:
         self._drafter, self._memory, self._target, self._source = drafter, memory, target, source
         self._group, self._groups = page_group(drafter, target), len(target.keeps.groups().windows)
         self._vocabulary, device = vocabulary, target.device
-        rows = steps.graph_rows(min(limits.sequences, ROUND_TOKENS // 2), device)
+        rows = capturing.graph_rows(min(limits.sequences, ROUND_TOKENS // 2), device)
         padded = 2 * ROUND_TOKENS  # a round's tokens with those of its dummy rows
         self._inputs = torch.zeros(5 * padded + rows * _FIELDS, dtype=torch.int64, device=device)
         self._pages = torch.empty(rows, pages_for(limits.length + limits.drafts), dtype=torch.int32, device=device)
@@ -144,7 +144,7 @@ class PagedDrafter:
         """Writes tokens of the target's vocabulary to `out` [B, drafts], whatever the drafter's scores are."""
         rows, width = inputs.last.pages.shape
         if self.graphs.is_in_use:
-            rows, width = steps.graph_rows(rows, out.device), self._pages.shape[1]
+            rows, width = capturing.graph_rows(rows, out.device), self._pages.shape[1]
         shape = _Shape(rows, int(inputs.last.counts[0]), inputs.drafts, width)
         self._upload(inputs, shape)
         drafts = self.graphs.run(self._chain, shape, eager_runs=2)  # a single try of the drafter is worth no graph

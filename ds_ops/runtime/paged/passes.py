@@ -15,7 +15,7 @@ from ds_ops.mixer_options import LongChunk
 from ds_ops.models.batch import Batch, Taps
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.latent import LatentAttention
-from ds_ops.runtime import step as steps
+from ds_ops.runtime import capturing
 from ds_ops.runtime.paged.shape_graphs import ShapeGraphs
 from ds_ops.runtime.paged.transfer import staged, upload
 
@@ -95,7 +95,7 @@ class PagedPass:
         self._pages = torch.empty(groups, rows, width, dtype=torch.int32, device=device)
         tapped_width = len(taps) * decoder.layers[0].mixer_branch.input.inputs
         self.tapped = torch.empty(tokens, tapped_width, dtype=decoder.dtype, device=device)
-        most_drafted = min(steps.graph_rows(limits.sequences, device) * (1 + limits.drafts), 2 * round_tokens)
+        most_drafted = min(capturing.graph_rows(limits.sequences, device) * (1 + limits.drafts), 2 * round_tokens)
         self._drafted = decoder.memory_for_drafts(most_drafted)
         self._last_shape = largest
         positions = [0] if limits.restart_length is None else [0, limits.restart_length]
@@ -131,10 +131,10 @@ class PagedPass:
             return None
         exact, width = _exact_shape(inputs), self._pages.shape[2]
         if exact.is_decode:
-            rows = steps.graph_rows(exact.sequences, self._decoder.device)
+            rows = capturing.graph_rows(exact.sequences, self._decoder.device)
             tokens = rows * (1 + exact.drafts)
             return exact._replace(tokens=tokens, sequences=rows, results=tokens, width=width)
-        tokens = steps.graph_rows(exact.tokens, self._decoder.device)
+        tokens = capturing.graph_rows(exact.tokens, self._decoder.device)
         rows = _ragged_rows(exact.sequences)
         if tokens > self._limits.graph_tokens or tokens - exact.tokens >= _MOST_PADDING or exact.results > rows:
             return None

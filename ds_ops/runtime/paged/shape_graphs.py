@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ds_ops.models.decoder import Decoder
-from ds_ops.runtime import step as steps
+from ds_ops.runtime import capturing
 from ds_ops.runtime.graphs import Graph
 
 
@@ -20,8 +20,8 @@ class ShapeGraphs:
         self._decoder, self._obstacle = decoder, partial(_obstacle, decoder, drafter)
         self._graphs: dict[Hashable, Graph] = {}
         self._eager_runs = Counter[Hashable]()
-        may_capture = steps.least_among_replayers(decoder, not self._obstacle())[0]
-        self._attempts_left = steps.CAPTURE_ATTEMPTS if may_capture else 0
+        may_capture = capturing.least_among_replayers(decoder, not self._obstacle())[0]
+        self._attempts_left = capturing.CAPTURE_ATTEMPTS if may_capture else 0
         self.misses = 0  # the runs that were slower than their shape's will be
 
     @property
@@ -44,11 +44,11 @@ class ShapeGraphs:
     def _capture(self, forward: Callable[[], Tensor], shape: Hashable) -> None:
         beside = next(iter(self._graphs.values()), None)
         try:
-            self._graphs[shape] = steps.capture_on_all_ranks(forward, self._decoder, self._obstacle, beside)
-            self._attempts_left = steps.CAPTURE_ATTEMPTS
-        except steps.CaptureFailed:
+            self._graphs[shape] = capturing.capture_on_all_ranks(forward, self._decoder, self._obstacle, beside)
+            self._attempts_left = capturing.CAPTURE_ATTEMPTS
+        except capturing.CaptureFailed:
             self._attempts_left -= 1
 
 
 def _obstacle(decoder: Decoder, drafter: Decoder | None) -> str | None:
-    return steps.graph_obstacle(decoder) or (None if drafter is None else steps.graph_obstacle(drafter))
+    return capturing.graph_obstacle(decoder) or (None if drafter is None else capturing.graph_obstacle(drafter))

@@ -20,11 +20,12 @@ from ds_ops.models.batch import Batch
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.drafter import Drafter
 from ds_ops.options import VOID_ROUND
+from ds_ops.runtime.capturing import graph_obstacle, least_on_any_rank
 from ds_ops.runtime.speculation.pacer import Pacer
 from ds_ops.runtime.speculation.proposers import EagleProposer, LookupProposer, ModelProposer, Proposer
 from ds_ops.runtime.speculation.stopwatch import Stopwatch
 from ds_ops.runtime.speculation.tree import Outline, new_tree
-from ds_ops.runtime.step import Shape, graph_obstacle, least_on_any_rank
+from ds_ops.runtime.step import Shape
 from ds_ops.runtime.token_step import Request, TokenStep
 
 _FEW_KEYS_BYTES = 2**25  # of a layer's cache: up to here, `with_few_keys` is the quicker
