@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ds_ops.batching.channel import channel_of
 from ds_ops.models.decoder import Decoder
 from ds_ops.models.drafter import Drafter
 from ds_ops.models.linear import Head
@@ -22,9 +21,6 @@ from ds_ops.torch_compat import version_of
 ModelReading = Callable[[], tuple[Decoder, Head]]  # gives the model as it is now
 DrafterReading = Callable[[Decoder], Drafter | None]  # gives the drafter for that target
 AdapterReading = Callable[[Decoder], Decoder | None]  # gives it with all adapters that requests may pick
-
-_PATIENCE = timedelta(days=3650)  # of a rank that waits for the next request; one that dies is noticed at once
-_host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class Worker:
@@ -50,7 +46,7 @@ class Worker:
         self._note_weights(decoder, head)
         with torch.inference_mode(False):  # the caller's mode does not reach the loop's thread
             self._runner = PagedRunner(decoder, head, drafter, pool, limits, read_adapters(decoder))
-        self._group = group and _host_group(group)
+        self._channel = group and channel_of(group, self.device)
         self.is_first = group is None or dist.get_rank(group) == 0
         self._is_in_step = True  # with the other ranks: no call has failed half way
 
@@ -108,9 +104,7 @@ class Worker:
         """Repeats the first rank's calls, until it shares a value. None if it closes instead."""
         while self._is_in_step:
             self._is_in_step = False
-            message: list[Any] = [None]
-            dist.recv_object_list(message, group=self._group, group_src=0)
-            name, *arguments = message[0]
+            name, *arguments = self._channel.receive()
             if name == "close":
                 break
             self._is_in_step = True
@@ -147,18 +141,8 @@ class Worker:
         self._is_in_step = True
 
     def _send(self, *message: Any) -> None:
-        """Not a broadcast: a thread of gloo's would free that later, and abort an interpreter that is shutting down."""
-        if self._group is not None and self.is_first:
-            for rank in range(1, self._group.size()):
-                dist.send_object_list([message], group=self._group, group_dst=rank)
-
-
-def _host_group(group: Any) -> Any:
-    """The same ranks over gloo, so that a message never waits for the device. It lives as long as `group`."""
-    if group not in _host_groups:
-        ranks = dist.get_process_group_ranks(group)
-        _host_groups[group] = dist.new_group(ranks, _PATIENCE, "gloo", use_local_synchronization=True)
-    return _host_groups[group]
+        if self._channel is not None and self.is_first:
+            self._channel.send(message)
 
 
 def _checksum(weights: list[nn.Parameter]) -> list[int]:

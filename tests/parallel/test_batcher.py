@@ -56,6 +56,20 @@ def test_the_other_ranks_follow_until_the_first_leaves_its_block(ranks, device):
     ranks.run(streams_on_the_first_rank, device)
 
 
+def generates_beside_a_group_of_one_rank(device):
+    dist.group.WORLD.bound_device_id = None  # DeepSpeed sets it, and torch's gloo then fails to leave a rank out
+    both, first_alone = dist.new_group([0, 1]), dist.new_group([0])
+    model = uneven_model("llama")
+    with Batcher(inject(copy.deepcopy(model), device, tensor_parallel={"tp_group": both}), cache_tokens=64) as batcher:
+        [result] = batcher.generate(PROMPTS[:1], Sampling(max_new_tokens=4))
+    assert result.tokens == alone(model.to(device), PROMPTS[0], 4)
+    dist.destroy_process_group(first_alone)
+
+
+def test_the_ranks_may_belong_to_different_numbers_of_groups(ranks, device):
+    ranks.run(generates_beside_a_group_of_one_rank, device)
+
+
 def takes_new_weights_and_names_faults(device):
     engine, untouched = split("llama", device)
     other = uneven_model("llama", seed=1)
