@@ -1,6 +1,7 @@
 """What all tests share: the devices, and an environment that does not depend on the caller's."""
 
 import gc
+import signal
 import sys
 
 import pytest
@@ -24,6 +25,10 @@ settings.load_profile("ds_ops")
 # Where these are installed, transformers' delta nets call their kernels, which take neither a CPU nor float64, and
 # round float32. The untouched model must stay exact.
 sys.modules.update(dict.fromkeys(("fla", "causal_conv1d")))
+
+# A shell's background job, which this run may be, ignores Ctrl-C, and so would each process that it starts.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

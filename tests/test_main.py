@@ -12,13 +12,7 @@ from ds_ops.commands import parser
 from tests.jit.conftest import sandbox as sandbox
 from tests.jit.sandbox import PATIENCE, finish, needs_cxx
 
-# As a terminal starts it. A shell's background job, which this run may be, ignores Ctrl-C.
-_HEEDING_CTRL_C = """
-import os, signal, sys
-signal.signal(signal.SIGINT, signal.SIG_DFL)
-os.execv(sys.executable, [sys.executable, "-m", "ds_ops", *sys.argv[1:]])
-"""
-DS_OPS = [sys.executable, "-c", _HEEDING_CTRL_C]
+DS_OPS = [sys.executable, "-m", "ds_ops"]
 
 
 @pytest.mark.parametrize(

@@ -127,9 +127,8 @@ def test_ctrl_c_ends_an_answer_and_the_chat_goes_on_from_what_was_printed(genera
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(chat._TurnPrinter, "put", interrupting)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     status, printed, said = generate("model --chat", "\n".join(MESSAGES).encode())
-    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert (status, printed) == (0, transcript(model, MESSAGES, lengths=[TOKENS, 3]))
     assert said.count("[interrupted]") == 1
 

@@ -34,10 +34,7 @@ ENDINGS = {
     "an exception": ("def fail(): raise ValueError('no luck')\nfail()", 1),
     "an exception for its own hook": ("import sys; sys.excepthook = lambda *e: print(e[2].tb_lineno)\n1 / 0", 1),
     "a syntax error": ("x = = 1", 1),
-    "ctrl-c": (
-        "import signal; signal.signal(2, signal.default_int_handler)\nsignal.raise_signal(2)",
-        -signal.SIGINT,
-    ),
+    "ctrl-c": ("import signal; signal.raise_signal(signal.SIGINT)", -signal.SIGINT),
     "a signal": ("import signal; signal.raise_signal(signal.SIGTERM)", -signal.SIGTERM),
 }
 

@@ -6,7 +6,6 @@ import http.client
 import json
 import os
 import re
-import signal
 import socket
 import subprocess
 import sys
@@ -103,8 +102,7 @@ def running(command, log, **variables):
     """A process, which does not outlive the block. Nor do its children."""
     with log.open("w") as file:
         options = {"stdout": file, "stderr": subprocess.STDOUT, "cwd": CHECKOUT, "env": environment(**variables)}
-        # As a terminal starts it. A shell's background job, which this run may be, ignores Ctrl-C.
-        process = subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options)
+        process = subprocess.Popen(command, **options)
     try:
         yield process
     finally:
