@@ -16,15 +16,22 @@ template <bool kTransposed>
 struct Narrow {
   static constexpr int kWarps = 2 << kTransposed, kBlocksOnSm = 6 >> kTransposed;
   static constexpr int kRingBytes = 33 << (10 + kTransposed), kMostLineBytes = 256;
-  static constexpr int kFewestTokens = 8, kMostTokens = 16;
-  static constexpr bool kUsesWgmma = false, kTakesLonePairs = true;
+  static constexpr int kFewestTokens = 8, kMostTokens = 16, kHeldLogits = 0;
+  static constexpr bool kUsesWgmma = false;
+};
+
+// For a block that picks its own expert. One kernel with every size of `Picker` would slow a step by some percent.
+template <bool kTransposed, int kHeld>
+struct Lone : Narrow<kTransposed> {
+  static constexpr int kMostTokens = Lone::kFewestTokens, kHeldLogits = kHeld;
 };
 
 // Two blocks share an SM, so that one multiplies while the other waits or stores.
 struct Wide {
-  static constexpr bool kUsesWgmma = __CUDA_ARCH_LIST__ == 900, kTakesLonePairs = false;
+  static constexpr bool kUsesWgmma = __CUDA_ARCH_LIST__ == 900;
   static constexpr int kWarps = 8, kBlocksOnSm = 2, kRingBytes = (kUsesWgmma ? 108 : 78) << 10, kMostLineBytes = 128;
   static constexpr int kFewestTokens = kUsesWgmma ? 32 : 64, kMostTokens = kUsesWgmma && !kSumsGroups ? 128 : 64;
+  static constexpr int kHeldLogits = 0;
 };
 
 constexpr int kNarrowMeanTokens = 6;  // of an expert
@@ -62,11 +69,11 @@ __device__ void find_tile(const ExpertsParams& p, int number, Work& work) {
     }
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      const int tiles = ceil_div(counts[i], kTileTokens), end = running_sum(tiles);
+      const int count = counts[i], tiles = ceil_div(count, kTileTokens), end = running_sum(tiles);
       if (const unsigned past = __ballot_sync(kAllLanes, number < end)) {
         const int owner = __ffs(past) - 1, first = (number - __shfl_sync(kAllLanes, end - tiles, owner)) * kTileTokens;
         work.expert = base + i * kWarp + owner;
-        work.count = min(__shfl_sync(kAllLanes, counts[i], owner) - first, kTileTokens);
+        work.count = min(__shfl_sync(kAllLanes, count, owner) - first, kTileTokens);
         work.list = p.lists + int64_t(work.expert) * p.tokens + first;
         return;
       }
@@ -97,11 +104,11 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarp, Shape::kBlocksOnSm)
   ptx::let_next_kernel_start();
   const int number = blockIdx.x / row_tiles;
   Work work{is_output, 0, int(blockIdx.x % row_tiles)};
-  if (!Shape::kTakesLonePairs || p.lists) {
+  if constexpr (Shape::kHeldLogits == 0) {
     find_tile<Shape::kMostTokens>(p, number, work);
     if (!work.count) return;
   } else {
-    const Pick picks = pick_experts(p.routing, number / p.routing.top_k);
+    const Pick picks = Picker<Shape::kHeldLogits>(p.routing, number / p.routing.top_k).pick();
     work.expert = __shfl_sync(kAllLanes, picks.expert, number % p.routing.top_k);
     work.lone_share = __shfl_sync(kAllLanes, picks.share, number % p.routing.top_k);
     work.lone_pair = number, work.count = 1;
@@ -156,17 +163,14 @@ void launch_products(const ExpertsParams& p, bool is_output) {
   if constexpr (!kQuantized && !kTransposed) {
     if ((is_output ? p.output : p.input).transposed) return launch_products<true>(p, is_output);
   }
-  const bool is_narrow = !p.lists || p.tokens * p.routing.top_k <= kNarrowMeanTokens * p.routing.experts;
-  is_narrow ? launch_tiles<Narrow<kTransposed>, kTransposed>(p, is_output)
-            : launch_tiles<Wide, kTransposed>(p, is_output);
-}
-
-template <int kHeld = kFewestHeld>
-void launch_route(const ExpertsParams& p, int blocks) {
-  if constexpr (kHeld < kMostHeld) {
-    if (p.routing.experts > kHeld * kWarp) return launch_route<2 * kHeld>(p, blocks);
+  if (!p.lists) {
+    with_held(p.routing,
+              [&](auto held) { launch_tiles<Lone<kTransposed, decltype(held)::value>, kTransposed>(p, is_output); });
+  } else if (p.tokens * p.routing.top_k <= kNarrowMeanTokens * p.routing.experts) {
+    launch_tiles<Narrow<kTransposed>, kTransposed>(p, is_output);
+  } else {
+    launch_tiles<Wide, kTransposed>(p, is_output);
   }
-  launch<route<kHeld>>({blocks, kRouteThreads, 0, /*shares_sm=*/true}, p);
 }
 
 void launch_mix(const ExpertsParams& p) {
@@ -175,7 +179,8 @@ void launch_mix(const ExpertsParams& p) {
   if (p.lists) {
     const int blocks = p.tokens <= kTokensOfOneRouter ? 1 : ceil_div(p.tokens, kRouteThreads / kWarp);
     if (blocks > 1) check(cudaMemsetAsync(p.counts, 0, p.routing.experts * sizeof(int), cudaStream_t(p.stream)));
-    launch_route(p, blocks);
+    const Grid grid{blocks, kRouteThreads, 0, /*shares_sm=*/true};
+    with_held(p.routing, [&](auto held) { launch<route<decltype(held)::value>>(grid, p); });
   }
   for (const bool is_output : {false, true}) launch_products(p, is_output);
   const int64_t pieces = int64_t(p.tokens) * p.output.rows / kPiece;

@@ -123,15 +123,13 @@ class Picker {
   unsigned keys_[kHeld];
 };
 
-constexpr int kFewestHeld = 4, kMostHeld = kMostExperts / kWarp;
-
-// With the fewest logits to a lane that hold them all.
-template <int kHeld = kFewestHeld>
-__device__ Pick pick_experts(const Routing& routing, int token) {
-  if constexpr (kHeld < kMostHeld) {
-    if (routing.experts > kHeld * kWarp) return pick_experts<2 * kHeld>(routing, token);
+// Calls use(the fewest logits to a lane that hold them all, as a constant).
+template <int kHeld = 4, typename User>
+void with_held(const Routing& routing, User use) {
+  if constexpr (kHeld * kWarp < kMostExperts) {
+    if (routing.experts > kHeld * kWarp) return with_held<2 * kHeld>(routing, use);
   }
-  return Picker<kHeld>(routing, token).pick();
+  use(std::integral_constant<int, kHeld>());
 }
 
 }  // namespace ds_ops

@@ -91,10 +91,10 @@ def project_codes(scheme, tokens, inputs, sizes, gated=False, normed=True):
     return ops.project(x, projection, norm=norm, add_to=x.new_zeros(tokens, 1, sum(sizes) >> gated))
 
 
-def mix(form, tokens, **features):
+def mix(form, tokens, number=16, **features):
     like = target.device, BF16
-    routing, experts, _ = Mixture.random(like, Routing(2), 16, 1096, 72, form, **features)
-    return ops.mix_experts(target.randn(1, tokens, 1096), target.randn(1, tokens, 16), routing, experts)
+    routing, experts, _ = Mixture.random(like, Routing(2), number, 1096, 72, form, **features)
+    return ops.mix_experts(target.randn(1, tokens, 1096), target.randn(1, tokens, number), routing, experts)
 
 
 def score_and_mix(tokens):
@@ -235,6 +235,7 @@ def results():
     yield from map(with_head_norms, (72, 264))
     for form in ("plain", "transposed", "mxfp4", "int4 g32 zeros"):
         yield from (mix(form, tokens, bias=True) for tokens in (1, 9, 300))  # lone pairs, narrow tiles and wide ones
+    yield from (mix("plain", tokens, 300) for tokens in (1, 200))  # the most logits to a lane
     yield adapt(1, False)
     yield adapt(7, True)
     yield ops.embed(torch.ones(5, 75, device="cuda", dtype=torch.float16), torch.tensor([[4, 0, 3]], device="cuda"))

@@ -50,6 +50,16 @@ def test_each_form_of_weights_at_each_size_of_tile(device, dtype, form):
         check(like, mixture, tokens)
 
 
+@pytest.mark.parametrize("number", [128, 129, 256, 257, 512])
+@pytest.mark.parametrize("form", ["plain", "transposed", "mxfp4", "int4 g32 zeros"])
+def test_a_lone_token_reaches_the_first_and_the_last_expert(device, form, number):
+    like = device, torch.bfloat16
+    torch.manual_seed(0)
+    logits = uneven_logits((1, 1), number, like)
+    logits[..., [0, -1]] = logits.max() + 1
+    check(like, Mixture.random(like, Routing(4), number, 64, 72, form), (1, 1), logits=logits)
+
+
 @pytest.mark.parametrize("tokens", [(1, 1), (2, 1), (1, 40), (1, 70)])
 @pytest.mark.parametrize("number", [32, 160, 256, 288])
 @pytest.mark.parametrize(
