@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(Shape::kWarps* kWarp, Shape::kBlocksOnSm)
   ptx::let_next_kernel_start();
   const int number = blockIdx.x / row_tiles;
   Work work{is_output, 0, int(blockIdx.x % row_tiles)};
-  if constexpr (Shape::kHeldLogits == 0) {
+  if constexpr (Shape::kHeldLogits == 0) {  // it has no picker, and takes its pairs from the lists
     find_tile<Shape::kMostTokens>(p, number, work);
     if (!work.count) return;
   } else {
