@@ -69,6 +69,7 @@ __device__ void find_tile(const ExpertsParams& p, int number, Work& work) {
     }
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
+      // Read once: an index inside the branch would put `counts` into local memory.
       const int count = counts[i], tiles = ceil_div(count, kTileTokens), end = running_sum(tiles);
       if (const unsigned past = __ballot_sync(kAllLanes, number < end)) {
         const int owner = __ffs(past) - 1, first = (number - __shfl_sync(kAllLanes, end - tiles, owner)) * kTileTokens;
