@@ -30,4 +30,6 @@ def replays(device, monkeypatch):
         monkeypatch.setattr(capturing, "graph_obstacle", lambda _: None)
         # On a CPU the check can see the dummies, and refuses them.
         monkeypatch.setattr(cache_checks, "check_cached", lambda *_: None)
+        # A dummy row holds NaN, which oneDNN's bfloat16 product on a CPU with AMX lets into the row before it.
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     return shapes

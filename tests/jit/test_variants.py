@@ -109,7 +109,7 @@ def asked(monkeypatch, extension):
 def test_a_build_has_every_kernel_that_a_family_generates_with(asked, monkeypatch, family, dtype, arch):
     pretend_arch(monkeypatch, arch)
     model, features = random_model(family), FEATURES.get(family, [])
-    drafter = copy.deepcopy(model)
+    drafter = random_model("llama") if "delta" in features else copy.deepcopy(model)  # a drafter may keep no states
     generate = functools.partial(inject(model, CPU, getattr(torch, dtype)).generate, max_new_tokens=2)
     alone, padded = left_padded([20], CPU), left_padded([3, 20], CPU)
     generate(**alone, do_sample=True)

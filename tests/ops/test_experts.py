@@ -57,7 +57,8 @@ def test_a_lone_token_reaches_the_first_and_the_last_expert(device, form, number
     torch.manual_seed(0)
     logits = uneven_logits((1, 1), number, like)
     logits[..., [0, -1]] = logits.max() + 1
-    check(like, Mixture.random(like, Routing(4), number, 64, 72, form), (1, 1), logits=logits)
+    # So wide, since among a few dozen outputs the plain arithmetic's largest error is a matter of luck.
+    check(like, Mixture.random(like, Routing(4), number, 512, 72, form), (1, 1), logits=logits)
 
 
 @pytest.mark.parametrize("tokens", [(1, 1), (2, 1), (1, 40), (1, 70)])
